@@ -1,0 +1,85 @@
+//! What the actors need from the world.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
+
+use crate::machine::{Claimed, Saved, Services, Started};
+use crate::{Failure, Happening, Scope};
+
+/// A step in progress. It is polled on the actors' thread, so it must not block. It is dropped if
+/// its deadline passes.
+pub type Pending<T, D> = BoxFuture<'static, Result<T, <D as Driver>::Error>>;
+
+/// Acts on one scope. The actor runs one step at a time.
+pub trait Driver: Unpin + Sized + 'static {
+    /// What a caller asks of a lease.
+    type Request: Send + Unpin + 'static;
+    /// What a lease is given to work with.
+    type Ready: Send + Unpin + 'static;
+    /// The work of a maintenance turn.
+    type Job: Send + Unpin + 'static;
+    /// Why a step failed.
+    type Error: Failure;
+
+    /// Becomes the scope's owner, waiting for another process until `deadline`.
+    fn claim(&self, deadline: Instant) -> Pending<Claimed, Self>;
+
+    /// Readies a container for a lease: the one that there is, or a new one with the last snapshot
+    /// in it. One with `unsaved` changes is used as it is, even if its template has changed.
+    fn start(
+        &self,
+        request: &Self::Request,
+        unsaved: bool,
+    ) -> Pending<(Started, Option<Self::Ready>), Self>;
+
+    /// Refuses the lease's further calls. Nothing may be acknowledged after this that the next
+    /// [`Self::stop`] does not wait for.
+    fn fence(&self);
+
+    /// Ends the sandbox's processes, and verifies it.
+    fn stop(&self, services: Services) -> Pending<(), Self>;
+
+    /// Makes the files durable.
+    fn save(&self) -> Pending<Saved, Self>;
+
+    /// Removes the container, which has nothing unsaved.
+    fn remove(&self) -> Pending<(), Self>;
+
+    /// Stops the container without removing it.
+    fn park(&self) -> Pending<(), Self>;
+
+    /// Runs a maintenance turn's work.
+    fn maintain(&self, job: Self::Job) -> Pending<(), Self>;
+
+    /// Gives up the scope, and whatever container it still has.
+    fn disown(&self) -> Pending<(), Self>;
+}
+
+/// Makes drivers, and hears what becomes of them.
+pub trait Backend: Send + Sync + 'static {
+    /// The driver of one scope.
+    type Driver: Driver;
+
+    /// A driver that owns nothing yet.
+    fn driver(&self, scope: &Scope, notices: Notices) -> Self::Driver;
+
+    /// The most sandboxes that one tenant may have, if it has a cap of its own.
+    fn tenant_cap(&self, tenant: &str) -> Option<usize>;
+
+    /// Called on the actors' thread, so it must not block.
+    fn observe(&self, scope: &Scope, happening: Happening<<Self::Driver as Driver>::Error>);
+}
+
+/// News that a driver brings unasked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Notice {
+    /// Another process is waiting for the scope.
+    Wanted,
+    /// The container has stopped, or is gone.
+    Died,
+}
+
+/// Takes a driver's notices to its actor.
+pub type Notices = Arc<dyn Fn(Notice) + Send + Sync>;

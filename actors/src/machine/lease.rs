@@ -1,0 +1,134 @@
+//! One lease: its holds, its calls, and when it ends.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Claim, ClaimId, LeaseId, Timers};
+use crate::{Ending, Refusal};
+
+/// The most holds and calls that one lease may have at once.
+pub const MAX_CLAIMS: usize = 1024;
+
+#[derive(Debug)]
+pub struct Lease {
+    pub id: LeaseId,
+    timers: Timers,
+    claims: BTreeMap<ClaimId, Claim>,
+    last_used: Instant,
+    /// When and why it was released.
+    released: Option<(Instant, Ending)>,
+    /// While closing: when the lease is released for its holder, and when its holds end.
+    limits: Option<(Instant, Instant)>,
+}
+
+/// How a lease ended.
+#[derive(Debug, Clone)]
+pub struct Ended {
+    pub reason: Ending,
+    pub forced: bool,
+    pub deferred: Duration,
+    pub abandoned_holds: Vec<String>,
+}
+
+impl Lease {
+    pub fn new(id: LeaseId, timers: Timers, now: Instant) -> Self {
+        Self { id, timers, claims: BTreeMap::new(), last_used: now, released: None, limits: None }
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.released.is_some()
+    }
+
+    pub fn has(&self, claim: ClaimId) -> bool {
+        self.claims.contains_key(&claim)
+    }
+
+    pub fn labels(&self) -> Vec<String> {
+        let label =
+            |claim: &Claim| if let Claim::Hold(label) = claim { Some(label.clone()) } else { None };
+        self.claims.values().filter_map(label).collect()
+    }
+
+    /// Adds a claim that was asked for through the hold `via`, or through the lease itself.
+    pub fn add(
+        &mut self,
+        id: ClaimId,
+        claim: Claim,
+        via: Option<ClaimId>,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        match (via, self.released, &claim) {
+            (Some(hold), ..) if !self.has(hold) => {
+                return Err(Refusal::LeaseEnded(Ending::Released));
+            }
+            (None, Some((_, reason)), Claim::Call) => return Err(Refusal::LeaseEnded(reason)),
+            _ if self.claims.len() >= MAX_CLAIMS => return Err(Refusal::TooManyHolds),
+            _ => {}
+        }
+        self.claims.insert(id, claim);
+        self.last_used = now;
+        Ok(())
+    }
+
+    pub fn remove(&mut self, claim: ClaimId, now: Instant) {
+        if self.claims.remove(&claim).is_some() {
+            self.last_used = now;
+        }
+    }
+
+    /// Says whether this was the first release.
+    pub fn release(&mut self, reason: Ending, now: Instant) -> bool {
+        let first = self.released.is_none();
+        self.released.get_or_insert((now, reason));
+        first
+    }
+
+    pub fn close_by(&mut self, limit: Instant, now: Instant) {
+        self.limits.get_or_insert((limit.min(now + self.timers.max_defer), limit));
+    }
+
+    /// When time alone next changes it.
+    pub fn deadline(&self) -> Option<Instant> {
+        let (own, limit) = match self.released {
+            Some((at, _)) => {
+                (Some(at + self.timers.max_defer), self.limits.map(|(_, holds)| holds))
+            }
+            None => (self.expiry(), self.limits.map(|(lease, _)| lease)),
+        };
+        own.into_iter().chain(limit).min()
+    }
+
+    fn expiry(&self) -> Option<Instant> {
+        let in_use = self.claims.values().any(|claim| *claim == Claim::Call);
+        (!in_use).then(|| self.last_used + self.timers.lease_ttl)
+    }
+
+    /// Releases it if its time is up, and says whether it did.
+    pub fn expire(&mut self, now: Instant) -> bool {
+        let reason = if self.expiry().is_some_and(|at| at <= now) {
+            Ending::Expired
+        } else {
+            Ending::Forced
+        };
+        self.deadline().is_some_and(|at| at <= now) && self.release(reason, now)
+    }
+
+    /// Whether there is nothing more to wait for.
+    pub fn is_drained(&self, now: Instant) -> bool {
+        self.is_released()
+            && (self.claims.is_empty() || self.deadline().is_some_and(|at| at <= now))
+    }
+
+    pub fn end(self, lost: bool, now: Instant) -> Ended {
+        let (released_at, reason) = self.released.unwrap_or((now, Ending::Forced));
+        let forced = !self.claims.is_empty() || reason == Ending::Forced;
+        let reason = match (lost, forced) {
+            (true, _) => Ending::Lost,
+            (false, true) => Ending::Forced,
+            (false, false) => reason,
+        };
+        Ended { reason, forced, deferred: now - released_at, abandoned_holds: self.labels() }
+    }
+}

@@ -1,0 +1,384 @@
+//! Drives the machine through random orders of every event, against a model of the world.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use tokio::time::Instant;
+
+use super::*;
+use crate::testing::TestError;
+use crate::{Left, Receipt};
+
+#[derive(Debug, Clone, Copy)]
+enum Action {
+    Admit(Turn),
+    Withdraw,
+    Hold {
+        via_hold: bool,
+        call: bool,
+        pick: usize,
+    },
+    WriteDone(usize),
+    Release(usize),
+    Succeed {
+        flag: bool,
+    },
+    Fail(TestError),
+    StaleResult(usize),
+    Wait(u64),
+    /// Time passes, and the alarm has not rung yet.
+    Drift(u64),
+    Wanted,
+    Died,
+    Close,
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    let turn = prop_oneof![
+        6 => Just(Turn::Lease),
+        1 => Just(Turn::Evict),
+        1 => Just(Turn::Job(Needs::Saved)),
+        1 => Just(Turn::Job(Needs::Removed)),
+        1 => Just(Turn::Job(Needs::Nothing)),
+    ];
+    let error = prop_oneof![3 => Just(TestError::Broken), 1 => Just(TestError::Lost), 1 => Just(TestError::Declined)];
+    prop_oneof![
+        30 => turn.prop_map(Action::Admit),
+        3 => Just(Action::Withdraw),
+        30 => any::<(bool, bool, usize)>().prop_map(|(via_hold, call, pick)| Action::Hold { via_hold, call, pick }),
+        20 => any::<usize>().prop_map(Action::WriteDone),
+        20 => any::<usize>().prop_map(Action::Release),
+        90 => prop::bool::weighted(0.25).prop_map(|flag| Action::Succeed { flag }),
+        15 => error.prop_map(Action::Fail),
+        6 => any::<usize>().prop_map(Action::StaleResult),
+        20 => prop_oneof![9 => 0..40u64, 1 => 0..20_000u64].prop_map(Action::Wait),
+        4 => (0..40u64).prop_map(Action::Drift),
+        3 => Just(Action::Wanted),
+        3 => Just(Action::Died),
+        1 => Just(Action::Close),
+    ]
+}
+
+struct LeaseModel {
+    id: LeaseId,
+    released_at: Option<Instant>,
+    holds: Vec<(ClaimId, Option<String>)>,
+    fenced: bool,
+    stops: u32,
+}
+
+/// What is really so, kept apart from what the machine believes.
+struct World {
+    machine: Machine<TestError>,
+    now: Instant,
+    timers: Timers,
+    owned: bool,
+    container: bool,
+    /// Whether the container has, or is getting, changes that are in no snapshot.
+    dirty: bool,
+    /// Whether the lease's processes are verifiably gone, and whether services are too.
+    stopped: Option<Services>,
+    turn: Option<Turn>,
+    lease: Option<LeaseModel>,
+    step: Option<(StepId, Step)>,
+    old_steps: Vec<StepId>,
+    old_leases: Vec<LeaseId>,
+    old_claims: Vec<ClaimId>,
+    snapshots: u64,
+    left: Option<Left<TestError>>,
+}
+
+impl World {
+    fn new(timers: Timers) -> Self {
+        Self {
+            machine: Machine::default(),
+            now: Instant::now(),
+            timers,
+            owned: false,
+            container: false,
+            dirty: false,
+            stopped: None,
+            turn: None,
+            lease: None,
+            step: None,
+            old_steps: Vec::new(),
+            old_leases: Vec::new(),
+            old_claims: Vec::new(),
+            snapshots: 0,
+            left: None,
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        fn pick<T: Copy>(from: &[T], index: usize) -> Option<T> {
+            // Mostly the latest, sometimes one that is long over.
+            let back = if index.is_multiple_of(4) { index / 4 % from.len().max(1) } else { 0 };
+            from.iter().rev().nth(back).copied()
+        }
+        match action {
+            Action::Admit(turn) if self.turn.is_none() => {
+                self.turn = Some(turn);
+                self.feed(Event::Admit { turn, deadline: self.now + Duration::from_secs(60) });
+            }
+            Action::Admit(_) => {}
+            Action::Withdraw => self.feed(Event::Withdraw),
+            Action::Hold { via_hold, call, pick: index } => {
+                let Some(lease) = pick(&self.old_leases, index) else { return };
+                self.hold(lease, pick(&self.old_claims, index / 3).filter(|_| via_hold), call);
+            }
+            Action::WriteDone(index) => {
+                let Some(claim) = pick(&self.old_claims, index % 4 * 4) else { return };
+                self.lease
+                    .iter_mut()
+                    .filter(|lease| !lease.fenced)
+                    .for_each(|lease| lease.holds.retain(|(id, _)| *id != claim));
+                self.feed(Event::WriteDone(claim));
+            }
+            Action::Release(index) => pick(&self.old_leases, index)
+                .into_iter()
+                .for_each(|id| self.feed(Event::Release(id))),
+            Action::Succeed { flag } => self.succeed(flag),
+            Action::Fail(error) => self.fail(error),
+            Action::StaleResult(index) => {
+                let Some(id) = pick(&self.old_steps, index) else { return };
+                self.feed(Event::Tick);
+                assert_eq!(
+                    self.machine.handle(Event::StepEnded(id, Ok(Done::Finished)), self.now),
+                    []
+                );
+            }
+            Action::Wait(seconds) => self.wait(Duration::from_secs(seconds)),
+            Action::Drift(seconds) => self.now += Duration::from_secs(seconds),
+            Action::Wanted => self.feed(Event::Wanted),
+            Action::Died => self.feed(Event::Died),
+            Action::Close => self.feed(Event::Close(self.now + Duration::from_secs(20))),
+        }
+    }
+
+    /// Lets time pass, waking the machine only when it asks to be woken.
+    fn wait(&mut self, time: Duration) {
+        let until = self.now + time;
+        while let Some(at) = self.machine.deadline().filter(|at| *at <= until) {
+            self.now = self.now.max(at);
+            self.feed(Event::Tick);
+            assert!(
+                self.machine.deadline().is_none_or(|next| next > self.now),
+                "a deadline was not acted on"
+            );
+        }
+        self.now = until;
+        if let Some(LeaseModel { released_at: Some(at), fenced: false, .. }) = &self.lease {
+            assert!(self.now < *at + self.timers.max_defer, "deferral outlasted max_defer");
+        }
+    }
+
+    fn hold(&mut self, lease: LeaseId, via: Option<ClaimId>, call: bool) {
+        let label = (!call).then(|| format!("hold {}", self.old_claims.len()));
+        let granted =
+            self.machine.hold(lease, via, label.clone().map_or(Claim::Call, Claim::Hold), self.now);
+        let model = self.lease.as_mut().filter(|model| model.id == lease && !model.fenced);
+        let allowed = model.as_ref().is_some_and(|model| match via {
+            Some(hold) => model.holds.iter().any(|(id, _)| *id == hold),
+            None => !call || model.released_at.is_none(),
+        });
+        assert_eq!(granted.is_ok(), allowed, "only a live lease or hold may write");
+        if let (Ok(id), Some(model)) = (granted, model) {
+            model.holds.push((id, label));
+            self.old_claims.push(id);
+        }
+    }
+
+    fn succeed(&mut self, flag: bool) {
+        let Some((id, step)) = self.step.take() else { return };
+        let done = match step {
+            Step::Claim(_) => {
+                self.owned = true;
+                (self.container, self.dirty) = (self.container || flag, self.dirty || flag);
+                Done::Claimed(Claimed { leftover: self.container, timers: self.timers })
+            }
+            Step::Start { unsaved } if flag && self.container && !unsaved => {
+                Done::Started(Started::Outdated)
+            }
+            Step::Start { .. } => {
+                self.container = true;
+                Done::Started(Started::Ready(self.timers))
+            }
+            Step::Stop(services) => {
+                self.stopped = Some(services);
+                Done::Finished
+            }
+            Step::Save => {
+                self.snapshots += 1;
+                self.dirty = flag && self.stopped == Some(Services::Keep);
+                Done::Saved(Saved {
+                    receipt: Receipt { snapshot: self.snapshots, ..Receipt::default() },
+                    serving: self.dirty,
+                })
+            }
+            Step::Remove => {
+                self.container = false;
+                Done::Finished
+            }
+            Step::Maintain if self.turn == Some(Turn::Job(Needs::Nothing)) => {
+                (self.container, self.dirty) = (false, false);
+                Done::Finished
+            }
+            Step::Maintain | Step::Park | Step::Disown => Done::Finished,
+        };
+        self.old_steps.push(id);
+        self.feed(Event::StepEnded(id, Ok(done)));
+    }
+
+    fn fail(&mut self, error: TestError) {
+        let Some((id, step)) = self.step.take() else { return };
+        if error == TestError::Lost
+            && matches!(step, Step::Start { .. } | Step::Stop(_) | Step::Save)
+        {
+            (self.container, self.dirty) = (false, false);
+        }
+        self.old_steps.push(id);
+        self.feed(Event::StepEnded(id, Err(error)));
+    }
+
+    fn feed(&mut self, event: Event<TestError>) {
+        for effect in self.machine.handle(event, self.now) {
+            self.check(effect);
+        }
+        if self.machine.running.is_none() {
+            self.old_steps.extend(self.step.take().map(|(id, _)| id));
+        }
+        let waits_on_the_world = self.step.is_some();
+        assert!(!waits_on_the_world || self.machine.deadline().is_some(), "a step has no deadline");
+        assert!(
+            self.turn.is_none() || waits_on_the_world || self.lease.is_some(),
+            "a turn is stuck"
+        );
+    }
+
+    fn check(&mut self, effect: Effect<TestError>) {
+        match effect {
+            Effect::Run(id, step) => {
+                self.check_step(step);
+                self.old_steps.extend(self.step.replace((id, step)).map(|(id, _)| id));
+            }
+            Effect::Grant { lease, unsaved } => {
+                assert!(
+                    self.lease.is_none(),
+                    "two leases at once, or one before the last save ended"
+                );
+                assert!(self.owned && self.turn == Some(Turn::Lease));
+                assert!(
+                    !self.dirty || unsaved || self.stopped == Some(Services::Keep),
+                    "unsaved work was not mentioned"
+                );
+                (self.dirty, self.stopped) = (true, None);
+                self.old_leases.push(lease);
+                self.lease = Some(LeaseModel {
+                    id: lease,
+                    released_at: None,
+                    holds: Vec::new(),
+                    fenced: false,
+                    stops: 0,
+                });
+            }
+            Effect::Released => {
+                assert_eq!(self.lease.as_mut().unwrap().released_at.replace(self.now), None)
+            }
+            Effect::Fence(reason) => {
+                let lease = self.lease.as_mut().unwrap();
+                assert!(!std::mem::replace(&mut lease.fenced, true), "a lease ended twice");
+                let had_its_time =
+                    lease.released_at.is_some_and(|at| self.now >= at + self.timers.max_defer);
+                let excused = reason == Ending::Lost || self.machine.closing.is_some();
+                assert!(
+                    lease.holds.is_empty() || had_its_time || excused,
+                    "a hold was cut off early"
+                );
+                assert!(lease.released_at.is_some() || reason == Ending::Lost);
+            }
+            Effect::Settle(result) => {
+                let lease = self.lease.take().expect("a receipt for no lease");
+                assert_eq!(lease.stops, 1, "a release stops and saves exactly once");
+                if let Ok(receipt) = result {
+                    assert_eq!(receipt.snapshot, self.snapshots);
+                    assert!(receipt.forced || lease.holds.is_empty());
+                    assert_eq!(
+                        receipt.abandoned_holds,
+                        lease.holds.into_iter().filter_map(|(_, label)| label).collect::<Vec<_>>()
+                    );
+                }
+            }
+            Effect::EndTurn(_) => assert!(self.turn.take().is_some() && self.lease.is_none()),
+            Effect::Disowned(left) => {
+                assert!(!self.dirty || left.is_some(), "unsaved work was left in silence");
+                self.left = left;
+            }
+            Effect::Observe(_) => {}
+        }
+    }
+
+    fn check_step(&mut self, step: Step) {
+        assert!(
+            self.owned || matches!(step, Step::Claim(_) | Step::Disown),
+            "{step:?} without owning the scope"
+        );
+        assert!(
+            self.lease.as_ref().is_none_or(|lease| lease.fenced),
+            "{step:?} under a live lease"
+        );
+        match step {
+            Step::Stop(_) => {
+                self.stopped = None;
+                self.lease.iter_mut().for_each(|lease| lease.stops += 1);
+            }
+            Step::Save => {
+                assert!(self.stopped.is_some(), "saving before the processes were stopped")
+            }
+            Step::Remove => assert!(!self.dirty, "removing a container with unsaved changes"),
+            Step::Maintain => match self.turn {
+                Some(Turn::Job(Needs::Saved)) => assert!(!self.dirty || self.stopped.is_some()),
+                Some(Turn::Job(Needs::Removed)) => assert!(!self.dirty),
+                turn => assert_eq!(turn, Some(Turn::Job(Needs::Nothing))),
+            },
+            Step::Disown => self.owned = false,
+            Step::Claim(_) | Step::Start { .. } | Step::Park => {}
+        }
+    }
+
+    /// Closes with a world that works, which must end with everything saved and given up.
+    fn close(&mut self) {
+        self.feed(Event::Close(self.now + Duration::from_secs(20)));
+        for _ in 0..30 {
+            match self.step {
+                Some(_) => self.succeed(false),
+                None => self.wait(Duration::from_secs(20)),
+            }
+        }
+        assert_eq!((self.machine.phase(), self.machine.deadline()), (Phase::Gone, None));
+        assert!(!self.owned && self.turn.is_none() && self.lease.is_none());
+        assert!(!self.dirty || self.left.is_some());
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn the_promises_hold_in_every_order(
+        actions in prop::collection::vec(action(), 1..150),
+        max_defer in prop_oneof![Just(0), Just(30)],
+        idle_timeout in prop_oneof![Just(0), Just(35)],
+    ) {
+        let seconds = Duration::from_secs;
+        let mut world = World::new(Timers {
+            max_defer: seconds(max_defer),
+            lease_ttl: seconds(60),
+            idle_timeout: seconds(idle_timeout),
+            service_timeout: seconds(100),
+            service_save_interval: seconds(25),
+        });
+        actions.into_iter().for_each(|action| world.act(action));
+        world.close();
+    }
+}

@@ -1,0 +1,218 @@
+//! What goes into the machine and what comes out.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::{Ending, Happening, Left, Receipt};
+
+/// Where a scope is in its life.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum Phase {
+    /// It has no sandbox here, and is not owned here.
+    #[default]
+    Gone,
+    /// It is being claimed, or its container is being readied.
+    Starting,
+    /// A lease has it.
+    Leased,
+    /// The lease was released, and holds or calls remain.
+    Draining,
+    /// The lease's processes are being ended.
+    Stopping,
+    /// The files are being saved.
+    Snapshotting,
+    /// It is saved and warm.
+    Idle,
+    /// The last save failed, and will be tried again.
+    Unsaved,
+    /// A maintenance turn has it.
+    Maintaining,
+    /// Its container is being removed or given up.
+    ShuttingDown,
+}
+
+/// A template's timers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub struct Timers {
+    /// How long holds may outlast a release.
+    pub max_defer: Duration,
+    /// How long a lease may go unused.
+    pub lease_ttl: Duration,
+    /// How long a container stays warm.
+    pub idle_timeout: Duration,
+    /// How long it stays if it runs a service.
+    pub service_timeout: Duration,
+    /// How often what a service writes is saved between leases.
+    pub service_save_interval: Duration,
+}
+
+/// One place in a scope's queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// A caller's exclusive use of the sandbox.
+    Lease,
+    /// Maintenance.
+    Job(Needs),
+    /// Making room for another scope.
+    Evict,
+}
+
+/// What a maintenance turn needs done before its own work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Needs {
+    /// Everything is saved. The container may stay.
+    Saved,
+    /// Everything is saved, and the container is gone.
+    Removed,
+    /// Nothing: the job itself disposes of the container, saved or not.
+    Nothing,
+}
+
+/// Whether services are ended along with everything else.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Services {
+    /// They run on.
+    Keep,
+    /// They get SIGTERM and a grace period.
+    End,
+}
+
+/// What a new owner finds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Claimed {
+    /// Whether an earlier owner left a container, which may hold unsaved work.
+    pub leftover: bool,
+    /// The timers of the scope's template.
+    pub timers: Timers,
+}
+
+/// How readying a container went.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Started {
+    /// It is ready, and these timers apply.
+    Ready(Timers),
+    /// There is one, but it must be replaced first.
+    Outdated,
+}
+
+/// A durable save.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Saved {
+    /// What was saved. The machine fills in how the lease ended.
+    pub receipt: Receipt,
+    /// Whether services were running, and so may write more.
+    pub serving: bool,
+}
+
+/// A piece of work for the driver.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    /// See [`Driver::claim`](crate::Driver::claim).
+    Claim(Instant),
+    /// See [`Driver::start`](crate::Driver::start).
+    Start {
+        /// Whether the container has changes that could not be saved.
+        unsaved: bool,
+    },
+    /// See [`Driver::stop`](crate::Driver::stop).
+    Stop(Services),
+    /// See [`Driver::save`](crate::Driver::save).
+    Save,
+    /// See [`Driver::remove`](crate::Driver::remove).
+    Remove,
+    /// See [`Driver::park`](crate::Driver::park).
+    Park,
+    /// See [`Driver::maintain`](crate::Driver::maintain).
+    Maintain,
+    /// See [`Driver::disown`](crate::Driver::disown).
+    Disown,
+}
+
+/// What a step gave.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Done {
+    /// From [`Step::Claim`].
+    Claimed(Claimed),
+    /// From [`Step::Start`].
+    Started(Started),
+    /// From [`Step::Save`].
+    Saved(Saved),
+    /// From the other steps.
+    Finished,
+}
+
+/// Tells a step's result from that of an earlier step.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct StepId(pub(super) u64);
+
+/// Names a lease within its scope's actor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct LeaseId(pub(super) u64);
+
+/// Names a hold, or a call in flight.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClaimId(pub(super) u64);
+
+/// A reason to keep the sandbox writable.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Claim {
+    /// A hold, with its label.
+    Hold(String),
+    /// A command or file call in flight.
+    Call,
+}
+
+/// Something that happened to a scope.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Event<E> {
+    /// The next turn begins. It waits for another process until `deadline`.
+    Admit {
+        /// What it is.
+        turn: Turn,
+        /// When its caller's patience ends.
+        deadline: Instant,
+    },
+    /// The current turn's caller has gone.
+    Withdraw,
+    /// A lease was released.
+    Release(LeaseId),
+    /// A hold or a call ended.
+    WriteDone(ClaimId),
+    /// A step ended.
+    StepEnded(StepId, Result<Done, E>),
+    /// Time has passed.
+    Tick,
+    /// Another process is waiting for the scope.
+    Wanted,
+    /// The container has stopped, or is gone.
+    Died,
+    /// Holdover is closing, and leases and holds must end by this time.
+    Close(Instant),
+}
+
+/// Something for the actor to do.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Effect<E> {
+    /// Run this step, and drop any that is still running.
+    Run(StepId, Step),
+    /// Give the current turn's caller its lease.
+    Grant {
+        /// The new lease.
+        lease: LeaseId,
+        /// Whether the container has changes that could not be saved.
+        unsaved: bool,
+    },
+    /// The lease was released or has expired.
+    Released,
+    /// The lease and its holds are over. No further call may start.
+    Fence(Ending),
+    /// The lease's save has ended.
+    Settle(Result<Receipt, E>),
+    /// The current turn is over. An error is for a caller that is still waiting.
+    EndTurn(Result<(), E>),
+    /// The scope was given up, with or without a container.
+    Disowned(Option<Left<E>>),
+    /// Tell the observer.
+    Observe(Happening<E>),
+}

@@ -1,0 +1,143 @@
+//! How things turn out: receipts, refusals, and what observers are told.
+
+use std::fmt;
+use std::time::Duration;
+
+/// The outcome of a release.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Receipt {
+    /// The snapshot that has every write acknowledged through the lease and its holds.
+    pub snapshot: u64,
+    /// Whether holds or calls were cut off.
+    pub forced: bool,
+    /// The labels of the holds that were cut off.
+    pub abandoned_holds: Vec<String>,
+    /// How many files were added, changed or removed.
+    pub changed_files: u64,
+    /// How many bytes the snapshot added to the store.
+    pub bytes_written: u64,
+    /// How many sockets and devices were left out.
+    pub skipped: u64,
+}
+
+/// Why a lease or a sandbox ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Ending {
+    /// The lease was released.
+    Released,
+    /// The lease went unused for its `lease_ttl`, or the sandbox for its `idle_timeout`.
+    Expired,
+    /// The lease's holds or calls outlasted `max_defer`, or the lease outlasted a shutdown.
+    Forced,
+    /// The sandbox made room for another, or gave way to another process.
+    Evicted,
+    /// The container died or was removed from outside.
+    Lost,
+    /// The sandbox was stopped, deleted or rolled back on request.
+    Stopped,
+    /// The sandbox's template had changed.
+    Replaced,
+    /// Holdover closed.
+    Closed,
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Released => "released",
+            Self::Expired => "expired",
+            Self::Forced => "forced",
+            Self::Evicted => "evicted",
+            Self::Lost => "lost",
+            Self::Stopped => "stopped",
+            Self::Replaced => "replaced",
+            Self::Closed => "closed",
+        })
+    }
+}
+
+/// A failure that the lifecycle itself decides on.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Refusal {
+    /// The wait for the scope ran out.
+    ScopeBusy,
+    /// The wait for room under the bound on sandboxes ran out.
+    NoRoom,
+    /// Too many callers are waiting.
+    QueueFull,
+    /// The lease or hold is over.
+    LeaseEnded(Ending),
+    /// The lease has as many holds and calls as it may.
+    TooManyHolds,
+    /// Holdover is closing or has closed.
+    Closed,
+    /// Closing ran out of time before the sandbox was saved.
+    ShutdownTimedOut,
+    /// A step, described here, missed its deadline.
+    TimedOut(&'static str, Duration),
+    /// The scope's actor panicked.
+    Crashed,
+}
+
+/// What a failed step means for the container.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FailureKind {
+    /// It no longer exists.
+    Lost,
+    /// The request was turned down, and the container is as it was.
+    Declined,
+    /// Anything else.
+    Other,
+}
+
+/// The error type of a [`Driver`](crate::Driver).
+pub trait Failure: From<Refusal> + Clone + fmt::Display + Send + Sync + Unpin + 'static {
+    /// What it means for the container.
+    fn failure_kind(&self) -> FailureKind;
+}
+
+/// Why a container was left behind for a later owner.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Left<E> {
+    /// It has changes that could not be saved, for this reason.
+    Unsaved(E),
+    /// It runs a service.
+    Serving,
+}
+
+/// Something that an observer may want to count or tell.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Happening<E> {
+    /// A lease reached the front of its queue.
+    Admitted {
+        /// How long it had waited.
+        waited: Duration,
+    },
+    /// A lease began.
+    Leased,
+    /// A lease and all its holds are over.
+    LeaseEnded {
+        /// Why.
+        reason: Ending,
+        /// How long its holds kept the sandbox after the release.
+        deferred: Duration,
+        /// The holds that were cut off.
+        abandoned_holds: Vec<String>,
+    },
+    /// The files were saved.
+    Saved {
+        /// What was saved.
+        receipt: Receipt,
+        /// How long stopping and saving took.
+        took: Duration,
+    },
+    /// The files could not be saved.
+    SaveFailed(E),
+    /// A sandbox could not be started.
+    StartFailed(E),
+    /// A saved container could not be removed, or an unsaved one stopped.
+    CleanupFailed(E),
+    /// The container is gone.
+    SandboxEnded(Ending),
+}

@@ -1,0 +1,344 @@
+//! The actor that owns one scope. It feeds the machine and carries out its effects.
+
+use std::sync::Arc;
+
+use actix::{
+    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, SpawnHandle,
+    WrapFuture,
+};
+use futures_util::FutureExt;
+use tokio::sync::{oneshot, watch};
+use tokio::time::Instant;
+use tracing::{Instrument, Span};
+
+use crate::alarm::Alarm;
+use crate::handles::{ClaimGuard, LeaseGuard, LeaseLink, LeaseStatus};
+use crate::machine::{
+    Claim, ClaimId, Done, Effect, Event, LeaseId, Machine, Needs, Status, Step, StepId, Turn,
+};
+use crate::registry::{ActorEnded, Disowned, Report, ScopeRegistry};
+use crate::{Backend, Driver, Ending, Notice, Pending, Refusal, Scope};
+
+pub(crate) type ErrorOf<B> = <<B as Backend>::Driver as Driver>::Error;
+pub(crate) type ReadyOf<B> = <<B as Backend>::Driver as Driver>::Ready;
+pub(crate) type RequestOf<B> = <<B as Backend>::Driver as Driver>::Request;
+pub(crate) type JobOf<B> = <<B as Backend>::Driver as Driver>::Job;
+pub(crate) type ReplyTo<T, B> = oneshot::Sender<Result<T, ErrorOf<B>>>;
+
+/// A turn, with what its caller brought and where its answer goes.
+pub(crate) enum Work<B: Backend> {
+    Lease(RequestOf<B>, ReplyTo<(LeaseGuard<B>, ReadyOf<B>), B>),
+    Job(Needs, Option<JobOf<B>>, ReplyTo<(), B>),
+    Evict,
+}
+
+impl<B: Backend> Work<B> {
+    pub(crate) fn turn(&self) -> Turn {
+        match self {
+            Self::Lease(..) => Turn::Lease,
+            Self::Job(needs, ..) => Turn::Job(*needs),
+            Self::Evict => Turn::Evict,
+        }
+    }
+
+    /// A caller that has gone needs no answer.
+    pub(crate) fn answer(self, result: Result<(), ErrorOf<B>>) {
+        match (self, result) {
+            (Self::Lease(_, reply), Err(error)) => drop(reply.send(Err(error))),
+            (Self::Job(_, _, reply), result) => drop(reply.send(result)),
+            _ => {}
+        }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        match self {
+            Self::Lease(_, reply) => reply.is_closed(),
+            Self::Job(_, _, reply) => reply.is_closed(),
+            Self::Evict => false,
+        }
+    }
+}
+
+/// Owns one scope: its container, its lease and its holds.
+pub struct SandboxActor<B: Backend> {
+    scope: Scope,
+    /// Tells this actor's reports from those of an earlier actor of the same scope.
+    generation: u64,
+    backend: Arc<B>,
+    driver: B::Driver,
+    registry: Addr<ScopeRegistry<B>>,
+    machine: Machine<ErrorOf<B>>,
+    work: Option<Work<B>>,
+    /// The span of the current turn's caller.
+    span: Span,
+    ready: Option<ReadyOf<B>>,
+    lease_status: Option<watch::Sender<LeaseStatus<ErrorOf<B>>>>,
+    step: Option<SpawnHandle>,
+    alarm: Alarm,
+    turns_ended: u64,
+    reported: (Status, u64),
+}
+
+impl<B: Backend> SandboxActor<B> {
+    pub(crate) fn spawn(
+        scope: Scope,
+        generation: u64,
+        backend: Arc<B>,
+        registry: Addr<ScopeRegistry<B>>,
+    ) -> Addr<Self> {
+        Self::create(|context| {
+            let address = context.address().downgrade();
+            let notices = Arc::new(move |notice| {
+                address.upgrade().inspect(|actor: &Addr<Self>| actor.do_send(Noticed(notice)));
+            });
+            Self {
+                driver: backend.driver(&scope, notices),
+                span: Span::none(),
+                scope,
+                generation,
+                backend,
+                registry,
+                machine: Machine::default(),
+                work: None,
+                ready: None,
+                lease_status: None,
+                step: None,
+                alarm: Alarm::default(),
+                turns_ended: 0,
+                reported: Default::default(),
+            }
+        })
+    }
+
+    fn feed(&mut self, event: Event<ErrorOf<B>>, context: &mut Context<Self>) {
+        let is_answer = |effect: &Effect<_>| {
+            matches!(effect, Effect::Grant { .. } | Effect::Settle(_) | Effect::EndTurn(_))
+        };
+        let (answers, others): (Vec<_>, Vec<_>) =
+            self.machine.handle(event, Instant::now()).into_iter().partition(is_answer);
+        others.into_iter().for_each(|effect| self.apply(effect, context));
+        // The registry hears first, so that a caller who wakes finds the scope's status up to date.
+        self.turns_ended +=
+            answers.iter().filter(|effect| matches!(effect, Effect::EndTurn(_))).count() as u64;
+        self.publish(context);
+        answers.into_iter().for_each(|effect| self.apply(effect, context));
+    }
+
+    fn publish(&mut self, context: &mut Context<Self>) {
+        self.alarm.ring_by(self.machine.deadline(), context, |actor, context| {
+            actor.alarm.rang();
+            actor.feed(Event::Tick, context);
+        });
+        let current = (self.machine.status(), self.turns_ended);
+        if current != self.reported {
+            self.reported = current.clone();
+            let (status, turns_ended) = current;
+            let unsaved = self.machine.has_unsaved_changes();
+            self.registry.do_send(Report {
+                scope: self.scope.clone(),
+                generation: self.generation,
+                status,
+                turns_ended,
+                unsaved,
+            });
+        }
+    }
+
+    fn apply(&mut self, effect: Effect<ErrorOf<B>>, context: &mut Context<Self>) {
+        match effect {
+            Effect::Run(id, step) => self.run(id, step, context),
+            Effect::Grant { lease, unsaved } => self.grant(lease, unsaved, context),
+            Effect::Released => self.set_lease_status(LeaseStatus::Draining),
+            Effect::Fence(reason) => {
+                self.set_lease_status(LeaseStatus::Saving(reason));
+                self.driver.fence();
+            }
+            Effect::Settle(result) => {
+                let reason = self.lease_status.as_ref().and_then(|status| status.borrow().ending());
+                self.set_lease_status(LeaseStatus::Settled(
+                    reason.unwrap_or(Ending::Released),
+                    result,
+                ));
+                self.lease_status = None;
+            }
+            Effect::EndTurn(result) => {
+                self.work.take().into_iter().for_each(|work| work.answer(result.clone()));
+                self.span = Span::none();
+            }
+            Effect::Disowned(left) => {
+                self.registry.do_send(Disowned { scope: self.scope.clone(), left })
+            }
+            Effect::Observe(happening) => {
+                self.span.in_scope(|| self.backend.observe(&self.scope, happening))
+            }
+        }
+    }
+
+    fn set_lease_status(&self, status: LeaseStatus<ErrorOf<B>>) {
+        self.lease_status.as_ref().map(|sender| sender.send_replace(status));
+    }
+
+    fn grant(&mut self, id: LeaseId, unsaved: bool, context: &mut Context<Self>) {
+        let (sender, status) = watch::channel(LeaseStatus::Active);
+        self.lease_status = Some(sender);
+        // If the caller has gone, the guard is dropped here, which releases the lease.
+        let guard =
+            LeaseGuard { link: LeaseLink { actor: context.address(), id, status }, unsaved };
+        if let (Some(Work::Lease(_, reply)), Some(ready)) = (self.work.take(), self.ready.take()) {
+            drop(reply.send(Ok((guard, ready))));
+        }
+    }
+
+    fn run(&mut self, id: StepId, step: Step, context: &mut Context<Self>) {
+        self.step.take().map(|overdue| context.cancel_future(overdue));
+        let span = tracing::debug_span!(parent: &self.span, "step", scope = %self.scope, ?step);
+        let pending = span.in_scope(|| self.begin(step)).instrument(span);
+        self.step =
+            Some(context.spawn(pending.into_actor(self).map(move |result, actor, context| {
+                let result = result.map(|(done, ready)| {
+                    actor.ready = ready;
+                    done
+                });
+                actor.feed(Event::StepEnded(id, result), context);
+            })));
+    }
+
+    fn begin(&mut self, step: Step) -> Pending<(Done, Option<ReadyOf<B>>), B::Driver> {
+        fn giving<T: 'static, B: Backend>(
+            pending: Pending<T, B::Driver>,
+            done: fn(T) -> Done,
+        ) -> Pending<(Done, Option<ReadyOf<B>>), B::Driver> {
+            pending.map(move |result| result.map(|value| (done(value), None))).boxed()
+        }
+        let finished = |pending| giving::<(), B>(pending, |()| Done::Finished);
+        match (step, &mut self.work) {
+            (Step::Claim(deadline), _) => {
+                giving::<_, B>(self.driver.claim(deadline), Done::Claimed)
+            }
+            (Step::Start { unsaved }, Some(Work::Lease(request, _))) => {
+                let started = self.driver.start(request, unsaved);
+                started
+                    .map(|result| result.map(|(started, ready)| (Done::Started(started), ready)))
+                    .boxed()
+            }
+            (Step::Stop(services), _) => finished(self.driver.stop(services)),
+            (Step::Save, _) => giving::<_, B>(self.driver.save(), Done::Saved),
+            (Step::Remove, _) => finished(self.driver.remove()),
+            (Step::Park, _) => finished(self.driver.park()),
+            (Step::Disown, _) => finished(self.driver.disown()),
+            (Step::Maintain, Some(Work::Job(_, job, _))) => {
+                finished(self.driver.maintain(job.take().expect("a turn runs its job once")))
+            }
+            (Step::Start { .. } | Step::Maintain, _) => {
+                unreachable!("{step:?} belongs to another kind of turn")
+            }
+        }
+    }
+}
+
+impl<B: Backend> Actor for SandboxActor<B> {
+    type Context = Context<Self>;
+}
+
+impl<B: Backend> Drop for SandboxActor<B> {
+    /// Runs after a panic too, so that a dead actor never keeps its scope.
+    fn drop(&mut self) {
+        self.registry
+            .do_send(ActorEnded { scope: self.scope.clone(), generation: self.generation });
+    }
+}
+
+macro_rules! handle {
+    ($message:ty, |$actor:ident, $pattern:pat_param, $context:ident| $body:expr) => {
+        impl<B: Backend> Handler<$message> for SandboxActor<B> {
+            type Result = ();
+
+            fn handle(&mut self, $pattern: $message, $context: &mut Context<Self>) {
+                let $actor = self;
+                $body
+            }
+        }
+    };
+}
+
+/// Begins the next turn.
+pub(crate) struct Admit<B: Backend> {
+    pub work: Work<B>,
+    pub deadline: Instant,
+    pub span: Span,
+}
+
+/// Asks for a hold, or for leave to make a call.
+pub(crate) struct Hold<B: Backend> {
+    pub lease: LeaseLink<B>,
+    pub via: Option<ClaimId>,
+    pub claim: Claim,
+    pub reply: oneshot::Sender<Result<ClaimGuard<B>, Refusal>>,
+}
+
+/// Releases a lease, or with `None` whichever there is.
+pub(crate) struct Release(pub Option<LeaseId>);
+
+/// Ends a hold or a call, and may ask whether it was cut off before that.
+pub(crate) struct WriteDone {
+    pub lease: LeaseId,
+    pub claim: ClaimId,
+    pub reply: Option<oneshot::Sender<Result<(), Refusal>>>,
+}
+
+/// Some caller has gone, perhaps that of the current turn.
+pub(crate) struct CallerGone;
+pub(crate) struct Close(pub Instant);
+/// The registry has no more use for the actor.
+pub(crate) struct Dismiss;
+struct Noticed(Notice);
+
+crate::messages!(Release, WriteDone, CallerGone, Close, Dismiss, Noticed; Admit, Hold);
+
+handle!(Admit<B>, |actor, Admit { work, deadline, span }, context| {
+    let turn = work.turn();
+    (actor.work, actor.span) = (Some(work), span);
+    actor.feed(Event::Admit { turn, deadline }, context);
+});
+
+handle!(Hold<B>, |actor, Hold { lease, via, claim, reply }, context| {
+    // A deadline that has passed counts, even if its alarm has not rung yet.
+    actor.feed(Event::Tick, context);
+    let granted = actor.machine.hold(lease.id, via, claim, Instant::now());
+    actor.publish(context);
+    // If the caller has gone, the guard is dropped here, which gives the claim back.
+    drop(reply.send(granted.map(|id| ClaimGuard::new(lease, id))));
+});
+
+handle!(Release, |actor, Release(lease), context| {
+    if let Some(lease) = lease.or(actor.machine.lease()) {
+        actor.feed(Event::Release(lease), context);
+    }
+});
+
+handle!(WriteDone, |actor, WriteDone { lease, claim, reply }, context| {
+    let stood = actor.machine.check(lease, claim);
+    actor.feed(Event::WriteDone(claim), context);
+    reply.map(|reply| reply.send(stood));
+});
+
+handle!(CallerGone, |actor, CallerGone, context| {
+    if actor.work.as_ref().is_some_and(Work::is_abandoned) {
+        actor.feed(Event::Withdraw, context);
+    }
+});
+
+handle!(Close, |actor, Close(limit), context| actor.feed(Event::Close(limit), context));
+
+handle!(Dismiss, |actor, Dismiss, context| {
+    // Only when closing has run out of time is there anybody left to tell.
+    let timed_out = || Refusal::ShutdownTimedOut.into();
+    actor.set_lease_status(LeaseStatus::Settled(Ending::Closed, Err(timed_out())));
+    actor.driver.fence();
+    actor.work.take().into_iter().for_each(|work| work.answer(Err(timed_out())));
+    context.stop();
+});
+
+handle!(Noticed, |actor, Noticed(notice), context| {
+    actor.feed(if notice == Notice::Wanted { Event::Wanted } else { Event::Died }, context);
+});

@@ -1,0 +1,113 @@
+//! Reads the host's frames and hands each to its call. It never waits for a call.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use super::call::{Call, Lane};
+use super::fault::Context;
+use super::{Guest, files, lock, process};
+use crate::protocol::frame::{Decoded, Decoder};
+use crate::protocol::{CHUNK, Reply, Request, ToGuest, ToHost, VERSION, Wire, cost};
+
+/// Bounded by the calls that the host may have open.
+pub type ToKeeper = mpsc::Sender<(Arc<Call>, Request)>;
+
+pub fn run(guest: &Arc<Guest>, keeper: &ToKeeper) -> io::Result<()> {
+    let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut decoder = Decoder::default();
+    let mut buffer = vec![0; CHUNK];
+    loop {
+        match stdin.read(&mut buffer) {
+            // The engine closes it only when it goes away itself.
+            Ok(0) => return Ok(()),
+            Ok(length) => decoder.push(&buffer[..length]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Err(error) => return Err(error),
+        }
+        while let Some(decoded) = decoder.take() {
+            let Decoded::Frame { nonce, payload } = decoded else {
+                end_attachment(guest);
+                continue;
+            };
+            match ToGuest::decode(payload) {
+                Ok(ToGuest::Hello { version }) => begin_attachment(guest, nonce, version),
+                _ if guest.outbox.attachment() != Some(nonce) => {}
+                Ok(message) => dispatch(guest, keeper, nonce, message, cost(payload.len())),
+                Err(_) => end_attachment(guest),
+            }
+        }
+    }
+}
+
+fn begin_attachment(guest: &Guest, nonce: u64, version: u32) {
+    end_attachment(guest);
+    guest.outbox.set_attachment(Some(nonce));
+    guest.outbox.tell(nonce, &ToHost::Welcome { version: VERSION });
+    if version != VERSION {
+        guest.outbox.set_attachment(None);
+    }
+}
+
+/// Part of some call's input may be missing, so none of them can go on.
+fn end_attachment(guest: &Guest) {
+    if let Some(nonce) = guest.outbox.attachment() {
+        guest.outbox.tell(nonce, &ToHost::Broken);
+        guest.outbox.set_attachment(None);
+        guest.calls.cancel_all();
+    }
+}
+
+fn dispatch(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, message: ToGuest, cost: i64) {
+    let calls = &guest.calls;
+    match message {
+        ToGuest::Hello { .. } => {}
+        ToGuest::Configure { setup } => *lock(&guest.setup) = Arc::new(setup),
+        ToGuest::Open { call, request } => open(guest, keeper, nonce, call, request),
+        ToGuest::Input { call, input } => calls.with(nonce, call, |call| call.feed(input, cost)),
+        ToGuest::Credit { call, bytes } => calls.with(nonce, call, |call| call.credit(bytes)),
+        ToGuest::Cancel { call } => calls.with(nonce, call, Call::cancel),
+        ToGuest::Signal { call, signal } => calls.with(nonce, call, |call| call.signal(signal)),
+        ToGuest::Ping => guest.outbox.tell(nonce, &ToHost::Pong),
+    }
+}
+
+fn open(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, id: u32, request: Request) {
+    let lane = match request {
+        Request::Run { .. } | Request::File { .. } | Request::Process { .. } => Lane::OwnThread,
+        _ => Lane::Keeper,
+    };
+    let call = match guest.calls.open(&guest.outbox, nonce, id, lane) {
+        Ok(call) => call,
+        Err(fault) => {
+            return guest
+                .outbox
+                .tell(nonce, &ToHost::Reply { call: id, reply: Reply::Failed { fault } });
+        }
+    };
+    let handed_over = match lane {
+        Lane::Keeper => keeper.send((call.clone(), request)).map_err(io::Error::other),
+        Lane::OwnThread => {
+            let (guest, call) = (guest.clone(), call.clone());
+            thread::Builder::new().spawn(move || serve(&guest, &call, request)).map(drop)
+        }
+    };
+    if let Err(fault) = handed_over.context("the sandbox has too many processes to start a call") {
+        guest.calls.answer(&call, || Err(fault));
+    }
+}
+
+fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: Request) {
+    let mut leftovers = process::Leftovers::default();
+    guest.calls.answer(call, || match request {
+        Request::Run { launch, timeout_ms, output_limit } => {
+            process::run(guest, call, &launch, timeout_ms, output_limit, &mut leftovers)
+        }
+        Request::File { request, ephemeral } => files::serve(guest, call, request, ephemeral),
+        Request::Process { request } => process::serve(guest, call, request),
+        _ => unreachable!("the keeper serves the other requests"),
+    });
+    leftovers.discard();
+}

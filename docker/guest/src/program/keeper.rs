@@ -1,0 +1,58 @@
+//! Serves, one at a time, the calls that must work when no thread can be started.
+
+use std::io;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use super::call::Call;
+use super::fault::Result;
+use super::{Guest, process, snapshot, sys};
+use crate::protocol::{Reply, Request};
+
+const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// After this long without work, freed memory goes back to the kernel.
+const QUIET: Duration = Duration::from_millis(250);
+
+pub fn run(guest: &Guest, queue: mpsc::Receiver<(Arc<Call>, Request)>) -> io::Result<()> {
+    let mut snapshots = snapshot::Snapshots::default();
+    loop {
+        let next = queue.recv_timeout(QUIET).or_else(|_| {
+            sys::release_free_memory();
+            queue.recv()
+        });
+        let Ok((call, request)) = next else { return Ok(()) };
+        guest.calls.answer(&call, || {
+            call.check()?;
+            match request {
+                Request::Stop { service_grace_ms } => {
+                    stop(guest, service_grace_ms.map(Duration::from_millis))
+                }
+                Request::Capture { base } => snapshots.capture(guest, &call, base),
+                Request::Restore { tag, give_to_user } => {
+                    snapshots.restore(guest, &call, tag, give_to_user)
+                }
+                Request::Prepare => snapshot::prepare(guest, &call),
+                _ => unreachable!("the other requests get their own threads"),
+            }
+            .map(|()| Reply::Done)
+        });
+    }
+}
+
+fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
+    // The first pass frees the processors. The second catches what a call was just starting.
+    let joined = guest.calls.join_cancelled(Duration::ZERO);
+    if joined.is_err() {
+        process::kill_all_but(&guest.background.service_supervisors())?;
+        guest.calls.join_cancelled(JOIN_TIMEOUT)?;
+    }
+    process::kill_all_but(&guest.background.service_supervisors())?;
+    if let Some(grace) = service_grace {
+        guest.background.interrupt_services();
+        process::terminate_all(grace)?;
+        process::kill_all_but(&[])?;
+    }
+    guest.background.forget_leased();
+    Ok(())
+}

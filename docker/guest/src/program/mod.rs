@@ -1,0 +1,110 @@
+//! The guest program.
+//!
+//! Four threads live as long as it does: the dispatcher reads frames, the init thread reaps, the
+//! keeper stops, captures and restores, and the disk watch does what it says. So a sandbox that has
+//! used up its processes can still be stopped and saved. Every other call gets a thread of its own.
+
+mod call;
+mod coverage;
+mod disk_watch;
+mod dispatcher;
+mod fault;
+mod files;
+mod init;
+mod keeper;
+mod process;
+mod snapshot;
+mod sys;
+mod users;
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::thread;
+
+use crate::protocol::Setup;
+
+/// Enough for recursion to the deepest tree that a snapshot may have.
+const DEEP_STACK: usize = 16 * 1024 * 1024;
+
+/// What the threads share.
+struct Guest {
+    setup: Mutex<Arc<Setup>>,
+    outbox: Arc<call::Outbox>,
+    calls: call::Calls,
+    orphans: init::Orphans,
+    background: process::Background,
+    image: snapshot::Image,
+    uploads: files::Uploads,
+    /// Held while a command starts, so that no other inherits its descriptors.
+    launching: Mutex<()>,
+    /// Shared by calls while they change files or start processes; exclusive during a capture.
+    stillness: RwLock<()>,
+}
+
+impl Guest {
+    fn setup(&self) -> Arc<Setup> {
+        lock(&self.setup).clone()
+    }
+
+    /// Keeps a capture from starting until the guard is dropped.
+    fn changing(&self) -> impl Sized {
+        self.stillness.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Keeps calls from changing anything until the guard is dropped.
+    fn still(&self) -> impl Sized {
+        self.stillness.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub fn run() -> io::Result<()> {
+    sys::block_all_signals()?;
+    sys::forbid_inspection()?;
+    if let Some(control) = std::env::args().nth(1) {
+        return process::supervise(control.parse().map_err(io::Error::other)?);
+    }
+    if std::process::id() != 1 {
+        // It signals every process that it can see.
+        return Err(io::Error::other("this program only runs as PID 1 of a Holdover sandbox"));
+    }
+    sys::set_umask(0o022);
+
+    let guest = Arc::new(Guest {
+        setup: Mutex::default(),
+        outbox: Arc::new(call::Outbox::on_stdout()?),
+        calls: call::Calls::default(),
+        orphans: init::Orphans::default(),
+        background: process::Background::default(),
+        image: snapshot::Image::default(),
+        uploads: files::Uploads::default(),
+        launching: Mutex::default(),
+        stillness: RwLock::default(),
+    });
+    let (to_keeper, keeper_queue) = std::sync::mpsc::channel();
+    spawn_essential(&guest, init::run)?;
+    spawn_essential(&guest, disk_watch::run)?;
+    spawn_essential(&guest, move |guest| keeper::run(guest, keeper_queue))?;
+    dispatcher::run(&guest, &to_keeper)
+}
+
+/// Starts a thread without which the guest cannot work. If it ends the container stops, with its
+/// files intact, and the host starts it again.
+fn spawn_essential(
+    guest: &Arc<Guest>,
+    body: impl FnOnce(&Guest) -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let guest = guest.clone();
+    let thread = thread::Builder::new().stack_size(DEEP_STACK).spawn(move || {
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&guest)));
+        if let Ok(Err(error)) = &outcome {
+            eprintln!("holdover guest: {error}");
+        }
+        std::process::exit(i32::from(!matches!(outcome, Ok(Ok(())))));
+    });
+    thread.map(drop)
+}
+
+/// A call that panicked has failed, which is no reason to fail the calls after it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,83 @@
+//! Ends processes, and checks that they have ended.
+
+use std::collections::HashSet;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::table::{self, Process};
+use crate::program::fault::{Context, Result};
+use crate::program::sys::{self, SIGCONT, SIGKILL, SIGTERM};
+use crate::protocol::{Fault, FaultKind};
+
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Kills everything but the families of `supervisors`.
+pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
+    if supervisors.is_empty() {
+        // One call that no fork can outrun.
+        sys::signal(-1, SIGKILL).context("killing processes")?;
+    }
+    kill(|all| {
+        let spared = table::families(all, |process| supervisors.contains(&process.pid));
+        all.iter().map(|process| process.pid).filter(|pid| !spared.contains(pid)).collect()
+    })
+}
+
+/// Sends everything SIGTERM, and waits at most `grace` for it to end.
+pub fn terminate_all(grace: Duration) -> Result<()> {
+    terminate(grace, |all| all.iter().map(|process| process.pid).collect())
+}
+
+/// Sends SIGTERM to what `choose` picks, and waits at most `grace` for it to end.
+pub fn terminate(grace: Duration, choose: impl Fn(&[Process]) -> HashSet<i32>) -> Result<()> {
+    for pid in choose(&table::processes()?) {
+        sys::signal(pid, SIGTERM)
+            .and_then(|()| sys::signal(pid, SIGCONT))
+            .context("signalling a process")?;
+    }
+    retry_for(grace, || Ok(choose(&table::processes()?).is_empty())).map(drop)
+}
+
+/// Kills what `choose` picks, until it picks nothing.
+pub fn kill(choose: impl Fn(&[Process]) -> HashSet<i32>) -> Result<()> {
+    // Reading /proc is no snapshot: a process can fork and exit in between. So one clean look
+    // proves nothing unless the process table was empty, and two are asked for.
+    let mut clean_looks = 0;
+    let all_gone = retry_for(KILL_TIMEOUT, || {
+        let all = table::processes()?;
+        let victims = choose(&all);
+        let (doomed, spared): (Vec<&Process>, Vec<&Process>) =
+            all.iter().partition(|p| victims.contains(&p.pid));
+        let mut groups: HashSet<i32> =
+            doomed.iter().map(|process| process.group).filter(|group| *group > 1).collect();
+        groups.retain(|group| spared.iter().all(|process| process.group != *group));
+        // A group dies at once, which is what ends a fork bomb.
+        for target in groups.iter().map(|group| -group).chain(victims.iter().copied()) {
+            sys::signal(target, SIGKILL).context("killing a process")?;
+        }
+        clean_looks = if victims.is_empty() { clean_looks + 1 } else { 0 };
+        Ok(all.is_empty() || clean_looks == 2)
+    })?;
+    if all_gone {
+        Ok(())
+    } else {
+        Err(Fault::new(
+            FaultKind::Other,
+            format!("processes were still alive {KILL_TIMEOUT:?} after SIGKILL"),
+        ))
+    }
+}
+
+/// Calls `done` until it is true or `timeout` has passed, and says which.
+pub fn retry_for(timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+    let started = Instant::now();
+    let mut pause = Duration::from_micros(50);
+    while !done()? {
+        if started.elapsed() >= timeout {
+            return Ok(false);
+        }
+        thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(10));
+    }
+    Ok(true)
+}

@@ -1,0 +1,17 @@
+//! Starting, watching, freezing and killing processes.
+
+mod background;
+mod foreground;
+mod freeze;
+mod kill;
+mod launch;
+mod supervisor;
+mod table;
+mod tail;
+
+pub use background::{Background, serve};
+pub use foreground::{Leftovers, run};
+pub use freeze::Frozen;
+pub use kill::{kill_all_but, terminate_all};
+pub use supervisor::supervise;
+pub use table::{anything_runs, deleted_but_open_bytes, shared_writable_inodes};

@@ -1,0 +1,161 @@
+//! What `/proc` says about the sandbox's processes.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+
+use crate::program::fault::{Context, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    pub group: i32,
+    pub session: i32,
+    state: u8,
+    threads: u32,
+}
+
+impl Process {
+    fn parse(stat: &[u8]) -> Option<Self> {
+        // The name, in brackets, may itself hold brackets and spaces.
+        let name_end = stat.iter().rposition(|byte| *byte == b')')?;
+        let pid = str::from_utf8(stat.split(|byte| *byte == b' ').next()?).ok()?.parse().ok()?;
+        let fields: Vec<&str> =
+            str::from_utf8(&stat[name_end + 1..]).ok()?.split_whitespace().take(18).collect();
+        Some(Self {
+            pid,
+            state: *fields.first()?.as_bytes().first()?,
+            parent: fields.get(1)?.parse().ok()?,
+            group: fields.get(2)?.parse().ok()?,
+            session: fields.get(3)?.parse().ok()?,
+            threads: fields.get(17)?.parse().ok()?,
+        })
+    }
+
+    /// A process whose first thread has exited shows as a zombie while the others run on.
+    fn is_alive(&self) -> bool {
+        !matches!(self.state, b'Z' | b'X') || self.threads > 1
+    }
+
+    /// Whether none of its threads can run.
+    pub fn is_stopped(&self) -> Result<bool> {
+        let still = |state| matches!(state, b'T' | b't' | b'Z' | b'X');
+        if self.threads <= 1 || !still(self.state) {
+            return Ok(still(self.state));
+        }
+        for thread in numbered(&format!("/proc/{}/task", self.pid))? {
+            let stat = read(&format!("/proc/{}/task/{thread}/stat", self.pid))?;
+            if Self::parse(&stat).is_some_and(|thread| !still(thread.state)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Every live process but the guest.
+pub fn processes() -> Result<Vec<Process>> {
+    let mut all = Vec::new();
+    for pid in numbered("/proc")?.into_iter().filter(|pid| *pid != 1) {
+        all.extend(Process::parse(&read(&format!("/proc/{pid}/stat"))?).filter(Process::is_alive));
+    }
+    Ok(all)
+}
+
+pub fn anything_runs() -> Result<bool> {
+    Ok(!processes()?.is_empty())
+}
+
+/// The ids of the processes that `is_root` picks, and of all their descendants.
+pub fn families(all: &[Process], is_root: impl Fn(&Process) -> bool) -> HashSet<i32> {
+    let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
+    all.iter().for_each(|process| children.entry(process.parent).or_default().push(process.pid));
+    let mut pending: Vec<i32> =
+        all.iter().filter(|process| is_root(process)).map(|process| process.pid).collect();
+    let mut members = HashSet::new();
+    while let Some(pid) = pending.pop() {
+        members.insert(pid);
+        pending.extend(children.remove(&pid).unwrap_or_default());
+    }
+    members
+}
+
+/// The files that can change without their times changing. Only the inode number is given, because
+/// an overlay reports another device here than it does to `stat`.
+pub fn shared_writable_inodes() -> Result<HashSet<u64>> {
+    let mut inodes = HashSet::new();
+    for process in processes()? {
+        // Threads share their mappings, but one that has exited shows none.
+        for thread in numbered(&format!("/proc/{}/task", process.pid))? {
+            let maps = read(&format!("/proc/{}/task/{thread}/maps", process.pid))?;
+            for line in String::from_utf8_lossy(&maps).lines() {
+                let mut fields = line.split_ascii_whitespace();
+                if let Some([_, b'w', _, b's']) = fields.nth(1).map(str::as_bytes) {
+                    inodes.extend(fields.nth(2).and_then(|inode| inode.parse::<u64>().ok()));
+                }
+            }
+            if !maps.is_empty() {
+                break;
+            }
+        }
+    }
+    Ok(inodes)
+}
+
+/// The space taken by files that have no name left but are still open.
+pub fn deleted_but_open_bytes() -> Result<u64> {
+    let mut sizes = HashMap::new();
+    for process in processes()? {
+        for fd in numbered(&format!("/proc/{}/fd", process.pid))? {
+            if let Ok(file) = fs::metadata(format!("/proc/{}/fd/{fd}", process.pid))
+                && file.nlink() == 0
+            {
+                sizes.insert((file.dev(), file.ino()), file.blocks() * 512);
+            }
+        }
+    }
+    Ok(sizes.values().sum())
+}
+
+fn numbered(directory: &str) -> Result<Vec<i32>> {
+    let list = || -> io::Result<Vec<i32>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(directory)? {
+            numbers.extend(entry?.file_name().to_str().and_then(|name| name.parse::<i32>().ok()));
+        }
+        Ok(numbers)
+    };
+    unless_gone(list()).context(directory)
+}
+
+fn read(path: &str) -> Result<Vec<u8>> {
+    unless_gone(fs::read(path)).context(path)
+}
+
+/// A process may end between being listed and being read.
+fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    const ESRCH: i32 = 3;
+    match result {
+        Err(error)
+            if error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(ESRCH) =>
+        {
+            Ok(T::default())
+        }
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_pose_as_a_zombie() {
+        let stat = b"42 (a) Z 1 \xff) S 7 8 9 0 -1 0 0 0 0 0 0 0 0 0 20 0 3 0 1";
+        let expected =
+            Process { pid: 42, parent: 7, group: 8, session: 9, state: b'S', threads: 3 };
+        assert_eq!(Process::parse(stat), Some(expected));
+    }
+}

@@ -1,0 +1,199 @@
+//! Compares a scan with the one before, and sends the difference.
+
+use std::cell::OnceCell;
+use std::ffi::CStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::blocks::{Block, BlockHasher, BlockHashes, Blocks};
+use super::index::{self, Body, Node, component};
+use crate::program::call::Call;
+use crate::program::fault::{Context, Result};
+use crate::program::sys::{self, Dir, Kind, Stat};
+use crate::protocol::{BLOCK, Batch, Item, Leaf, Listing, Meta, Output};
+
+/// Sends how `new` differs from `old`, and fills in `new`'s block hashes.
+pub fn send_changes(
+    call: &Call,
+    hasher: &BlockHasher,
+    old: &[Node],
+    new: &mut [Node],
+) -> Result<()> {
+    let mut capture = Capture { call, hasher, batch: Batch::default() };
+    for root in new {
+        capture.directory(None, index::find(old, &root.name), root)?;
+    }
+    call.send(Output::Items { items: capture.batch.finish() })
+}
+
+struct Capture<'a> {
+    call: &'a Call,
+    hasher: &'a BlockHasher,
+    batch: Batch,
+}
+
+/// A directory on the way down. It is opened and announced only once something in it has changed.
+struct Place<'a> {
+    parent: Option<&'a Place<'a>>,
+    name: &'a CStr,
+    stat: Stat,
+    listing: Listing,
+    /// Set once its `Enter` has been sent.
+    dir: OnceCell<Dir>,
+}
+
+impl Place<'_> {
+    fn path(&self) -> PathBuf {
+        match self.parent {
+            Some(parent) => parent.path().join(component(self.name)),
+            None => index::root_path(self.name).1.to_owned(),
+        }
+    }
+}
+
+impl Capture<'_> {
+    fn push(&mut self, item: Item) -> Result<()> {
+        self.batch.push(item).map_or(Ok(()), |items| self.call.send(Output::Items { items }))
+    }
+
+    fn announce<'p>(&mut self, place: &'p Place) -> Result<&'p Dir> {
+        if let Some(dir) = place.dir.get() {
+            return Ok(dir);
+        }
+        let dir = match place.parent {
+            Some(parent) => self.announce(parent)?.child(place.name),
+            None => Dir::open(index::root_path(place.name).0),
+        };
+        let opened = dir.and_then(|dir| Ok((sys::user_xattrs(dir.file())?, dir)));
+        let (xattrs, dir) = opened.or_else(|error| Err(error).at(&place.path()))?;
+        let meta = meta(&place.stat, xattrs);
+        self.push(Item::Enter {
+            name: place.name.to_bytes().to_vec(),
+            meta,
+            listing: place.listing,
+        })?;
+        Ok(place.dir.get_or_init(|| dir))
+    }
+
+    fn directory(
+        &mut self,
+        parent: Option<&Place>,
+        old: Option<&Node>,
+        new: &mut Node,
+    ) -> Result<()> {
+        let old = old.filter(|old| matches!(old.body, Body::Directory(_)));
+        let unchanged = old.is_some_and(|old| new.is_same_as(old));
+        let listing = if old.is_some() { Listing::Changes } else { Listing::Complete };
+        let place =
+            Place { parent, name: &new.name, stat: new.stat, listing, dir: OnceCell::new() };
+        // The roots are always named, which tells the host which of them are covered.
+        if !unchanged || parent.is_none() {
+            self.announce(&place)?;
+        }
+        let Body::Directory(children) = &mut new.body else { return Ok(()) };
+        let saved = |node: &&Node| !matches!(node.body, Body::Skipped);
+        let mut before = old.map_or(&[][..], Node::children).iter().filter(saved).peekable();
+        for child in children.iter_mut().filter(|child| saved(&&**child)) {
+            while let Some(gone) = before.next_if(|old| old.name < child.name) {
+                self.tell(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
+            }
+            self.entry(&place, before.next_if(|old| old.name == child.name), child)?;
+        }
+        for gone in before {
+            self.tell(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
+        }
+        if place.dir.get().is_some() {
+            self.push(Item::Leave)?;
+        }
+        Ok(())
+    }
+
+    fn tell(&mut self, place: &Place, item: Item) -> Result<()> {
+        self.announce(place)?;
+        self.push(item)
+    }
+
+    fn entry(&mut self, place: &Place, old: Option<&Node>, new: &mut Node) -> Result<()> {
+        let unchanged = old.is_some_and(|old| new.is_same_as(old));
+        match (&mut new.body, old.map(|old| &old.body)) {
+            (Body::Directory(_), _) => self.directory(Some(place), old, new),
+            (Body::Skipped, _) | (Body::Inherited, Some(Body::Inherited)) => Ok(()),
+            (Body::Inherited, _) => {
+                self.tell(place, Item::Inherited { name: new.name.to_bytes().to_vec() })
+            }
+            (Body::Leaf { link, blocks }, old_body) => {
+                if let Some(Body::Leaf { link: old_link, blocks: old_blocks }) = old_body {
+                    blocks.clone_from(old_blocks);
+                    // A mapped file may have changed since, whatever was so at the last scan.
+                    if unchanged && !new.suspect && link == old_link {
+                        return Ok(());
+                    }
+                }
+                let dir = self.announce(place)?;
+                let link = link.as_ref().map(|path| path.as_os_str().as_bytes().to_vec());
+                let path = place.path().join(component(&new.name));
+                *blocks = self.leaf(dir, &new.name, &path, &new.stat, link, blocks.take())?;
+                Ok(())
+            }
+        }
+    }
+
+    fn leaf(
+        &mut self,
+        dir: &Dir,
+        name: &CStr,
+        path: &Path,
+        stat: &Stat,
+        link: Option<Vec<u8>>,
+        old: Option<BlockHashes>,
+    ) -> Result<Option<BlockHashes>> {
+        let (leaf, file) = match stat.kind() {
+            Kind::Symlink => (Leaf::Symlink { target: dir.read_link(name).at(path)? }, None),
+            Kind::Fifo => (Leaf::Fifo, None),
+            _ => (Leaf::File { size: stat.size }, Some(dir.open_file(name).at(path)?)),
+        };
+        let xattrs = file.as_ref().map_or(io::Result::Ok(Vec::new()), sys::user_xattrs).at(path)?;
+        self.push(Item::Leaf {
+            name: name.to_bytes().to_vec(),
+            meta: meta(stat, xattrs),
+            leaf,
+            link,
+        })?;
+        let Some(file) = file else { return Ok(None) };
+
+        let old = old.as_ref().map_or(&[][..], |old| old.as_slice());
+        let mut hashes = Vec::new();
+        let mut same: Option<(u64, u64)> = None;
+        let mut blocks = Blocks::of(&file, stat);
+        let mut buffer = Vec::new();
+        while let Some(Block { index, pages, bytes }) =
+            blocks.next(std::mem::take(&mut buffer)).at(path)?
+        {
+            self.call.check()?;
+            let hash = (stat.size > BLOCK as u64).then(|| (index, self.hasher.hash(pages, &bytes)));
+            hashes.extend(hash);
+            let unchanged = hash.is_some_and(|hash| old.binary_search(&hash).is_ok());
+            if let Some((index, count)) =
+                same.take_if(|(first, count)| !unchanged || *first + *count != index)
+            {
+                self.push(Item::SameBlocks { index, count })?;
+            }
+            if unchanged {
+                same.get_or_insert((index, 0)).1 += 1;
+                buffer = bytes;
+            } else {
+                self.push(Item::Block { index, pages, bytes })?;
+            }
+        }
+        if let Some((index, count)) = same {
+            self.push(Item::SameBlocks { index, count })?;
+        }
+        Ok((!hashes.is_empty()).then(|| Arc::new(hashes)))
+    }
+}
+
+fn meta(stat: &Stat, xattrs: Vec<(Vec<u8>, Vec<u8>)>) -> Meta {
+    Meta { mode: stat.mode & 0o7777, uid: stat.uid, gid: stat.gid, modified: stat.modified, xattrs }
+}

@@ -1,0 +1,317 @@
+//! Files, reached through their directory so that no path is ever too long.
+
+use std::ffi::{CStr, CString};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use super::check;
+use super::libc::{self, Statx, Timespec};
+use crate::protocol::Time;
+
+/// Flags for opening a path that might be a FIFO or a terminal.
+pub const OPEN_CAREFULLY: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Directory,
+    Symlink,
+    Fifo,
+    Other,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub struct Stat {
+    pub inode: u64,
+    pub size: u64,
+    pub allocated: u64,
+    pub modified: Time,
+    pub changed: Time,
+    pub device: u32,
+    pub links: u32,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Stat {
+    pub fn kind(&self) -> Kind {
+        match self.mode & 0o170_000 {
+            0o100_000 => Kind::File,
+            0o040_000 => Kind::Directory,
+            0o120_000 => Kind::Symlink,
+            0o010_000 => Kind::Fifo,
+            _ => Kind::Other,
+        }
+    }
+}
+
+pub struct Dir(File);
+
+impl Dir {
+    pub fn open(path: &CStr) -> io::Result<Self> {
+        open_at(libc::AT_FDCWD, path, libc::O_DIRECTORY).map(Self)
+    }
+
+    pub fn file(&self) -> &File {
+        &self.0
+    }
+
+    fn fd(&self) -> i32 {
+        self.0.as_raw_fd()
+    }
+
+    pub fn child(&self, name: &CStr) -> io::Result<Self> {
+        open_at(self.fd(), name, libc::O_DIRECTORY).map(Self)
+    }
+
+    pub fn open_file(&self, name: &CStr) -> io::Result<File> {
+        open_at(self.fd(), name, OPEN_CAREFULLY)
+    }
+
+    pub fn create_file(&self, name: &CStr) -> io::Result<File> {
+        open_at(self.fd(), name, libc::O_WRONLY | libc::O_CREAT | libc::O_EXCL)
+    }
+
+    /// The entries, sorted. A `Dir` can be listed once.
+    pub fn names(&self) -> io::Result<Vec<CString>> {
+        const NAME_OFFSET: usize = 19;
+        let mut names = Vec::new();
+        let mut buffer = vec![0u8; 16 * 1024];
+        loop {
+            // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`.
+            let filled = check(unsafe {
+                libc::syscall(libc::SYS_GETDENTS64, self.fd(), buffer.as_mut_ptr(), buffer.len())
+            })?;
+            if filled == 0 {
+                names.sort_unstable();
+                return Ok(names);
+            }
+            let mut records = &buffer[..filled as usize];
+            while !records.is_empty() {
+                let length = usize::from(u16::from_ne_bytes([records[16], records[17]]));
+                let name = CStr::from_bytes_until_nul(&records[NAME_OFFSET..length]);
+                let name = name.map_err(io::Error::other)?;
+                if name != c"." && name != c".." {
+                    names.push(name.to_owned());
+                }
+                records = &records[length..];
+            }
+        }
+    }
+
+    pub fn stat(&self, name: &CStr) -> io::Result<Stat> {
+        self.stat_with(name, 0)
+    }
+
+    /// Like [`Self::stat`], but asks a FUSE server instead of the kernel's cache of it.
+    pub fn stat_uncached(&self, name: &CStr) -> io::Result<Stat> {
+        self.stat_with(name, libc::AT_STATX_FORCE_SYNC)
+    }
+
+    fn stat_with(&self, name: &CStr, flags: i32) -> io::Result<Stat> {
+        let mut raw = Statx::default();
+        let flags = flags | libc::AT_SYMLINK_NOFOLLOW;
+        // SAFETY: `name` is a C string, and `raw` has the layout that the kernel fills.
+        check(unsafe {
+            libc::syscall(
+                libc::SYS_STATX,
+                self.fd(),
+                name.as_ptr(),
+                flags,
+                libc::STATX_BASIC_STATS,
+                &raw mut raw,
+            )
+        })?;
+        Ok(Stat {
+            inode: raw.inode,
+            size: raw.size,
+            allocated: raw.sectors.saturating_mul(512),
+            modified: Time { seconds: raw.modified.seconds, nanos: raw.modified.nanos },
+            changed: Time { seconds: raw.changed.seconds, nanos: raw.changed.nanos },
+            device: raw.device_major << 20 | raw.device_minor,
+            links: raw.links,
+            mode: raw.mode.into(),
+            uid: raw.uid,
+            gid: raw.gid,
+        })
+    }
+
+    pub fn read_link(&self, name: &CStr) -> io::Result<Vec<u8>> {
+        let mut target = vec![0u8; 4096];
+        // SAFETY: `name` is a C string, and the kernel writes at most `target.len()` bytes.
+        let length = check(unsafe {
+            libc::readlinkat(self.fd(), name.as_ptr(), target.as_mut_ptr().cast(), target.len())
+        })?;
+        target.truncate(length as usize);
+        Ok(target)
+    }
+
+    pub fn make_dir(&self, name: &CStr) -> io::Result<()> {
+        // SAFETY: `name` is a C string.
+        check(unsafe { libc::mkdirat(self.fd(), name.as_ptr(), 0o700) }).map(drop)
+    }
+
+    pub fn make_fifo(&self, name: &CStr) -> io::Result<()> {
+        // SAFETY: `name` is a C string.
+        check(unsafe { libc::mkfifoat(self.fd(), name.as_ptr(), 0o600) }).map(drop)
+    }
+
+    pub fn make_symlink(&self, name: &CStr, target: &CStr) -> io::Result<()> {
+        // SAFETY: both are C strings.
+        check(unsafe { libc::symlinkat(target.as_ptr(), self.fd(), name.as_ptr()) }).map(drop)
+    }
+
+    pub fn make_hard_link(&self, name: &CStr, from: &Dir, existing: &CStr) -> io::Result<()> {
+        // SAFETY: both are C strings.
+        check(unsafe { libc::linkat(from.fd(), existing.as_ptr(), self.fd(), name.as_ptr(), 0) })
+            .map(drop)
+    }
+
+    pub fn remove(&self, name: &CStr, kind: Kind) -> io::Result<()> {
+        let flags = if kind == Kind::Directory { libc::AT_REMOVEDIR } else { 0 };
+        // SAFETY: `name` is a C string.
+        check(unsafe { libc::unlinkat(self.fd(), name.as_ptr(), flags) }).map(drop)
+    }
+
+    pub fn set_owner(&self, name: &CStr, uid: u32, gid: u32) -> io::Result<()> {
+        // SAFETY: `name` is a C string.
+        check(unsafe {
+            libc::fchownat(self.fd(), name.as_ptr(), uid, gid, libc::AT_SYMLINK_NOFOLLOW)
+        })
+        .map(drop)
+    }
+
+    pub fn set_mode(&self, name: &CStr, mode: u32) -> io::Result<()> {
+        // SAFETY: `name` is a C string.
+        check(unsafe { libc::fchmodat(self.fd(), name.as_ptr(), mode, 0) }).map(drop)
+    }
+
+    pub fn set_modified(&self, name: &CStr, time: Time) -> io::Result<()> {
+        set_modified_at(self.fd(), name, time)
+    }
+}
+
+fn open_at(dir: i32, name: &CStr, flags: i32) -> io::Result<File> {
+    let flags = flags | libc::O_NOFOLLOW | libc::O_CLOEXEC;
+    // SAFETY: `name` is a C string.
+    let fd = check(unsafe { libc::openat(dir, name.as_ptr(), flags, 0o600) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+pub fn set_modified(path: &CStr, time: Time) -> io::Result<()> {
+    set_modified_at(libc::AT_FDCWD, path, time)
+}
+
+fn set_modified_at(dir: i32, name: &CStr, time: Time) -> io::Result<()> {
+    let times = [
+        Timespec { seconds: 0, nanos: libc::UTIME_OMIT },
+        Timespec { seconds: time.seconds, nanos: time.nanos.into() },
+    ];
+    // SAFETY: `name` is a C string, and `times` has the two entries that the call reads.
+    check(unsafe { libc::utimensat(dir, name.as_ptr(), times.as_ptr(), libc::AT_SYMLINK_NOFOLLOW) })
+        .map(drop)
+}
+
+/// The first stretch of data at or after `offset`, if there is one.
+pub fn next_data(file: &File, offset: u64) -> io::Result<Option<std::ops::Range<u64>>> {
+    match check(libc::lseek(file.as_raw_fd(), offset as i64, libc::SEEK_DATA)) {
+        Ok(start) => {
+            let end = check(libc::lseek(file.as_raw_fd(), start, libc::SEEK_HOLE))?;
+            Ok(Some(start as u64..end as u64))
+        }
+        Err(error) if error.raw_os_error() == Some(libc::ENXIO) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// The attributes in the `user` namespace, sorted.
+pub fn user_xattrs(file: &File) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    let fd = file.as_raw_fd();
+    // SAFETY: `sized` passes a buffer and its length, and the kernel writes no more than that.
+    let list =
+        sized(|buffer| unsafe { libc::flistxattr(fd, buffer.as_mut_ptr().cast(), buffer.len()) });
+    let list = match list {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
+        other => other?,
+    };
+    let mut attributes = Vec::new();
+    for name in list.split(|byte| *byte == 0).filter(|name| name.starts_with(b"user.")) {
+        let key = CString::new(name)?;
+        // SAFETY: as above, and `key` is a C string.
+        let value = sized(|buffer| unsafe {
+            libc::fgetxattr(fd, key.as_ptr(), buffer.as_mut_ptr().cast(), buffer.len())
+        })?;
+        attributes.push((name.to_vec(), value));
+    }
+    attributes.sort_unstable();
+    Ok(attributes)
+}
+
+/// Runs a call that, given an empty buffer, says how long a buffer it needs.
+fn sized(call: impl Fn(&mut [u8]) -> i64) -> io::Result<Vec<u8>> {
+    let mut buffer = vec![0; check(call(&mut []))? as usize];
+    if !buffer.is_empty() {
+        let length = check(call(&mut buffer))?;
+        buffer.truncate(length as usize);
+    }
+    Ok(buffer)
+}
+
+pub fn set_xattrs(file: &File, attributes: &[(Vec<u8>, Vec<u8>)]) -> io::Result<()> {
+    for (name, value) in attributes {
+        let name = CString::new(name.as_slice())?;
+        // SAFETY: `name` is a C string, and the kernel reads `value.len()` bytes of `value`.
+        check(unsafe {
+            libc::fsetxattr(file.as_raw_fd(), name.as_ptr(), value.as_ptr().cast(), value.len(), 0)
+        })?;
+    }
+    Ok(())
+}
+
+pub fn remove_xattr(file: &File, name: &[u8]) -> io::Result<()> {
+    let name = CString::new(name)?;
+    // SAFETY: `name` is a C string.
+    check(unsafe { libc::fremovexattr(file.as_raw_fd(), name.as_ptr()) }).map(drop)
+}
+
+pub fn free_space(path: &CStr) -> io::Result<u64> {
+    let mut raw = libc::Statvfs::default();
+    // SAFETY: `path` is a C string, and `raw` is at least as large as the C struct.
+    check(unsafe { libc::statvfs(path.as_ptr(), &raw mut raw) })?;
+    Ok(raw.available.saturating_mul(raw.fragment_size))
+}
+
+/// The clock that stamps files. Whatever changes from now on gets this time or a later one.
+pub fn file_clock() -> io::Result<Time> {
+    let mut now = Timespec::default();
+    // SAFETY: `now` is a timespec.
+    check(unsafe { libc::clock_gettime(libc::CLOCK_REALTIME_COARSE, &raw mut now) })?;
+    Ok(Time { seconds: now.seconds, nanos: now.nanos as u32 })
+}
+
+pub fn memory_file() -> io::Result<File> {
+    // SAFETY: the name is a C string.
+    let fd = check(unsafe { libc::memfd_create(c"script".as_ptr(), libc::MFD_CLOEXEC) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+/// Makes this thread's file calls those of another user. Other threads are not affected.
+pub fn use_file_identity(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+    super::set_thread_groups(groups)?;
+    libc::setfsgid(gid);
+    libc::setfsuid(uid);
+    // These calls report no errors, but each gives the value that was in force.
+    if libc::setfsgid(gid) as u32 == gid && libc::setfsuid(uid) as u32 == uid {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::PermissionDenied.into())
+    }
+}
+
+pub fn set_umask(mask: u32) {
+    libc::umask(mask);
+}

@@ -1,0 +1,202 @@
+//! Processes, signals and descriptors.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use super::check;
+use super::libc::{self, PollFd, Siginfo, Sigset};
+
+pub const SIGKILL: i32 = 9;
+pub const SIGTERM: i32 = 15;
+pub const SIGCHLD: i32 = 17;
+pub const SIGCONT: i32 = 18;
+pub const SIGSTOP: i32 = 19;
+
+/// Signals a process, a group (`-pgid`) or everything (`-1`). One that has gone is no error.
+pub fn signal(target: i32, signal: i32) -> io::Result<()> {
+    match check(libc::kill(target, signal)) {
+        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+pub fn block_all_signals() -> io::Result<()> {
+    set_signal_mask(&[u64::MAX; 16])
+}
+
+fn set_signal_mask(mask: &Sigset) -> io::Result<()> {
+    // SAFETY: `mask` is a whole signal set, and the old one is not asked for.
+    check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, mask, std::ptr::null_mut()) }).map(drop)
+}
+
+pub enum Received {
+    ChildEnded,
+    TerminateFromOutside,
+    Other,
+}
+
+pub fn next_signal() -> io::Result<Received> {
+    let mut wanted: Sigset = [0; 16];
+    wanted[0] = 1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1);
+    let mut info = Siginfo::default();
+    // SAFETY: both have the layouts that the call expects.
+    match check(unsafe { libc::sigwaitinfo(&raw const wanted, &raw mut info) }) {
+        Ok(SIGCHLD) => Ok(Received::ChildEnded),
+        // Only the kernel writes SI_USER, and it writes pid 0 for a sender in another namespace.
+        Ok(SIGTERM) if info.code == libc::SI_USER && info.pid == 0 => {
+            Ok(Received::TerminateFromOutside)
+        }
+        Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+        _ => Ok(Received::Other),
+    }
+}
+
+/// Reaps one child that has ended, and gives its id and wait status.
+pub fn reap_any() -> Option<(i32, i32)> {
+    let mut status = 0;
+    // SAFETY: `status` is an int.
+    let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) };
+    (pid > 0).then_some((pid, status))
+}
+
+pub fn reap(pid: i32) -> io::Result<()> {
+    // SAFETY: the status is not asked for.
+    check(unsafe { libc::waitpid(pid, std::ptr::null_mut(), 0) }).map(drop)
+}
+
+/// Waits for a child to end, and gives its id and wait status without reaping it. `None` means
+/// that there are no children.
+pub fn peek_ended_child() -> io::Result<Option<(i32, i32)>> {
+    let mut info = Siginfo::default();
+    // SAFETY: `info` is a whole siginfo.
+    match check(unsafe {
+        libc::waitid(libc::P_ALL, 0, &raw mut info, libc::WEXITED | libc::WNOWAIT)
+    }) {
+        Ok(_) if info.code == libc::CLD_EXITED => Ok(Some((info.pid, info.status << 8))),
+        Ok(_) => Ok(Some((info.pid, info.status))),
+        Err(error) if error.raw_os_error() == Some(libc::ECHILD) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn prctl(option: i32, value: u64) -> io::Result<()> {
+    // SAFETY: every option used here takes a number, not a pointer.
+    check(unsafe { libc::prctl(option, value, 0u64, 0u64, 0u64) }).map(drop)
+}
+
+pub fn forbid_inspection() -> io::Result<()> {
+    prctl(libc::PR_SET_DUMPABLE, 0)
+}
+
+pub fn become_subreaper() -> io::Result<()> {
+    prctl(libc::PR_SET_CHILD_SUBREAPER, 1)
+}
+
+pub(super) fn set_thread_groups(groups: &[u32]) -> io::Result<()> {
+    // The C library's wrapper would change every thread.
+    // SAFETY: the kernel reads `groups.len()` ids from `groups`.
+    check(unsafe { libc::syscall(libc::SYS_SETGROUPS, groups.len(), groups.as_ptr()) }).map(drop)
+}
+
+/// In a forked child: leaves the guest's session, signal mask, extra capabilities and identity.
+pub fn become_command(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+    check(libc::setsid())?;
+    set_signal_mask(&[0; 16])?;
+    prctl(libc::PR_CAPBSET_DROP, libc::CAP_SYS_PTRACE)?;
+    prctl(libc::PR_CAPBSET_DROP, libc::CAP_SETPCAP)?;
+    // Older engines also fill the inheritable set, which would bring both back at exec.
+    let mut header = [libc::CAPABILITY_VERSION_3, 0];
+    let mut sets = [[0u32; 3]; 2];
+    // SAFETY: version 3 takes this header and two triples of effective, permitted, inheritable.
+    check(unsafe { libc::syscall(libc::SYS_CAPGET, &raw mut header, &raw mut sets) })?;
+    sets.iter_mut().for_each(|set| set[2] = 0);
+    // SAFETY: as above.
+    check(unsafe { libc::syscall(libc::SYS_CAPSET, &raw mut header, &raw const sets) })?;
+    set_thread_groups(groups)?;
+    check(libc::setgid(gid))?;
+    check(libc::setuid(uid)).map(drop)
+}
+
+/// Runs `prepare` between fork and exec. Only for a process with a single thread, where a forked
+/// child may do all that its parent may.
+pub fn before_exec(
+    command: &mut Command,
+    prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+) {
+    // SAFETY: the one caller is the supervisor, which starts no threads.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Takes over the descriptor that the parent passed on the command line.
+pub fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: F_SETFD takes a number, and fails if `fd` is not open.
+    check(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    // SAFETY: it is open, and this is called once, before the process opens anything.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+pub fn keep_across_exec(fd: impl AsFd) -> io::Result<()> {
+    // SAFETY: F_SETFD takes a number.
+    check(unsafe { libc::fcntl(fd.as_fd().as_raw_fd(), libc::F_SETFD, 0) }).map(drop)
+}
+
+/// Points standard input, output and error at `file`.
+pub fn replace_standard_streams(file: &File) -> io::Result<()> {
+    // SAFETY: `std` allows the three standard descriptors to be redirected.
+    (0..3).try_for_each(|fd| check(unsafe { libc::dup2(file.as_raw_fd(), fd) }).map(drop))
+}
+
+pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
+    let fd = fd.as_fd().as_raw_fd();
+    // SAFETY: these two commands take and give numbers.
+    let flags = check(unsafe { libc::fcntl(fd, libc::F_GETFL) })?;
+    // SAFETY: as above.
+    check(unsafe { libc::fcntl(fd, libc::F_SETFL, flags | libc::O_NONBLOCK) }).map(drop)
+}
+
+pub fn bytes_waiting(fd: impl AsFd) -> io::Result<usize> {
+    let mut count = 0i32;
+    // SAFETY: FIONREAD writes one int.
+    check(unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::FIONREAD, &raw mut count) })?;
+    Ok(count as usize)
+}
+
+pub fn event_counter() -> io::Result<File> {
+    let fd = check(libc::eventfd(0, libc::O_CLOEXEC | libc::O_NONBLOCK))?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+#[derive(Clone, Copy)]
+pub enum Interest<'a> {
+    Read(BorrowedFd<'a>),
+    Write(BorrowedFd<'a>),
+}
+
+/// Waits until one of `interests` is ready or closed, and says which are.
+pub fn poll<const N: usize>(
+    interests: [Option<Interest>; N],
+    timeout: Option<Duration>,
+) -> io::Result<[bool; N]> {
+    let mut fds = interests.map(|interest| match interest {
+        Some(Interest::Read(fd)) => PollFd { fd: fd.as_raw_fd(), events: libc::POLLIN, ready: 0 },
+        Some(Interest::Write(fd)) => PollFd { fd: fd.as_raw_fd(), events: libc::POLLOUT, ready: 0 },
+        None => PollFd { fd: -1, events: 0, ready: 0 },
+    });
+    let millis = timeout.map_or(-1, |time| time.as_micros().div_ceil(1000).min(60_000) as i32);
+    // SAFETY: `fds` has `N` entries.
+    match check(unsafe { libc::poll(fds.as_mut_ptr(), N as u64, millis) }) {
+        Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
+        _ => Ok(fds.map(|fd| fd.ready != 0)),
+    }
+}
+
+/// Returns freed memory to the kernel, which musl does unasked.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    libc::malloc_trim(0);
+}

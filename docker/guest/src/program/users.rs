@@ -1,0 +1,119 @@
+//! Resolves users the way Docker does, from the sandbox's own `/etc/passwd` and `/etc/group`.
+
+use std::fs::OpenOptions;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+
+use super::fault::{Context, Result};
+use super::sys;
+use crate::protocol::{Fault, FaultKind, WORKSPACE};
+
+const MAX_TABLE: u64 = 4 * 1024 * 1024;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct User {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+impl User {
+    /// Looks up `user`, `uid`, `user:group` or `uid:gid`. The empty string is root.
+    pub fn resolve(spec: &str) -> Result<Self> {
+        Self::from_tables(spec, &read_table("/etc/passwd")?, &read_table("/etc/group")?)
+    }
+
+    fn from_tables(spec: &str, passwd: &str, group: &str) -> Result<Self> {
+        let (user, chosen_group) =
+            spec.split_once(':').map_or((spec, None), |(user, group)| (user, Some(group)));
+        let user = if user.is_empty() { "0" } else { user };
+        let account = find(passwd, user);
+        let field = |index: usize| account.as_ref().and_then(|fields| fields.get(index).copied());
+        let unnamed_root = (user == "root").then_some(0);
+        let uid =
+            id(field(2).unwrap_or(user)).or(unnamed_root).ok_or_else(|| unknown("user", user))?;
+        let gid = match chosen_group {
+            Some(name) => id(find(group, name).map_or(name, |fields| fields[2]))
+                .ok_or_else(|| unknown("group", name))?,
+            None => field(3).and_then(id).unwrap_or(0),
+        };
+        let mut groups = vec![gid];
+        if let (Some(name), None) = (field(0), chosen_group) {
+            let memberships =
+                rows(group).filter(|row| row[3].split(',').any(|member| member == name));
+            groups.extend(memberships.filter_map(|row| id(row[2])));
+        }
+        // A user with no account still needs somewhere to keep its dotfiles.
+        let home = field(5).unwrap_or(if uid == 0 { "/root" } else { WORKSPACE }).to_owned();
+        Ok(Self { uid, gid, groups, home })
+    }
+
+    /// Makes this thread's file calls this user's.
+    pub fn assume(&self) -> Result<()> {
+        sys::use_file_identity(self.uid, self.gid, &self.groups).context("switching user")
+    }
+
+    /// Runs `action` as root, on a thread that has assumed this user.
+    pub fn as_root<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        sys::use_file_identity(0, 0, &[]).context("switching user")?;
+        let outcome = action();
+        self.assume()?;
+        outcome
+    }
+}
+
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|id| *id != u32::MAX)
+}
+
+fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
+    table.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|fields| fields.len() >= 4)
+}
+
+fn find<'a>(table: &'a str, name_or_id: &str) -> Option<Vec<&'a str>> {
+    rows(table).find(|fields| fields[0] == name_or_id || fields[2] == name_or_id)
+}
+
+fn unknown(what: &str, name: &str) -> Fault {
+    Fault::new(
+        FaultKind::Invalid,
+        format!("the sandbox has no {what} {name:?}; use one of its names, or a number"),
+    )
+}
+
+fn read_table(path: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    let file = OpenOptions::new().read(true).custom_flags(sys::OPEN_CAREFULLY).open(path);
+    match file.and_then(|file| file.take(MAX_TABLE).read_to_end(&mut bytes)) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error).context(path),
+        _ => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(spec: &str) -> Result<(u32, Vec<u32>, String)> {
+        let passwd = "root:x:0:0::/root:/bin/sh\nagent:x:1000:100::/home/agent:/bin/sh\n";
+        let group = "users:x:100:\nstaff:x:50:other,agent\n";
+        User::from_tables(spec, passwd, group).map(|user| (user.uid, user.groups, user.home))
+    }
+
+    #[test]
+    fn names_and_numbers_resolve_like_dockers() {
+        assert_eq!(resolve(""), Ok((0, vec![0], "/root".into())));
+        assert_eq!(resolve("agent"), Ok((1000, vec![100, 50], "/home/agent".into())));
+        assert_eq!(resolve("1000"), resolve("agent"));
+        assert_eq!(resolve("agent:staff"), Ok((1000, vec![50], "/home/agent".into())));
+        assert_eq!(resolve("7:8"), Ok((7, vec![8], "/workspace".into())));
+    }
+
+    #[test]
+    fn unknown_names_are_refused() {
+        for spec in ["nobody", "agent:wheel", "-1", "4294967295"] {
+            assert_eq!(resolve(spec).unwrap_err().kind, FaultKind::Invalid, "{spec}");
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The envelope: attachments, calls and their failures.
+
+use super::wire::{wire_enum, wire_struct};
+use super::{
+    Captured, Exit, FileInfo, FileRequest, Item, Launch, Limits, ProcessInfo, ProcessRequest,
+};
+
+wire_enum! {
+    /// A frame from the host.
+    ToGuest {
+        /// Opens an attachment, and cancels every call of the one before.
+        0 => Hello { version: u32 },
+        /// Says how this sandbox runs commands and what it saves. Follows `Hello`.
+        1 => Configure { setup: Setup },
+        /// Starts a call.
+        2 => Open { call: u32, request: Request },
+        /// Feeds a call.
+        3 => Input { call: u32, input: Input },
+        /// Lets a call send more output.
+        4 => Credit { call: u32, bytes: u32 },
+        /// Ends a call early. It still gets its reply.
+        5 => Cancel { call: u32 },
+        /// Signals a call's command, ahead of any input that is waiting.
+        6 => Signal { call: u32, signal: i32 },
+        /// Asks for a sign of life.
+        7 => Ping,
+    }
+}
+
+wire_enum! {
+    /// A frame from the guest.
+    ToHost {
+        /// Answers `Hello`.
+        0 => Welcome { version: u32 },
+        /// Part of a call's answer.
+        1 => Output { call: u32, output: Output },
+        /// Ends a call.
+        2 => Reply { call: u32, reply: Reply },
+        /// Lets the host send a call more input.
+        3 => Credit { call: u32, bytes: u32 },
+        /// Answers `Ping`.
+        4 => Pong,
+        /// Input was damaged, so this attachment is over.
+        5 => Broken,
+        /// Every process was killed, because the sandbox went on filling the disk.
+        6 => DiskFilled { used: u64 },
+    }
+}
+
+wire_struct! {
+    /// The settings of one sandbox.
+    #[derive(Default)]
+    Setup {
+        /// Unique to the container. It marks temporary files, which no user's name can then match.
+        token: String,
+        /// The user of commands and file calls, as Docker writes it. Empty for root.
+        user: String,
+        /// The environment that every command starts from.
+        env: Vec<(String, String)>,
+        /// The program that runs shell text.
+        shell: String,
+        /// Whether snapshots cover more than the workspace.
+        whole_filesystem: bool,
+        /// Absolute paths that no snapshot covers.
+        excluded: Vec<String>,
+        /// The image's volumes: the only mounts besides the workspace that are saved.
+        volumes: Vec<String>,
+        /// When the container was made, in nanoseconds on the engine's clock. `None` forbids
+        /// skipping the image's untouched directories.
+        prune_before: Option<i64>,
+        /// The bounds on a snapshot.
+        limits: Limits,
+        /// The disk space past which a sandbox that keeps growing has its processes killed.
+        disk: u64,
+    }
+}
+
+wire_enum! {
+    /// What a call is for.
+    Request {
+        /// Runs a command to its end. Output past `output_limit` bytes on a stream is dropped.
+        0 => Run { launch: Launch, timeout_ms: Option<u64>, output_limit: Option<u64> },
+        /// A file call. Unless `ephemeral`, a change to a path that no snapshot covers is refused.
+        1 => File { request: FileRequest, ephemeral: bool },
+        /// A call about background processes.
+        2 => Process { request: ProcessRequest },
+        /// Waits for cancelled calls, kills every process but the services, and verifies it. With
+        /// `service_grace_ms`, services get SIGTERM and that long, and are then killed too.
+        3 => Stop { service_grace_ms: Option<u64> },
+        /// Sends what differs from the snapshot tagged `base`, or everything if the guest knows
+        /// another, and then waits for [`Input::Commit`].
+        4 => Capture { base: Option<Vec<u8>> },
+        /// Writes the snapshot that arrives as input, and remembers it as `tag`. With
+        /// `give_to_user`, a sandbox whose user is not root makes the workspace's files that user's.
+        5 => Restore { tag: Vec<u8>, give_to_user: bool },
+        /// Readies a container that nobody has used. The input is what is known of the image's
+        /// listing, and the output is what was missing from it.
+        6 => Prepare,
+    }
+}
+
+wire_enum! {
+    /// What the host feeds a call.
+    Input {
+        /// Standard input, or a file's content.
+        0 => Data { bytes: Vec<u8> },
+        /// Part of a snapshot.
+        1 => Items { items: Vec<Item> },
+        /// There is no more.
+        2 => End,
+        /// The capture is durable, and `tag` names it.
+        3 => Commit { tag: Vec<u8> },
+    }
+}
+
+wire_enum! {
+    /// Part of a call's answer.
+    Output {
+        /// Standard output, or a file's content.
+        0 => Data { bytes: Vec<u8> },
+        /// Standard error.
+        1 => Stderr { bytes: Vec<u8> },
+        /// A file was opened, or these are entries of a directory.
+        2 => Files { files: Vec<FileInfo> },
+        /// Part of a snapshot.
+        3 => Items { items: Vec<Item> },
+        /// A capture is complete.
+        4 => Captured { summary: Captured },
+        /// A background process's output, and where in all of its output that begins.
+        5 => Log { offset: u64, bytes: Vec<u8> },
+    }
+}
+
+wire_enum! {
+    /// How a call ended.
+    Reply {
+        /// It worked.
+        0 => Done,
+        /// It did not.
+        1 => Failed { fault: Fault },
+        /// The command ended.
+        2 => Exited { exit: Exit },
+        /// What a path is.
+        3 => File { file: FileInfo },
+        /// The background processes that the call was about.
+        4 => Processes { processes: Vec<ProcessInfo> },
+    }
+}
+
+wire_struct! {
+    /// Why a call failed.
+    Fault {
+        /// The class of failure.
+        kind: FaultKind,
+        /// The cause, for people.
+        message: String,
+    }
+}
+
+wire_enum! {
+    /// The classes of failure that the host tells apart.
+    #[derive(Copy)]
+    FaultKind {
+        /// None of the others.
+        0 => Other,
+        /// The host cancelled the call.
+        1 => Cancelled,
+        /// There is no such path.
+        2 => NotFound,
+        /// The sandbox's user may not do that.
+        3 => PermissionDenied,
+        /// The path is taken, or the directory is not empty.
+        4 => AlreadyExists,
+        /// A file where a directory is needed, or the reverse.
+        5 => WrongKind,
+        /// The disk is full.
+        6 => NoSpace,
+        /// No snapshot covers the path.
+        7 => NotSaved,
+        /// The request makes no sense, such as an unknown user.
+        8 => Invalid,
+        /// Too many calls, processes or threads.
+        9 => Exhausted,
+        /// The files exceed a snapshot's limits.
+        10 => OverLimit,
+        /// There is no background process of that name.
+        11 => NoSuchProcess,
+        /// A running process has that name.
+        12 => ProcessExists,
+    }
+}
+
+impl Fault {
+    /// A fault of the given class.
+    pub fn new(kind: FaultKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+}

@@ -1,0 +1,74 @@
+//! File calls. Paths are bytes, absolute or relative to the workspace.
+
+use super::Time;
+use super::wire::{wire_enum, wire_struct};
+
+wire_enum! {
+    /// One operation on the sandbox's files, done as its user.
+    FileRequest {
+        /// Sends the file's description, then its bytes.
+        0 => Read { path: Vec<u8>, offset: u64, length: Option<u64> },
+        /// Takes the input as the file's content. Nothing changes unless all of it arrives.
+        1 => Write { path: Vec<u8>, how: WriteMode, mode: Option<u32>, modified: Option<Time> },
+        /// Describes a path, without following a final symlink.
+        2 => Stat { path: Vec<u8> },
+        /// Describes a directory's entries, in order of name.
+        3 => List { path: Vec<u8> },
+        /// Makes a directory and its parents.
+        4 => MakeDir { path: Vec<u8>, mode: Option<u32>, modified: Option<Time> },
+        /// Moves a path.
+        5 => Rename { from: Vec<u8>, to: Vec<u8> },
+        /// Removes a path.
+        6 => Remove { path: Vec<u8>, recursive: bool },
+        /// Makes `path` a link to `target`, replacing any file there.
+        7 => Link { path: Vec<u8>, target: Vec<u8>, hard: bool },
+    }
+}
+
+wire_enum! {
+    /// What a write does with the file's old content.
+    #[derive(Copy)]
+    WriteMode {
+        /// Replaces it atomically.
+        0 => Replace,
+        /// Adds to it.
+        1 => Append,
+    }
+}
+
+wire_enum! {
+    /// What a path is.
+    #[derive(Copy)]
+    FileKind {
+        /// A regular file.
+        0 => File,
+        /// A directory.
+        1 => Directory,
+        /// A symbolic link.
+        2 => Symlink,
+        /// A FIFO, socket or device.
+        3 => Other,
+    }
+}
+
+wire_struct! {
+    /// The description of a path.
+    FileInfo {
+        /// Its last component.
+        name: Vec<u8>,
+        /// What it is.
+        kind: FileKind,
+        /// Its length in bytes.
+        size: u64,
+        /// Its permission bits.
+        mode: u32,
+        /// Its owner.
+        uid: u32,
+        /// Its group.
+        gid: u32,
+        /// When its content last changed.
+        modified: Time,
+        /// Where a symlink points.
+        target: Option<Vec<u8>>,
+    }
+}

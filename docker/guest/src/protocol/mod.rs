@@ -1,0 +1,60 @@
+//! What the host and the guest say to each other.
+//!
+//! An attachment carries many calls at once. The host opens a call with a [`Request`] and may feed
+//! it [`Input`]; the guest answers with any amount of [`Output`] and then exactly one [`Reply`].
+//! Each direction of each call has its own window, so a stalled reader stalls nothing else.
+
+mod calls;
+mod files;
+pub mod frame;
+mod processes;
+mod snapshots;
+mod wire;
+
+pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
+pub use files::{FileInfo, FileKind, FileRequest, WriteMode};
+pub use processes::{Command, Exit, Launch, ProcessInfo, ProcessRequest, Program};
+pub use snapshots::{
+    BLOCK, Batch, Captured, Item, Leaf, Limits, Listing, Meta, PAGE, SYSTEM_ROOT, Time,
+    WORKSPACE_ROOT, data_runs, is_valid_name,
+};
+pub use wire::{MAX_LIST, Malformed, Wire};
+
+/// Changes whenever an encoding or a meaning does. `Hello` and `Welcome` never change.
+pub const VERSION: u32 = 1;
+
+/// The bytes that a sender may have unacknowledged on one call.
+pub const WINDOW: i64 = 1024 * 1024;
+
+/// The size of the pieces in which files and output travel.
+pub const CHUNK: usize = 64 * 1024;
+
+/// The calls that one attachment may have open.
+pub const MAX_CALLS: usize = 256;
+
+/// Where commands start and relative paths begin.
+pub const WORKSPACE: &str = "/workspace";
+
+/// Where the guest's volume is mounted.
+pub const GUEST_DIR: &str = "/.holdover";
+
+/// The guest's executable, within [`GUEST_DIR`].
+pub const GUEST_PATH: &str = "/.holdover/guest";
+
+/// What a message with a payload of `length` bytes takes from its window. The surcharge bounds the
+/// number of small messages in a queue.
+pub fn cost(length: usize) -> i64 {
+    length as i64 + 128
+}
+
+/// The receiver's half of flow control.
+#[derive(Debug, Default)]
+pub struct Consumed(i64);
+
+impl Consumed {
+    /// Counts a message as read, and gives the credit to send back once that is worth a frame.
+    pub fn add(&mut self, cost: i64) -> Option<u32> {
+        self.0 += cost;
+        (self.0 >= WINDOW / 4).then(|| std::mem::take(&mut self.0) as u32)
+    }
+}

@@ -1,0 +1,198 @@
+//! A tree of files, or the changes to one, as a flat stream of [`Item`]s.
+//!
+//! Items come depth first, and in order of name within a directory. The top level has the
+//! directory [`WORKSPACE_ROOT`], and [`SYSTEM_ROOT`] before it when the whole filesystem is saved.
+
+use std::ops::Range;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::wire::{wire_enum, wire_struct};
+
+/// The top-level name of `/`, as a difference from the image.
+pub const SYSTEM_ROOT: &[u8] = b"system";
+
+/// The top-level name of `/workspace`.
+pub const WORKSPACE_ROOT: &[u8] = b"workspace";
+
+/// Files are cut at multiples of this.
+pub const BLOCK: usize = 64 * 1024;
+
+/// Holes are kept to this precision. A block's mask has a bit for each page that holds data.
+pub const PAGE: usize = BLOCK / 16;
+
+wire_enum! {
+    /// One step through a tree.
+    Item {
+        /// A directory. Its entries follow, up to the matching `Leave`.
+        0 => Enter { name: Vec<u8>, meta: Meta, listing: Listing },
+        /// Ends a directory.
+        1 => Leave,
+        /// Anything but a directory. `link` is the absolute path of an earlier name of the same
+        /// inode. A file's blocks follow it in order; those left out are holes.
+        2 => Leaf { name: Vec<u8>, meta: Meta, leaf: Leaf, link: Option<Vec<u8>> },
+        /// One block of the last file.
+        3 => Block { index: u64, pages: u16, bytes: Vec<u8> },
+        /// A run of the last file's blocks that are as in the base snapshot.
+        4 => SameBlocks { index: u64, count: u64 },
+        /// A name that is as the image supplied it, or that snapshots leave alone.
+        5 => Inherited { name: Vec<u8> },
+        /// A name that the base snapshot has, and that is gone.
+        6 => Removed { name: Vec<u8> },
+    }
+}
+
+wire_enum! {
+    /// What a directory's entries stand for.
+    #[derive(Copy)]
+    Listing {
+        /// All that it holds.
+        0 => Complete,
+        /// How it differs from the base snapshot.
+        1 => Changes,
+    }
+}
+
+wire_enum! {
+    /// The kinds of entry that hold no others.
+    Leaf {
+        /// A regular file.
+        0 => File { size: u64 },
+        /// A symbolic link.
+        1 => Symlink { target: Vec<u8> },
+        /// A named pipe.
+        2 => Fifo,
+    }
+}
+
+wire_struct! {
+    /// A moment, counted from the Unix epoch.
+    #[derive(Copy, Default, PartialOrd, Ord, Hash)]
+    Time {
+        /// Whole seconds.
+        seconds: i64,
+        /// The fraction.
+        nanos: u32,
+    }
+}
+
+wire_struct! {
+    /// What is kept of an entry besides its content.
+    #[derive(Default)]
+    Meta {
+        /// Permission bits.
+        mode: u32,
+        /// Owner.
+        uid: u32,
+        /// Group.
+        gid: u32,
+        /// When its content last changed.
+        modified: Time,
+        /// Extended attributes in the `user` namespace, in order of name.
+        xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+    }
+}
+
+wire_struct! {
+    /// The bounds on a snapshot.
+    #[derive(Copy, Default)]
+    Limits {
+        /// Bytes of file content, holes aside.
+        bytes: u64,
+        /// Files, directories and links.
+        entries: u64,
+        /// Directories within one another.
+        depth: u32,
+    }
+}
+
+wire_struct! {
+    /// What else a capture found.
+    Captured {
+        /// Sockets and devices, which are not saved.
+        skipped: u64,
+        /// Whether anything was running, and so may write again.
+        busy: bool,
+        /// Services that ended without being told to.
+        finished_services: Vec<String>,
+    }
+}
+
+/// Whether `name` can be one component of a path.
+pub fn is_valid_name(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..")
+        && name.len() <= 255
+        && !name.iter().any(|byte| matches!(byte, b'/' | 0))
+}
+
+/// The stretches of a block of `length` bytes that `pages` marks as data.
+pub fn data_runs(pages: u16, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let mut left = u32::from(pages);
+    std::iter::from_fn(move || {
+        let first = (left != 0).then(|| left.trailing_zeros())?;
+        let end = first + (left >> first).trailing_ones();
+        left &= u32::MAX << end;
+        let run = first as usize * PAGE..length.min(end as usize * PAGE);
+        (!run.is_empty()).then_some(run)
+    })
+}
+
+/// Gathers items into messages of a useful size.
+#[derive(Debug, Default)]
+pub struct Batch {
+    items: Vec<Item>,
+    bytes: usize,
+}
+
+impl Batch {
+    /// Adds an item, and gives the batch back once it is full.
+    pub fn push(&mut self, item: Item) -> Option<Vec<Item>> {
+        let attributes = |meta: &Meta| meta.xattrs.iter().map(|(k, v)| k.len() + v.len()).sum();
+        self.bytes += 128
+            + match &item {
+                Item::Block { bytes, .. } => bytes.len(),
+                Item::Enter { meta, .. } => attributes(meta),
+                Item::Leaf { meta, leaf, link, .. } => {
+                    let target = if let Leaf::Symlink { target } = leaf { target.len() } else { 0 };
+                    attributes(meta) + target + link.as_ref().map_or(0, Vec::len)
+                }
+                _ => 0,
+            };
+        self.items.push(item);
+        (self.bytes >= BLOCK).then(|| self.finish())
+    }
+
+    /// Gives whatever has been gathered.
+    pub fn finish(&mut self) -> Vec<Item> {
+        std::mem::take(self).items
+    }
+}
+
+impl Time {
+    /// The same moment, or the epoch if the system cannot express it.
+    pub fn to_system_time(self) -> SystemTime {
+        let seconds = Duration::from_secs(self.seconds.unsigned_abs());
+        let whole = if self.seconds < 0 {
+            UNIX_EPOCH.checked_sub(seconds)
+        } else {
+            UNIX_EPOCH.checked_add(seconds)
+        };
+        whole
+            .and_then(|whole| whole.checked_add(Duration::from_nanos(self.nanos.into())))
+            .unwrap_or(UNIX_EPOCH)
+    }
+
+    /// The moment `nanos` after the epoch.
+    pub fn from_nanos(nanos: i128) -> Self {
+        const SECOND: i128 = 1_000_000_000;
+        Self { seconds: nanos.div_euclid(SECOND) as i64, nanos: nanos.rem_euclid(SECOND) as u32 }
+    }
+}
+
+impl From<SystemTime> for Time {
+    fn from(time: SystemTime) -> Self {
+        Self::from_nanos(match time.duration_since(UNIX_EPOCH) {
+            Ok(after) => after.as_nanos() as i128,
+            Err(before) => -(before.duration().as_nanos() as i128),
+        })
+    }
+}
