@@ -188,6 +188,12 @@ impl<B: Backend> LeaseLink<B> {
         self.status.borrow().clone()
     }
 
+    /// Waits until the lease has been released or has ended.
+    pub async fn released(&self) {
+        // An error means that the actor has gone, and the lease with it.
+        drop(self.status.clone().wait_for(|status| !matches!(status, LeaseStatus::Active)).await);
+    }
+
     /// Waits until the lease and its holds are over, and says why.
     pub async fn ended(&self) -> Refusal {
         let mut status = self.status.clone();

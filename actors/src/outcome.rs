@@ -114,8 +114,6 @@ pub enum Happening<E> {
         /// How long it had waited.
         waited: Duration,
     },
-    /// A lease began.
-    Leased,
     /// A lease and all its holds are over.
     LeaseEnded {
         /// Why.

@@ -19,7 +19,7 @@ impl Step {
             Self::Remove => ("removing the container", 10),
             Self::Park => ("stopping the container", 10),
             Self::Maintain => ("maintenance of the scope", 240),
-            Self::Disown => ("giving up the scope", 2),
+            Self::Disown => ("giving up the scope", 60),
         };
         (doing, Duration::from_secs(minutes * 60))
     }
@@ -122,13 +122,13 @@ impl<E: Failure> Machine<E> {
 
     fn prepare_job(&mut self, needs: Needs, now: Instant) {
         match (needs, self.container) {
-            (Needs::Nothing, _) | (_, Container::None) | (Needs::Saved, Container::Saved) => {
-                self.run(Step::Maintain, now)
-            }
+            (Needs::Nothing, _) | (_, Container::None) => self.run(Step::Maintain, now),
             (Needs::Removed, _) => self.begin_retiring(Ending::Stopped),
-            (Needs::Saved, _) if !self.tried_saving => self.begin_save(Services::Keep, now),
-            (Needs::Saved, Container::Serving) => self.run(Step::Maintain, now),
+            (_, Container::Serving | Container::Unsaved) if !self.tried_saving => {
+                self.begin_save(Services::Keep, now)
+            }
             (Needs::Saved, Container::Unsaved) => self.fail_job(),
+            (Needs::Saved | Needs::SaveTried, _) => self.run(Step::Maintain, now),
         }
     }
 

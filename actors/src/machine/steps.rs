@@ -27,7 +27,6 @@ impl<E: Failure> Machine<E> {
                 self.container = Container::Unsaved;
                 self.lease = Some(Lease::new(lease, timers, now));
                 self.effects.push(Effect::Grant { lease, unsaved });
-                self.observe(Happening::Leased);
             }
             (Step::Start { .. }, Err(error)) => self.start_failed(error),
             (Step::Stop(_), Ok(_)) => self.run(Step::Save, now),

@@ -39,6 +39,7 @@ fn action() -> impl Strategy<Value = Action> {
         6 => Just(Turn::Lease),
         1 => Just(Turn::Evict),
         1 => Just(Turn::Job(Needs::Saved)),
+        1 => Just(Turn::Job(Needs::SaveTried)),
         1 => Just(Turn::Job(Needs::Removed)),
         1 => Just(Turn::Job(Needs::Nothing)),
     ];
@@ -339,7 +340,7 @@ impl World {
             Step::Maintain => match self.turn {
                 Some(Turn::Job(Needs::Saved)) => assert!(!self.dirty || self.stopped.is_some()),
                 Some(Turn::Job(Needs::Removed)) => assert!(!self.dirty),
-                turn => assert_eq!(turn, Some(Turn::Job(Needs::Nothing))),
+                turn => assert!(matches!(turn, Some(Turn::Job(_)))),
             },
             Step::Disown => self.owned = false,
             Step::Claim(_) | Step::Start { .. } | Step::Park => {}

@@ -63,6 +63,8 @@ pub enum Turn {
 pub enum Needs {
     /// Everything is saved. The container may stay.
     Saved,
+    /// A save has been tried. The job may be what makes room for one that works.
+    SaveTried,
     /// Everything is saved, and the container is gone.
     Removed,
     /// Nothing: the job itself disposes of the container, saved or not.

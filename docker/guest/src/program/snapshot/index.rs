@@ -117,7 +117,7 @@ pub fn name_hard_links(roots: &mut [Node]) {
                     match first.entry((node.stat.device, node.stat.inode)) {
                         Entry::Occupied(earlier) => *link = Some(earlier.get().clone()),
                         Entry::Vacant(vacant) => {
-                            drop(vacant.insert(Arc::new(path.join(component(&node.name)))))
+                            vacant.insert(Arc::new(path.join(component(&node.name))));
                         }
                     }
                 }

@@ -1,0 +1,168 @@
+//! One attachment's table of calls.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use holdover_guest::protocol::{Input, MAX_CALLS, Request, ToGuest, WINDOW, cost, frame};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+
+use super::call::{Call, Incoming};
+use crate::runtime::lock;
+use crate::{Error, Result};
+
+/// Calls that a lease cannot use up, so that stopping and saving never wait for room.
+const RESERVED_CALLS: usize = 8;
+
+pub struct Connection {
+    pub nonce: u64,
+    /// Bounded by the calls that may be open, and by the window of each.
+    outgoing: mpsc::UnboundedSender<Vec<u8>>,
+    room: Arc<Semaphore>,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    last_id: u32,
+    calls: HashMap<u32, Slot>,
+    /// No call can be opened once the stream has ended.
+    broken: bool,
+}
+
+struct Slot {
+    incoming: mpsc::UnboundedSender<Result<(Incoming, i64)>>,
+    /// What the guest has sent and has not been credited for.
+    unread: i64,
+    spent: watch::Sender<i64>,
+    /// Only a lease's calls have one.
+    room: Option<OwnedSemaphorePermit>,
+}
+
+fn too_large(_: frame::TooLarge) -> Error {
+    Error::InvalidRequest(
+        "the request is larger than 1 MiB; pass large text as input or as a file".into(),
+    )
+}
+
+fn broken() -> Error {
+    Error::ConnectionLost("the stream ended".into())
+}
+
+impl Connection {
+    pub fn new(nonce: u64, outgoing: mpsc::UnboundedSender<Vec<u8>>) -> Self {
+        Self {
+            nonce,
+            outgoing,
+            room: Arc::new(Semaphore::new(MAX_CALLS - RESERVED_CALLS)),
+            table: Mutex::default(),
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !lock(&self.table).broken
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !lock(&self.table).calls.is_empty()
+    }
+
+    /// Waits until a lease may open another call.
+    pub async fn room(&self) -> Result<OwnedSemaphorePermit> {
+        self.room.clone().acquire_owned().await.map_err(|_| broken())
+    }
+
+    pub fn open(
+        self: &Arc<Self>,
+        request: Request,
+        room: Option<OwnedSemaphorePermit>,
+    ) -> Result<Call> {
+        let mut table = lock(&self.table);
+        if table.broken {
+            return Err(broken());
+        }
+        let mut id = table.last_id.wrapping_add(1);
+        while table.calls.contains_key(&id) {
+            id = id.wrapping_add(1);
+        }
+        table.last_id = id;
+        self.write(
+            frame::encode(self.nonce, &ToGuest::Open { call: id, request }).map_err(too_large)?,
+        );
+        let (incoming, receiver) = mpsc::unbounded_channel();
+        let (spent, window) = watch::channel(0);
+        table.calls.insert(id, Slot { incoming, unread: 0, spent, room });
+        Ok(Call::new(self.clone(), id, window, receiver))
+    }
+
+    /// If the stream has ended, its calls are about to be failed with the reason.
+    fn write(&self, frame: Vec<u8>) {
+        drop(self.outgoing.send(frame));
+    }
+
+    /// Sends a message that is too small to be refused.
+    pub fn tell(&self, message: &ToGuest) {
+        frame::encode(self.nonce, message).into_iter().for_each(|frame| self.write(frame));
+    }
+
+    /// Says whether the call is still open.
+    pub fn feed(&self, call: u32, input: Input) -> Result<bool> {
+        let frame =
+            frame::encode(self.nonce, &ToGuest::Input { call, input }).map_err(too_large)?;
+        let table = lock(&self.table);
+        let Some(slot) = table.calls.get(&call) else { return Ok(false) };
+        slot.spent.send_modify(|spent| *spent += cost(frame::payload_length(&frame)));
+        self.write(frame);
+        Ok(true)
+    }
+
+    pub fn grant(&self, call: u32, bytes: u32) {
+        if let Some(slot) = lock(&self.table).calls.get_mut(&call) {
+            slot.unread -= i64::from(bytes);
+            self.tell(&ToGuest::Credit { call, bytes });
+        }
+    }
+
+    pub fn credited(&self, call: u32, bytes: u32) {
+        if let Some(slot) = lock(&self.table).calls.get(&call) {
+            slot.spent.send_modify(|spent| *spent = (*spent - i64::from(bytes)).max(0));
+        }
+    }
+
+    /// Hands what the guest said to its call. A caller that has gone has cancelled the call.
+    pub fn deliver(&self, call: u32, incoming: Incoming, cost: i64) -> Result<()> {
+        let mut table = lock(&self.table);
+        let slot = table
+            .calls
+            .get_mut(&call)
+            .ok_or_else(|| Error::ConnectionLost("the guest answered an unknown call".into()))?;
+        let is_reply = matches!(incoming, Incoming::Reply(_));
+        if slot.unread >= WINDOW && !is_reply {
+            return Err(Error::ConnectionLost("the guest overran its window".into()));
+        }
+        slot.unread += cost;
+        drop(slot.incoming.send(Ok((incoming, cost))));
+        if is_reply {
+            table.calls.remove(&call);
+        }
+        Ok(())
+    }
+
+    pub fn cancel_leased_calls(&self) {
+        for (call, _) in lock(&self.table).calls.iter().filter(|(_, slot)| slot.room.is_some()) {
+            self.tell(&ToGuest::Cancel { call: *call });
+        }
+    }
+
+    /// Refuses new calls. Those in flight wait for [`Self::fail`], which knows the reason.
+    pub fn mark_broken(&self) {
+        lock(&self.table).broken = true;
+    }
+
+    pub fn fail(&self, error: &Error) {
+        self.mark_broken();
+        self.room.close();
+        for (_, slot) in lock(&self.table).calls.drain() {
+            drop(slot.incoming.send(Err(error.clone())));
+        }
+    }
+}

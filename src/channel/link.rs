@@ -1,0 +1,316 @@
+//! Keeps one container attached, through dropped streams and restarts.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use holdover_guest::protocol::{Request, Setup};
+use tokio_util::sync::CancellationToken;
+
+use super::call::Call;
+use super::connection::Connection;
+use super::pump::Pump;
+use crate::docker::{ContainerState, Engine};
+use crate::runtime::{Io, lock, within};
+use crate::{Ending, Error, Result};
+
+const ATTEMPTS: u32 = 6;
+
+const WAITING_FOR_GUEST: &str = "waiting for the sandbox's guest";
+
+/// File times come from a clock that lags by up to a tick.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+/// Whether a container that has stopped is started again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Revive {
+    Yes,
+    No,
+}
+
+pub enum LinkEvent {
+    /// The container stopped or was removed, as the error says.
+    Died(Error),
+    DiskFilled {
+        used: u64,
+    },
+}
+
+/// Tells one lease's calls from those of the next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Turn(u64);
+
+type Listener = Arc<dyn Fn(LinkEvent) + Send + Sync>;
+
+pub struct Link {
+    pub name: String,
+    engine: Arc<Engine>,
+    io: Io,
+    setup: Setup,
+    may_prune: bool,
+    state: Mutex<State>,
+    connecting: tokio::sync::Mutex<()>,
+    restarted: AtomicBool,
+    detached: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    connection: Option<Arc<Connection>>,
+    turn: u64,
+    listener: Option<Listener>,
+    death: Option<Error>,
+}
+
+impl Link {
+    pub fn new(
+        name: String,
+        engine: Arc<Engine>,
+        io: Io,
+        setup: Setup,
+        may_prune: bool,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            engine,
+            io,
+            setup,
+            may_prune,
+            state: Mutex::default(),
+            connecting: tokio::sync::Mutex::default(),
+            restarted: AtomicBool::new(false),
+            detached: CancellationToken::new(),
+        })
+    }
+
+    pub fn listen(&self, listener: impl Fn(LinkEvent) + Send + Sync + 'static) {
+        lock(&self.state).listener = Some(Arc::new(listener));
+    }
+
+    /// The turn whose calls are accepted now.
+    pub fn turn(&self) -> Turn {
+        Turn(lock(&self.state).turn)
+    }
+
+    /// Ends the turn. Its open calls are cancelled and no more can be opened, under one lock, so
+    /// none reaches the guest after a request that is sent later.
+    pub fn fence(&self) {
+        let mut state = lock(&self.state);
+        state.turn += 1;
+        state.connection.iter().for_each(|connection| connection.cancel_leased_calls());
+    }
+
+    /// Lets go of the container for good.
+    pub fn detach(&self) {
+        self.fence();
+        self.detached.cancel();
+    }
+
+    /// What was last seen to happen to the container, if it has died.
+    pub fn death(&self) -> Option<Error> {
+        lock(&self.state).death.clone()
+    }
+
+    /// Whether the container has been started again since this was last asked.
+    pub fn take_restarted(&self) -> bool {
+        self.restarted.swap(false, SeqCst)
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.open_connection().is_some()
+    }
+
+    /// Opens a call of Holdover's own.
+    pub async fn open(self: &Arc<Self>, request: Request) -> Result<Call> {
+        self.connection(Revive::No).await?.open(request, None)
+    }
+
+    /// Opens a call for a lease.
+    pub async fn open_in(self: &Arc<Self>, turn: Turn, request: Request) -> Result<Call> {
+        let ended = || Error::LeaseEnded(Ending::Forced);
+        if self.turn() != turn {
+            return Err(ended());
+        }
+        let connection = self.connection(Revive::No).await?;
+        let room = connection.room().await?;
+        let state = lock(&self.state);
+        if state.turn == turn.0 { connection.open(request, Some(room)) } else { Err(ended()) }
+    }
+
+    /// Makes sure that the guest is running and attached.
+    pub async fn revive(self: &Arc<Self>) -> Result<()> {
+        self.connection(Revive::Yes).await.map(drop)
+    }
+
+    fn open_connection(&self) -> Option<Arc<Connection>> {
+        lock(&self.state).connection.clone().filter(|connection| connection.is_open())
+    }
+
+    fn connection(
+        self: &Arc<Self>,
+        revive: Revive,
+    ) -> futures_util::future::BoxFuture<'static, Result<Arc<Connection>>> {
+        let link = self.clone();
+        Box::pin(async move {
+            if let Some(connection) = link.open_connection() {
+                return Ok(connection);
+            }
+            // To its end, so that a restart is never left halfway.
+            link.io
+                .clone()
+                .run_to_end(async move {
+                    let _connecting = link.connecting.lock().await;
+                    let connected = link.detached.run_until_cancelled(link.connect(revive)).await;
+                    let connected = connected.unwrap_or(Err(Error::LeaseEnded(Ending::Closed)));
+                    if let (Err(death @ Error::SandboxLost { .. }), Revive::No) =
+                        (&connected, revive)
+                    {
+                        link.report_death(death);
+                    }
+                    connected
+                })
+                .await
+        })
+    }
+
+    fn report_death(&self, death: &Error) {
+        if lock(&self.state).death.replace(death.clone()).is_none() {
+            self.notify(LinkEvent::Died(death.clone()));
+        }
+    }
+
+    fn notify(&self, event: LinkEvent) {
+        let listener = lock(&self.state).listener.clone();
+        if let Some(listener) = listener {
+            listener(event);
+        }
+    }
+
+    async fn connect(self: &Arc<Self>, mut revive: Revive) -> Result<Arc<Connection>> {
+        if let Some(connection) = self.open_connection() {
+            return Ok(connection);
+        }
+        let mut stalled_before = false;
+        let mut failure = Error::Guest("its container stops as soon as it is started".into());
+        for attempt in 0..ATTEMPTS {
+            let created = match self.engine.state(&self.name).await? {
+                ContainerState::Running { created } => created,
+                ContainerState::Gone => {
+                    return Err(Error::SandboxLost {
+                        reason: "its container was removed".into(),
+                        removed: true,
+                    });
+                }
+                ContainerState::Stopped { reason } if revive == Revive::No => {
+                    return Err(Error::SandboxLost { reason, removed: false });
+                }
+                ContainerState::Stopped { .. } => {
+                    self.restarted.store(true, SeqCst);
+                    match self.engine.start(&self.name).await {
+                        // It may be on its way out, which the next look shows.
+                        Err(refused @ Error::Engine { .. }) => {
+                            failure = self.pause(attempt, refused).await
+                        }
+                        started => started?,
+                    }
+                    continue;
+                }
+            };
+            match self.attach(created).await {
+                Ok(connection) => return Ok(connection),
+                Err(dropped @ Error::ConnectionLost(_)) => {
+                    failure = self.pause(attempt, dropped).await
+                }
+                // Another attachment that never reads stalls them all, and only a restart ends it.
+                Err(Error::TimedOut { doing: WAITING_FOR_GUEST, .. }) if !stalled_before => {
+                    // Unless it is in fact dying, which makes an attachment hang too.
+                    if matches!(
+                        self.engine.state(&self.name).await?,
+                        ContainerState::Running { .. }
+                    ) {
+                        tracing::warn!(
+                            container = self.name,
+                            "the guest does not answer; restarting its container"
+                        );
+                        self.engine.stop(&self.name).await?;
+                        (stalled_before, revive) = (true, Revive::Yes);
+                    }
+                }
+                Err(other) => return Err(other),
+            }
+        }
+        Err(failure)
+    }
+
+    async fn pause(&self, attempt: u32, failure: Error) -> Error {
+        tokio::time::sleep(Duration::from_millis(20 << attempt)).await;
+        failure
+    }
+
+    async fn attach(self: &Arc<Self>, created: Option<SystemTime>) -> Result<Arc<Connection>> {
+        let attachment = self
+            .engine
+            .attach(&self.name)
+            .await?
+            .ok_or_else(|| Error::ConnectionLost("the container has gone".into()))?;
+        let made = created
+            .filter(|_| self.may_prune)
+            .and_then(|created| (created - CLOCK_TICK).duration_since(UNIX_EPOCH).ok());
+        let setup =
+            Setup { prune_before: made.map(|made| made.as_nanos() as i64), ..self.setup.clone() };
+        let patience = self.engine.timeout / 2;
+        let pump = tokio::select! {
+            greeted = within(patience, WAITING_FOR_GUEST, Pump::greet(attachment, setup)) => greeted?,
+            () = self.stopped() => return Err(Error::ConnectionLost("the container has stopped".into())),
+        };
+        let connection = pump.connection.clone();
+        let mut state = lock(&self.state);
+        (state.connection, state.death) = (Some(connection.clone()), None);
+        let (link, detached) = (Arc::downgrade(self), self.detached.clone());
+        let supervised = supervise(link, FailOnDrop(connection.clone()), pump, patience);
+        self.io.detach(detached.run_until_cancelled_owned(supervised));
+        Ok(connection)
+    }
+
+    /// An attachment to a container that has just stopped stays open and silent.
+    async fn stopped(&self) {
+        loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            if matches!(
+                self.engine.state(&self.name).await,
+                Ok(ContainerState::Stopped { .. } | ContainerState::Gone)
+            ) {
+                return;
+            }
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.detached.cancel();
+    }
+}
+
+/// No call may wait for ever on a connection whose task was cancelled.
+struct FailOnDrop(Arc<Connection>);
+
+impl Drop for FailOnDrop {
+    fn drop(&mut self) {
+        self.0.fail(&Error::LeaseEnded(Ending::Closed));
+    }
+}
+
+/// When the stream ends, finds out why before failing its calls, so that they can say.
+async fn supervise(link: Weak<Link>, connection: FailOnDrop, pump: Pump, patience: Duration) {
+    let disk_filled = |used| {
+        link.upgrade().into_iter().for_each(|link| link.notify(LinkEvent::DiskFilled { used }))
+    };
+    let ended = pump.run(patience, disk_filled).await;
+    let Some(again) = link.upgrade().map(|link| link.connection(Revive::No)) else { return };
+    tracing::debug!(%ended, "the attachment ended");
+    match again.await {
+        Err(death @ Error::SandboxLost { .. }) => connection.0.fail(&death),
+        _ => connection.0.fail(&ended),
+    }
+}

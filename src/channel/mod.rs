@@ -1,0 +1,9 @@
+//! The host's end of the guest protocol. It trusts nothing that the guest sends.
+
+mod call;
+mod connection;
+mod link;
+mod pump;
+
+pub use call::{Call, CallInput, Incoming};
+pub use link::{Link, LinkEvent, Turn};

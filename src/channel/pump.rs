@@ -1,0 +1,154 @@
+//! Moves frames between an attachment and its connection, and notices when they stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use holdover_guest::protocol::frame::{self, Decoded, Decoder};
+use holdover_guest::protocol::{CHUNK, Setup, ToGuest, ToHost, VERSION, Wire, cost};
+use tokio::io::{AsyncWrite, AsyncWriteExt, BufWriter};
+use tokio::sync::mpsc;
+use tokio::time::MissedTickBehavior;
+
+use super::call::Incoming;
+use super::connection::Connection;
+use crate::docker::Attachment;
+use crate::runtime::ByteStream;
+use crate::{Error, Result};
+
+/// How many times within its patience the host checks on a quiet guest.
+const CHECKS: u32 = 10;
+
+fn lost(reason: impl ToString) -> Error {
+    Error::ConnectionLost(reason.to_string())
+}
+
+pub struct Pump {
+    pub connection: Arc<Connection>,
+    attachment: Attachment,
+    decoder: Decoder,
+    outgoing: mpsc::UnboundedReceiver<Vec<u8>>,
+}
+
+impl Pump {
+    /// Greets the guest, which cancels the calls of any earlier attachment.
+    pub async fn greet(mut attachment: Attachment, setup: Setup) -> Result<Self> {
+        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
+        let nonce = high ^ low;
+        let mut opening = frame::padding();
+        for message in [ToGuest::Hello { version: VERSION }, ToGuest::Configure { setup }] {
+            let frame = frame::encode(nonce, &message);
+            opening.extend(frame.map_err(|_| {
+                Error::Settings("the template's `env` is larger than 1 MiB".into())
+            })?);
+        }
+        let mut decoder = Decoder::only(nonce);
+        // Both at once: the guest may have output to get rid of before it can read.
+        let send = async {
+            attachment.input.write_all(&opening).await.map_err(lost)?;
+            attachment.input.flush().await.map_err(lost)
+        };
+        tokio::try_join!(send, welcome(&mut attachment.output, &mut decoder))?;
+        let (sender, outgoing) = mpsc::unbounded_channel();
+        Ok(Self {
+            connection: Arc::new(Connection::new(nonce, sender)),
+            attachment,
+            decoder,
+            outgoing,
+        })
+    }
+
+    /// Runs until the attachment is of no more use, and says why.
+    pub async fn run(self, patience: Duration, disk_filled: impl Fn(u64)) -> Error {
+        let Self { connection, attachment, decoder, outgoing } = self;
+        let heard = AtomicBool::new(false);
+        let (Err(error) | Ok(error)) = tokio::select! {
+            ended = read(attachment.output, decoder, &connection, &heard, disk_filled) => ended,
+            ended = write(attachment.input, outgoing) => ended.map(|()| Error::Closed).map_err(lost),
+            silent = watch(&connection, &heard, patience) => Ok(silent),
+        };
+        connection.mark_broken();
+        error
+    }
+}
+
+async fn welcome(output: &mut ByteStream, decoder: &mut Decoder) -> Result<()> {
+    loop {
+        decoder.push(&output.next().await.ok_or_else(|| lost("the stream ended"))??);
+        while let Some(decoded) = decoder.take() {
+            // Until the welcome, anything else is the tail of an earlier attachment.
+            let Decoded::Frame { payload, .. } = decoded else { continue };
+            return match ToHost::decode(payload) {
+                Ok(ToHost::Welcome { version: VERSION }) => Ok(()),
+                Ok(ToHost::Welcome { version }) => Err(Error::Guest(format!(
+                    "it speaks protocol {version} and this build {VERSION}; run `holdover stop SCOPE` with the version that started it"
+                ))),
+                _ => Err(lost("the guest did not answer the greeting")),
+            };
+        }
+    }
+}
+
+async fn read(
+    mut output: ByteStream,
+    mut decoder: Decoder,
+    connection: &Connection,
+    heard: &AtomicBool,
+    disk_filled: impl Fn(u64),
+) -> Result<Error> {
+    loop {
+        while let Some(decoded) = decoder.take() {
+            let Decoded::Frame { payload, .. } = decoded else {
+                return Err(lost("the guest sent damaged data"));
+            };
+            let cost = cost(payload.len());
+            match ToHost::decode(payload).map_err(|_| lost("the guest sent a malformed message"))? {
+                ToHost::Output { call, output } => {
+                    connection.deliver(call, Incoming::Output(output), cost)?
+                }
+                ToHost::Reply { call, reply } => {
+                    connection.deliver(call, Incoming::Reply(reply), cost)?
+                }
+                ToHost::Credit { call, bytes } => connection.credited(call, bytes),
+                ToHost::DiskFilled { used } => disk_filled(used),
+                ToHost::Pong => {}
+                ToHost::Broken | ToHost::Welcome { .. } => {
+                    return Err(lost("something else wrote to the container's input"));
+                }
+            }
+        }
+        let Some(chunk) = output.next().await else { return Ok(lost("the stream ended")) };
+        decoder.push(&chunk?);
+        heard.store(true, Relaxed);
+    }
+}
+
+async fn write(
+    input: impl AsyncWrite + Unpin,
+    mut outgoing: mpsc::UnboundedReceiver<Vec<u8>>,
+) -> std::io::Result<()> {
+    let mut input = BufWriter::with_capacity(CHUNK / 4, input);
+    while let Some(frame) = outgoing.recv().await {
+        input.write_all(&frame).await?;
+        if outgoing.is_empty() {
+            input.flush().await?;
+        }
+    }
+    Ok(())
+}
+
+/// Checks are counted and not timed, so that a pause of our own is not blamed on the guest.
+async fn watch(connection: &Connection, heard: &AtomicBool, patience: Duration) -> Error {
+    let mut checks = tokio::time::interval((patience / CHECKS).max(Duration::from_millis(1)));
+    checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut silent = 0;
+    while silent <= CHECKS {
+        checks.tick().await;
+        silent = if heard.swap(false, Relaxed) || !connection.has_calls() { 0 } else { silent + 1 };
+        if silent == 1 {
+            connection.tell(&ToGuest::Ping);
+        }
+    }
+    lost("the guest stopped answering")
+}

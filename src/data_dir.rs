@@ -1,0 +1,62 @@
+//! The data directory, which only its owner may read.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+
+pub fn prepare(path: &Path) -> Result<()> {
+    let prepare = || {
+        private_dir(path)?;
+        // A folder that holds other things, such as /tmp, is not ours to lock up. What we put in
+        // it is private either way.
+        if fs::read_dir(path)?.next().is_none()
+            && fs::metadata(path)?.permissions().mode() & 0o077 != 0
+        {
+            match fs::set_permissions(path, Permissions::from_mode(0o700)) {
+                // A volume that another user owns and lets us write to.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                other => other?,
+            }
+        }
+        Ok(())
+    };
+    prepare().map_err(|error| unusable(path, &error))
+}
+
+pub fn unusable(path: &Path, error: &io::Error) -> Error {
+    Error::Settings(format!(
+        "cannot use {path:?}: {error}; fix it, or set HOLDOVER_DATA_DIR to a folder that you can write"
+    ))
+}
+
+pub fn private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub fn private_file(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
+/// Writes a private file so that a reader sees all of it or none.
+pub fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
+    let temporary = path.with_extension(crate::runtime::random_id());
+    let written = private_file(&temporary).and_then(|mut file| {
+        io::Write::write_all(&mut file, content)?;
+        file.sync_all()?;
+        fs::rename(&temporary, path)
+    });
+    // The first error is the one to report.
+    written.inspect_err(|_| drop(fs::remove_file(&temporary)))
+}
+
+/// The path in a URL of the given scheme, or `default` if there is no URL.
+pub fn local_path(key: &str, url: Option<&str>, scheme: &str, default: PathBuf) -> Result<PathBuf> {
+    let Some(url) = url else { return Ok(default) };
+    let path = url.strip_prefix(scheme).filter(|path| path.starts_with('/'));
+    path.map(PathBuf::from).ok_or_else(|| {
+        Error::Settings(format!("the setting `{key}` must be {scheme} and an absolute path"))
+    })
+}

@@ -1,0 +1,231 @@
+//! Finds, pulls and keeps the images that scopes need.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use bollard::query_parameters::{
+    CreateImageOptions, InspectImageOptions, ListImagesOptions, RemoveImageOptions, TagImageOptions,
+};
+use futures_util::StreamExt;
+use holdover_guest::protocol::WORKSPACE;
+use serde::{Deserialize, Serialize};
+
+use super::Engine;
+use super::engine::is_guests_architecture;
+use crate::events::{EventKind, Work};
+use crate::runtime::within;
+use crate::{Error, Result, Template};
+
+const DEFAULT_IMAGE: &str = "debian:stable-slim";
+
+/// Names one exact image, and says how to get it again. Stored with each snapshot.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageRef {
+    pub id: String,
+    /// The name that it was asked for by.
+    pub name: String,
+    /// `repository@sha256:…`, if it came from a registry.
+    pub digest: Option<String>,
+}
+
+/// An image that the engine has. Stored with each container.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    pub reference: ImageRef,
+    pub user: String,
+    pub env: Vec<(String, String)>,
+    volumes: Vec<String>,
+}
+
+impl Image {
+    /// The image's volumes, but for those whose place the workspace or a bind mount takes.
+    pub fn saved_volumes(&self, template: &Template) -> Vec<String> {
+        let taken = |path: &Path| {
+            path == Path::new(WORKSPACE)
+                || template.mounts.iter().any(|mount| path == Path::new(&mount.to))
+        };
+        self.volumes.iter().filter(|path| !taken(Path::new(path))).cloned().collect()
+    }
+}
+
+/// Hears of a pull's progress, and of the starter image.
+pub type Tell<'a> = &'a (dyn Fn(EventKind) + Send + Sync);
+
+impl Engine {
+    /// The image that a template names now.
+    pub async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
+        match &template.image {
+            Some(name) => self.find_or_pull(name, tell).await,
+            None => self.default_image(tell).await,
+        }
+    }
+
+    /// The exact image that a snapshot was taken on.
+    pub async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
+        let found = match (self.find(&reference.id).await?, &reference.digest) {
+            (Some(image), _) => Ok(image),
+            (None, Some(digest)) => self.find_or_pull(digest, tell).await,
+            (None, None) => Err(Error::Image("it came from no registry".into())),
+        };
+        match found {
+            Ok(image) => Ok(Image {
+                reference: ImageRef { id: image.reference.id, ..reference.clone() },
+                ..image
+            }),
+            Err(Error::Image(_)) => Err(Error::Image(format!(
+                "the scope was saved on an image that the engine no longer has and cannot pull ({}, {}); load that image again, or run `holdover upgrade SCOPE`, which keeps the workspace and moves it to the template's image",
+                reference.name, reference.id
+            ))),
+            Err(other) => Err(other),
+        }
+    }
+
+    async fn default_image(&self, tell: Tell<'_>) -> Result<Image> {
+        let mut starter = self.starter.lock().await;
+        for name in [DEFAULT_IMAGE].into_iter().chain(starter.as_deref()) {
+            if let Some(image) = self.find(name).await? {
+                return Ok(image);
+            }
+        }
+        match self.find_or_pull(DEFAULT_IMAGE, tell).await {
+            Err(Error::Image(_)) if cfg!(target_os = "linux") => {
+                let name = starter.insert(self.build_starter().await?);
+                tracing::info!(
+                    image = name.as_str(),
+                    "{DEFAULT_IMAGE} cannot be pulled, so an image was made from this host's tools"
+                );
+                tell(EventKind::StarterImage {
+                    image: name.clone(),
+                    instead_of: DEFAULT_IMAGE.into(),
+                });
+                self.find(name).await?.ok_or_else(|| {
+                    Error::Image(format!("the starter image {name} has vanished; try again"))
+                })
+            }
+            other => other,
+        }
+    }
+
+    pub(super) async fn find(&self, name: &str) -> Result<Option<Image>> {
+        let docker = self.docker().await?;
+        let inspect = docker.inspect_image(name, None::<InspectImageOptions>);
+        let Some(image) = self.ask_unless(&[400, 404], "inspecting the image", inspect).await?
+        else {
+            return Ok(None);
+        };
+        let (system, architecture) =
+            (image.os.unwrap_or_default(), image.architecture.unwrap_or_default());
+        if system != "linux" || !is_guests_architecture(&architecture) {
+            return Err(Error::Image(format!(
+                "the image {name:?} is for the architecture {system}/{architecture}, and the engine runs linux/{}; pull or build it for that platform",
+                holdover_guest::ARCH
+            )));
+        }
+        let config = image.config.unwrap_or_default();
+        let variable = |line: &String| {
+            line.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()))
+        };
+        let mut volumes = config.volumes.unwrap_or_default();
+        volumes.sort();
+        Ok(Some(Image {
+            reference: ImageRef {
+                id: image.id.unwrap_or_default(),
+                name: name.to_owned(),
+                digest: image.repo_digests.and_then(|digests| digests.into_iter().next()),
+            },
+            user: config.user.unwrap_or_default(),
+            env: config.env.unwrap_or_default().iter().filter_map(variable).collect(),
+            volumes,
+        }))
+    }
+
+    async fn find_or_pull(&self, name: &str, tell: Tell<'_>) -> Result<Image> {
+        if let Some(image) = self.find(name).await? {
+            return Ok(image);
+        }
+        let missing = |cause: &str| {
+            Error::Image(format!(
+                "the engine has no image {name:?} and cannot pull it ({cause}); check `sandbox.image`, or get the image with `docker pull` or `docker build`"
+            ))
+        };
+        match self.pull(name, tell).await {
+            Ok(()) => self.find(name).await?.ok_or_else(|| missing("the pull gave another image")),
+            Err(Error::Engine { cause, .. }) => Err(missing(&cause)),
+            Err(Error::TimedOut { .. }) => Err(missing("the pull made no progress")),
+            Err(other) => Err(other),
+        }
+    }
+
+    async fn pull(&self, name: &str, tell: Tell<'_>) -> Result<()> {
+        // With no tag, the engine would pull every tag of the repository.
+        let has_version = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
+        let options = CreateImageOptions {
+            from_image: Some(name.into()),
+            tag: (!has_version).then(|| "latest".into()),
+            ..Default::default()
+        };
+        let mut updates = self.docker().await?.create_image(Some(options), None, None);
+        let mut layers = HashMap::new();
+        let doing = "pulling the image";
+        while let Some(update) =
+            within(self.timeout * 4, doing, async { Ok(updates.next().await) }).await?
+        {
+            let update = update.map_err(|error| self.explain(doing, error))?;
+            if let (Some(layer), Some("Downloading"), Some(detail)) =
+                (update.id, update.status.as_deref(), update.progress_detail)
+            {
+                layers.insert(
+                    layer,
+                    (
+                        detail.current.unwrap_or(0).unsigned_abs(),
+                        detail.total.unwrap_or(0).unsigned_abs(),
+                    ),
+                );
+                let (done, total) =
+                    layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.0, sum.1 + layer.1));
+                tell(EventKind::Progress { work: Work::Pull, done, total: Some(total) });
+            }
+        }
+        Ok(())
+    }
+
+    /// Tags an image, so that a moved tag or `docker image prune` cannot strand a scope.
+    pub async fn keep_image(&self, id: &str) -> Result<()> {
+        let options = TagImageOptions {
+            repo: Some(self.prefix()),
+            tag: Some(id.trim_start_matches("sha256:").chars().take(32).collect()),
+        };
+        self.ask("tagging the image", self.docker().await?.tag_image(id, Some(options))).await
+    }
+
+    /// The tags that [`Self::keep_image`] made, each with its image's id.
+    pub async fn kept_images(&self) -> Result<Vec<(String, String)>> {
+        let filters = Some(HashMap::from([("reference".to_owned(), vec![self.prefix()])]));
+        let images = self
+            .ask(
+                "listing images",
+                self.docker()
+                    .await?
+                    .list_images(Some(ListImagesOptions { filters, ..Default::default() })),
+            )
+            .await?;
+        let ours = format!("{}:", self.prefix());
+        let tags = images
+            .into_iter()
+            .flat_map(|image| image.repo_tags.into_iter().map(move |tag| (tag, image.id.clone())));
+        Ok(tags.filter(|(tag, _)| tag.starts_with(&ours)).collect())
+    }
+
+    /// Removes a tag. An image that somebody's container uses is left as it is.
+    pub async fn release_image(&self, tag: &str) -> Result<()> {
+        let docker = self.docker().await?;
+        let options = RemoveImageOptions { noprune: true, ..Default::default() };
+        self.ask_unless(
+            &[404, 409],
+            "removing an image's tag",
+            docker.remove_image(tag, Some(options), None),
+        )
+        .await
+        .map(drop)
+    }
+}

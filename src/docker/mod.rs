@@ -1,0 +1,18 @@
+//! The Docker engine. Nothing outside this module knows of bollard.
+
+mod containers;
+mod engine;
+mod guest_volume;
+mod images;
+mod starter;
+
+pub use containers::{Attachment, Blueprint, ContainerState};
+pub use engine::{Engine, EngineInfo};
+pub use guest_volume::guest_hash;
+pub use images::{Image, ImageRef};
+
+/// Marks everything that one store has made. Holdover touches nothing without it.
+const STORE_LABEL: &str = "holdover.store";
+
+/// On a volume: the container that it was made for.
+const CONTAINER_LABEL: &str = "holdover.container";

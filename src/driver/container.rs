@@ -1,0 +1,159 @@
+//! Brings up a container in which nothing has run.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use holdover_guest::protocol::{Output, Request, Setup};
+use tokio::time::Instant;
+
+use crate::catalog::ContainerFacts;
+use crate::channel::{Incoming, Link};
+use crate::docker::{Blueprint, Image};
+use crate::instance::Core;
+use crate::{Coverage, Error, Result, Scope, Template, data_dir};
+
+/// Held while the guest's volume is filled, which takes a container that the catalog does not list.
+pub const GUEST_LOCK: &str = "guest volume";
+
+/// Eight bytes for each entry of an image.
+const MAX_LISTING: usize = 128 << 20;
+
+pub struct Container {
+    pub link: Arc<Link>,
+    pub facts: ContainerFacts,
+    /// Whether the catalog says that it holds the scope's files.
+    pub in_use: bool,
+    /// Whether the catalog says that its last save failed.
+    pub marked_unsaved: bool,
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        self.link.detach();
+    }
+}
+
+impl Container {
+    /// What it saves is as it was when it was made, since writes were acknowledged on those terms.
+    pub fn new(core: &Core, name: String, facts: ContainerFacts, template: &Template) -> Self {
+        let own =
+            template.env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned()));
+        let setup = Setup {
+            token: name.rsplit('-').next().unwrap_or_default().to_owned(),
+            user: template.user.clone().unwrap_or_else(|| facts.image.user.clone()),
+            env: facts.image.env.iter().cloned().chain(own).collect(),
+            shell: template.shell.clone(),
+            whole_filesystem: facts.coverage == Coverage::Filesystem,
+            excluded: facts.excluded.clone(),
+            volumes: facts.volumes.clone(),
+            prune_before: None,
+            limits: template.limits(),
+            disk: template.disk,
+        };
+        let link =
+            Link::new(name, core.engine.clone(), core.io.clone(), setup, !template.full_scan);
+        Self { link, facts, in_use: false, marked_unsaved: false }
+    }
+
+    /// A container that has a name and does not exist yet.
+    pub async fn planned(core: &Core, image: Image, template: &Template) -> Result<Self> {
+        let facts = ContainerFacts {
+            engine_id: core.engine.info().await?.id.clone(),
+            fingerprint: template.fingerprint(),
+            coverage: template.snapshot,
+            excluded: template.exclude.clone(),
+            volumes: image.saved_volumes(template),
+            image,
+        };
+        Ok(Self::new(core, core.engine.new_container_name(), facts, template))
+    }
+
+    pub fn create(
+        &self,
+        core: &Core,
+        template: &Template,
+        scope: Option<&Scope>,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let (engine, name, image) =
+            (core.engine.clone(), self.link.name.clone(), self.facts.image.clone());
+        let (template, scope) = (template.clone(), scope.cloned());
+        async move {
+            let blueprint = Blueprint {
+                name: &name,
+                image: &image,
+                template: &template,
+                scope: scope.as_ref(),
+            };
+            let (created, kept) =
+                tokio::join!(engine.create(blueprint), engine.keep_image(&image.reference.id));
+            created.and(kept)
+        }
+    }
+
+    /// Starts a container that has just been made, and has its guest list the image.
+    pub async fn boot(&self, core: &Arc<Core>) -> Result<()> {
+        match core.engine.start(&self.link.name).await {
+            // The guest's volume is empty the first time, and after `docker volume prune`.
+            Err(Error::Engine { .. }) => {
+                core.io
+                    .run_to_end(fill_guest_volume(core.clone(), self.facts.image.clone()))
+                    .await?;
+                core.engine.start(&self.link.name).await?;
+            }
+            started => started?,
+        }
+        self.link.revive().await?;
+        self.prepare(core).await
+    }
+
+    /// The listing is remembered, because making it means walking the whole image. It can be
+    /// trusted, because no user's code has run in the container that it comes from.
+    async fn prepare(&self, core: &Core) -> Result<()> {
+        let folder = core.settings.data_dir.join("images");
+        let key = blake3::hash(
+            format!("{} {}", self.facts.engine_id, self.facts.image.reference.id).as_bytes(),
+        );
+        let path = folder.join(&key.to_hex()[..32]);
+        let known = match tokio::fs::read(&path).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            read => read.map_err(|error| data_dir::unusable(&path, &error))?,
+        };
+        let mut call = self.link.open(Request::Prepare).await?;
+        let known_length = known.len();
+        call.input().send_all(futures_util::stream::iter([Ok(known.into())])).await?;
+        let mut missing = Vec::new();
+        while let Incoming::Output(output) = call.next().await? {
+            match output {
+                Output::Data { bytes } if missing.len() < MAX_LISTING => missing.extend(bytes),
+                _ => return Err(Error::unexpected_answer()),
+            }
+        }
+        // Much is missing when the image is new, or has been pulled again.
+        if missing.len() > known_length / 2 {
+            let write = move || {
+                data_dir::private_dir(&folder)
+                    .and_then(|()| data_dir::replace_file(&path, &missing))
+            };
+            if let Err(error) = tokio::task::spawn_blocking(write).await? {
+                tracing::warn!(%error, "could not remember an image's listing, so its containers start more slowly");
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn fill_guest_volume(core: Arc<Core>, image: Image) -> Result<()> {
+    let after = core.engine.timeout * 4;
+    let lock = core.catalog.ownership.claim(GUEST_LOCK, Instant::now() + after).await?;
+    let _lock = lock.ok_or(Error::TimedOut {
+        doing: "waiting for another process to install the guest",
+        after,
+    })?;
+    core.engine.fill_guest_volume(&image).await
+}
+
+/// Removes a container that holds nothing to save, and then its record.
+pub async fn discard_container(core: &Core, name: &str) -> Result<()> {
+    core.engine.remove(name).await?;
+    core.catalog.forget_container(name).await
+}

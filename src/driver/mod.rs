@@ -1,0 +1,125 @@
+//! Carries out the lifecycle's steps for one scope, with Docker, the guest, the store and the
+//! catalog.
+
+mod container;
+mod furnish;
+mod owner;
+mod pool;
+mod save;
+mod services;
+mod start;
+mod stored;
+
+use std::sync::{Arc, Mutex, Weak};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use holdover_actors::machine::{Claimed, Saved, Services, Started};
+use holdover_actors::{Driver, Notices, Pending};
+use tokio::sync::OwnedMutexGuard;
+use tokio::time::Instant;
+
+use crate::channel::Link;
+use crate::instance::Core;
+use crate::runtime::{Io, lock};
+use crate::sandbox::Port;
+use crate::{Error, Result, Scope, Start};
+pub use container::{GUEST_LOCK, discard_container};
+pub use owner::{Owner, ownership_key};
+pub use pool::{Pool, pool_key};
+
+/// What a caller asks of a lease.
+#[derive(Clone, Default)]
+pub struct Request {
+    pub template: Option<String>,
+    pub ttl: Option<std::time::Duration>,
+}
+
+/// What a lease works with.
+pub struct Ready {
+    pub port: Port,
+    /// Weak, so that a handle that outlives its lease keeps no lock on the scope.
+    pub owner: Weak<tokio::sync::Mutex<Owner>>,
+    pub template: String,
+    pub start: Start,
+    pub snapshot: Option<u64>,
+}
+
+pub type Job = Box<dyn FnOnce(OwnedMutexGuard<Owner>) -> BoxFuture<'static, Result<()>> + Send>;
+
+pub struct ScopeDriver {
+    io: Io,
+    /// A step that was cut short lets go of this before the next one starts.
+    owner: Arc<tokio::sync::Mutex<Owner>>,
+    /// The leased container, which must be fenced without waiting for `owner`.
+    leased: Arc<Mutex<Option<Arc<Link>>>>,
+}
+
+impl ScopeDriver {
+    pub fn new(core: Arc<Core>, scope: Scope, notices: Notices) -> Self {
+        Self {
+            io: core.io.clone(),
+            owner: Arc::new(Owner::new(core, scope, notices).into()),
+            leased: Arc::default(),
+        }
+    }
+
+    fn step<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        step: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
+    ) -> Pending<T, Self> {
+        let owner = self.owner.clone();
+        self.io.run(async { step(owner.lock_owned().await).await }).boxed()
+    }
+}
+
+impl Driver for ScopeDriver {
+    type Request = Request;
+    type Ready = Ready;
+    type Job = Job;
+    type Error = Error;
+
+    fn claim(&self, deadline: Instant) -> Pending<Claimed, Self> {
+        self.step(async move |mut owner| owner.claim(deadline).await)
+    }
+
+    fn start(&self, request: &Request, unsaved: bool) -> Pending<(Started, Option<Ready>), Self> {
+        let (request, leased, handle) =
+            (request.clone(), self.leased.clone(), Arc::downgrade(&self.owner));
+        self.step(async move |mut owner| {
+            let Some((timers, ready)) = owner.start(&request, unsaved, handle).await? else {
+                return Ok((Started::Outdated, None));
+            };
+            *lock(&leased) = Some(ready.port.link().clone());
+            Ok((Started::Ready(timers), Some(ready)))
+        })
+    }
+
+    fn fence(&self) {
+        lock(&self.leased).take().inspect(|link| link.fence());
+    }
+
+    fn stop(&self, services: Services) -> Pending<(), Self> {
+        self.step(async move |mut owner| owner.stop(services).await)
+    }
+
+    fn save(&self) -> Pending<Saved, Self> {
+        self.step(async |mut owner| owner.save().await)
+    }
+
+    fn remove(&self) -> Pending<(), Self> {
+        self.step(async |mut owner| owner.remove_container().await)
+    }
+
+    fn park(&self) -> Pending<(), Self> {
+        self.step(async |mut owner| owner.park().await)
+    }
+
+    fn maintain(&self, job: Job) -> Pending<(), Self> {
+        self.step(job)
+    }
+
+    fn disown(&self) -> Pending<(), Self> {
+        self.step(async |mut owner| owner.disown().await)
+    }
+}

@@ -1,0 +1,212 @@
+//! Takes a scope, gives it up, and disposes of its container.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use holdover_actors::machine::{Claimed, Services};
+use holdover_actors::{Notice, Notices};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::container::{Container, discard_container};
+use super::services::Service;
+use super::stored::Stored;
+use crate::catalog::{Fence, Owned, ScopeRecord};
+use crate::channel::LinkEvent;
+use crate::instance::Core;
+use crate::{Error, EventKind, Result, Scope, Template};
+
+/// What the owner of one scope knows, and the only way to change the scope.
+pub struct Owner {
+    pub core: Arc<Core>,
+    pub scope: Scope,
+    notices: Notices,
+    pub(super) held: Held,
+}
+
+/// All that is forgotten when the scope is given up.
+#[derive(Default)]
+pub(super) struct Held {
+    pub container: Option<Container>,
+    /// A request to make the container, which must end before the container can be removed.
+    pub creating: Option<JoinHandle<Result<()>>>,
+    /// `None` until the scope first gets a container or a snapshot.
+    pub record: Option<ScopeRecord>,
+    pub stored: Stored,
+    pub services: BTreeMap<String, Service>,
+    pub last_stop: Option<Services>,
+    /// Whether there has been a lease since the catalog was last told of one.
+    pub used: bool,
+    /// Whether a save may have been cut short, and left packs that nothing needs.
+    pub untidy: bool,
+    /// Last, so that it is dropped last.
+    ownership: Option<(AbortOnDropHandle<()>, Box<dyn Owned>)>,
+}
+
+pub fn ownership_key(scope: &Scope) -> String {
+    format!("scope\n{}\n{}", scope.tenant(), scope.name())
+}
+
+impl Owner {
+    pub(super) fn new(core: Arc<Core>, scope: Scope, notices: Notices) -> Self {
+        Self { core, scope, notices, held: Held::default() }
+    }
+
+    pub fn record(&self) -> Result<&ScopeRecord> {
+        self.held.record.as_ref().ok_or_else(|| Error::ScopeNotFound(self.scope.to_string()))
+    }
+
+    pub fn fence(&self) -> Result<Fence> {
+        Ok(self.record()?.fence.clone())
+    }
+
+    /// The scope's template. If that has been taken out of the settings, the scope's files must
+    /// still be saved, and the default one does for that.
+    pub fn template(&self) -> &Template {
+        let settings = &self.core.settings;
+        self.held
+            .record
+            .as_ref()
+            .and_then(|record| settings.template(&record.template).ok())
+            .unwrap_or(&settings.sandbox)
+    }
+
+    pub async fn ensure_record(&mut self, template: &str) -> Result<Fence> {
+        if self.held.record.is_none() {
+            // An earlier try may have been cut short after its write.
+            let existing = self.core.catalog.claim_scope(&self.scope).await?;
+            self.held.record = Some(match existing {
+                Some(record) => record,
+                None => self.core.catalog.create_scope(&self.scope, template).await?,
+            });
+        }
+        self.fence()
+    }
+
+    pub(super) async fn claim(&mut self, deadline: Instant) -> Result<Claimed> {
+        self.held = Held::default();
+        let core = self.core.clone();
+        let owned = core
+            .catalog
+            .ownership
+            .claim(&ownership_key(&self.scope), deadline)
+            .await?
+            .ok_or(Error::ScopeBusy)?;
+        let (wanted, notices) = (owned.wanted(), self.notices.clone());
+        let watcher = core.io.spawn(async move {
+            wanted.await;
+            notices(Notice::Wanted);
+        });
+        self.held.ownership = Some((watcher, owned));
+        self.held.record = core.catalog.claim_scope(&self.scope).await?;
+
+        if let Ok(fence) = self.fence() {
+            self.held.services =
+                core.catalog.services(&fence.scope_id).await?.into_iter().collect();
+            // The others hold nothing of the scope's, and collection removes them.
+            if let Some(record) = core
+                .catalog
+                .containers_of(&fence.scope_id)
+                .await?
+                .into_iter()
+                .find(|record| record.in_use)
+            {
+                let mut container =
+                    Container::new(&core, record.name, record.facts, self.template());
+                (container.in_use, container.marked_unsaved) = (true, record.save_error.is_some());
+                self.held.untidy = true;
+                self.adopt(container);
+            }
+        }
+        Ok(Claimed { leftover: self.held.container.is_some(), timers: self.template().timers() })
+    }
+
+    pub(super) fn adopt(&mut self, container: Container) {
+        let (core, scope, notices) =
+            (Arc::downgrade(&self.core), self.scope.clone(), self.notices.clone());
+        container.link.listen(move |event| {
+            let Some(core) = core.upgrade() else { return };
+            match event {
+                LinkEvent::Died(error) => {
+                    tracing::warn!(%scope, %error, "the container died");
+                    core.metrics.failed("container", &error);
+                    core.events.publish(&scope, EventKind::ContainerDied(error));
+                    notices(Notice::Died);
+                }
+                LinkEvent::DiskFilled { used } => {
+                    tracing::warn!(%scope, used, "the sandbox kept filling the disk, so its processes were killed");
+                    core.events.publish(&scope, EventKind::DiskFilled { used });
+                }
+            }
+        });
+        self.held.container = Some(container);
+    }
+
+    /// Removes the container, whatever it holds.
+    pub async fn remove_container(&mut self) -> Result<()> {
+        if let Some(creating) = &mut self.held.creating {
+            // Its caller has had its error, or has stopped waiting for it.
+            drop(creating.await);
+            self.held.creating = None;
+        }
+        let (Ok(fence), Some(container)) = (self.fence(), &mut self.held.container) else {
+            return Ok(());
+        };
+        let name = container.link.name.clone();
+        if container.in_use {
+            // First, so that a half-removed container is never taken for the scope's files.
+            self.core.catalog.assign_container(&fence, &name, &container.facts, false).await?;
+        }
+        self.held.container = None;
+        discard_container(&self.core, &name).await
+    }
+
+    /// Stops an unsaved container, which keeps its files.
+    pub(super) async fn park(&mut self) -> Result<()> {
+        let Some(container) = self.held.container.take() else { return Ok(()) };
+        container.link.detach();
+        self.core.engine.stop(&container.link.name).await
+    }
+
+    pub(super) async fn disown(&mut self) -> Result<()> {
+        self.held.container = None;
+        let tidied = self.tidy().await;
+        self.held = Held::default();
+        tidied
+    }
+
+    /// Keeps a scope within its retention even if no long-lived process ever sees it.
+    async fn tidy(&mut self) -> Result<()> {
+        if self.held.record.is_none() {
+            return Ok(());
+        }
+        match self.core.catalog.scope(&self.scope).await? {
+            // Its first start or import failed, and should leave no trace.
+            Some(summary) if summary.head.is_none() && summary.container.is_none() => {
+                self.erase().await
+            }
+            Some(summary)
+                if self.held.untidy
+                    || (self.held.stored.has_committed
+                        && summary.unnamed_snapshots > self.template().keep_snapshots.into()) =>
+            {
+                crate::maintenance::collect_scope(self).await.map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Deletes the scope: its containers, then its record, then its packs.
+    pub async fn erase(&mut self) -> Result<()> {
+        let (core, fence) = (self.core.clone(), self.fence()?);
+        self.remove_container().await?;
+        for container in core.catalog.containers_of(&fence.scope_id).await? {
+            discard_container(&core, &container.name).await?;
+        }
+        core.catalog.delete_scope(&fence).await?;
+        self.held = Held { ownership: self.held.ownership.take(), ..Held::default() };
+        core.store.space(&fence.scope_id).erase().await?;
+        core.catalog.mark_erased(&fence.scope_id).await
+    }
+}

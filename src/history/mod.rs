@@ -1,0 +1,161 @@
+//! A scope's snapshots: looking at them, and making new ones out of old.
+
+mod change;
+mod pinned;
+mod read;
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::SystemTime;
+
+use crate::catalog::SnapshotRecord;
+use crate::{Error, Result};
+pub(crate) use pinned::{Pin, Pinned};
+
+/// A durable, numbered state of a scope's files.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Its number, which grows within the scope.
+    pub number: u64,
+    /// When it was made.
+    pub created_at: SystemTime,
+    /// What made it.
+    pub origin: Origin,
+    /// Its names. A named snapshot is never collected.
+    pub names: Vec<String>,
+    /// The name of the image that it was taken on.
+    pub image: Option<String>,
+    /// How many files it holds.
+    pub files: u64,
+    /// The size of their content.
+    pub bytes: u64,
+    /// How many files differ from the snapshot before.
+    pub changed_files: u64,
+    /// How many bytes it added to the store.
+    pub bytes_written: u64,
+}
+
+impl From<SnapshotRecord> for Snapshot {
+    fn from(SnapshotRecord { number, created_at, names, content }: SnapshotRecord) -> Self {
+        Self {
+            number,
+            created_at,
+            names,
+            origin: content.origin,
+            image: content.image.map(|image| image.name),
+            files: content.totals.files,
+            bytes: content.totals.bytes,
+            changed_files: content.changed_files,
+            bytes_written: content.bytes_written,
+        }
+    }
+}
+
+/// What made a snapshot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// A release, a recovery, or a service's periodic save.
+    Turn,
+    /// A checkpoint in mid-lease.
+    Checkpoint,
+    /// A rollback.
+    Rollback,
+    /// A fork of another scope.
+    Fork,
+    /// The template's `seed_scope`.
+    Seed,
+    /// An imported tar.
+    Import,
+    /// A move to the template's image.
+    Upgrade,
+}
+
+impl Origin {
+    /// Its name in the catalog and the HTTP API.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Turn => "turn",
+            Self::Checkpoint => "checkpoint",
+            Self::Rollback => "rollback",
+            Self::Fork => "fork",
+            Self::Seed => "seed",
+            Self::Import => "import",
+            Self::Upgrade => "upgrade",
+        }
+    }
+
+    pub(crate) fn parse(name: &str) -> Option<Self> {
+        let all = [
+            Self::Turn,
+            Self::Checkpoint,
+            Self::Rollback,
+            Self::Fork,
+            Self::Seed,
+            Self::Import,
+            Self::Upgrade,
+        ];
+        all.into_iter().find(|origin| origin.as_str() == name)
+    }
+}
+
+/// Picks one of a scope's snapshots. It parses from `latest`, a number or a name.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum SnapshotRef {
+    /// The newest.
+    #[default]
+    Latest,
+    /// The one with this number.
+    Number(u64),
+    /// The one with this name.
+    Name(String),
+}
+
+impl SnapshotRef {
+    fn pick(&self, snapshots: Vec<SnapshotRecord>) -> Result<SnapshotRecord> {
+        let found = snapshots.into_iter().find(|snapshot| match self {
+            Self::Latest => true,
+            Self::Number(number) => snapshot.number == *number,
+            Self::Name(name) => snapshot.names.contains(name),
+        });
+        found.ok_or_else(|| Error::SnapshotNotFound(format!("{:?}", self.to_string())))
+    }
+}
+
+impl From<u64> for SnapshotRef {
+    fn from(number: u64) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl FromStr for SnapshotRef {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.parse() {
+            Ok(number) => Ok(Self::Number(number)),
+            Err(_) if text == "latest" => Ok(Self::Latest),
+            Err(_) => check_name(text).map(|()| Self::Name(text.to_owned())),
+        }
+    }
+}
+
+impl fmt::Display for SnapshotRef {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Latest => formatter.write_str("latest"),
+            Self::Number(number) => number.fmt(formatter),
+            Self::Name(name) => name.fmt(formatter),
+        }
+    }
+}
+
+fn check_name(name: &str) -> Result<()> {
+    let is_reserved = matches!(name, "latest" | "." | "..")
+        || name.trim_start_matches(['+', '-']).bytes().all(|byte| byte.is_ascii_digit());
+    if is_reserved || name.len() > 128 || name.contains(char::is_control) {
+        return Err(Error::InvalidRequest("a snapshot's name has 1 to 128 bytes and no control characters, and is neither a number nor `latest`".into()));
+    }
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! Leases, holds and releases.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use holdover_actors::{ClaimGuard, LeaseGuard, LeaseLink, LeaseStatus};
+
+use crate::instance::Sandboxes;
+use crate::{Receipt, Result, Sandbox};
+
+/// How a lease's sandbox came to be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Start {
+    /// The scope is new.
+    New,
+    /// Its container was still there.
+    Warm,
+    /// Its last snapshot was restored into a new container.
+    Restored,
+}
+
+impl fmt::Display for Start {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::New => "new",
+            Self::Warm => "warm",
+            Self::Restored => "restored",
+        })
+    }
+}
+
+/// One call's exclusive use of a scope's [`Sandbox`]. Dropping it releases it.
+pub struct Lease {
+    pub(crate) sandbox: Sandbox,
+    pub(crate) guard: LeaseGuard<Sandboxes>,
+    pub(crate) start: Start,
+    pub(crate) snapshot: Option<u64>,
+}
+
+impl Lease {
+    /// Its random id, which its log spans carry.
+    pub fn id(&self) -> &str {
+        &self.sandbox.lease.id
+    }
+
+    /// How its sandbox came to be.
+    pub fn start(&self) -> Start {
+        self.start
+    }
+
+    /// The scope's latest snapshot when the lease began, if it had one.
+    pub fn snapshot(&self) -> Option<u64> {
+        self.snapshot
+    }
+
+    /// Whether the sandbox has changes that an earlier release could not save. They are all there.
+    pub fn unsaved(&self) -> bool {
+        self.guard.unsaved
+    }
+
+    /// Whether it has been released, by its holder or by expiry.
+    pub fn is_released(&self) -> bool {
+        !matches!(self.guard.link.status(), LeaseStatus::Active)
+    }
+
+    /// Releases the lease and returns at once. Its holds and calls in flight get `max_defer` to
+    /// finish, and then its processes are killed and its files saved.
+    ///
+    /// Await the result for the receipt. Releasing again gives the same one.
+    pub fn release(&self) -> Release {
+        self.guard.link.release();
+        self.outcome()
+    }
+
+    /// The receipt to come, without releasing.
+    pub fn outcome(&self) -> Release {
+        Release(self.guard.link.clone())
+    }
+}
+
+impl Deref for Lease {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Lease")
+            .field("scope", self.scope())
+            .field("start", &self.start)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A release that is under way. Await it for the [`Receipt`], or drop it: the save goes on.
+#[derive(Clone)]
+pub struct Release(LeaseLink<Sandboxes>);
+
+impl IntoFuture for Release {
+    type Output = Result<Receipt>;
+    type IntoFuture = BoxFuture<'static, Result<Receipt>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move { self.0.receipt().await })
+    }
+}
+
+/// A labelled claim that keeps a [`Sandbox`] writable after its lease is released. Dropping it says
+/// that its writes are done.
+pub struct Hold {
+    sandbox: Sandbox,
+    pub(crate) claim: Arc<ClaimGuard<Sandboxes>>,
+    label: String,
+}
+
+impl Hold {
+    pub(crate) fn new(sandbox: Sandbox, claim: ClaimGuard<Sandboxes>, label: String) -> Self {
+        Self { sandbox, claim: Arc::new(claim), label }
+    }
+
+    /// The label that it was taken with.
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
+    /// Ends the hold, as dropping it does, and fails if it had already been abandoned or ended.
+    pub async fn done(&self) -> Result<()> {
+        self.claim.finish().await.map_err(|refusal| self.sandbox.explain(refusal.into()))
+    }
+}
+
+impl Deref for Hold {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
+impl fmt::Debug for Hold {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Hold")
+            .field("scope", self.scope())
+            .field("label", &self.label)
+            .finish_non_exhaustive()
+    }
+}

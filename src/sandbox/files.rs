@@ -1,0 +1,276 @@
+//! Reads and changes files, as the template's user.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt, stream};
+use holdover_guest::protocol::{self, CHUNK, FileRequest};
+
+use super::{Leave, Sandbox, bytes_of};
+use crate::channel::Call;
+use crate::{Error, Result};
+
+/// The largest file that is read into memory.
+const MAX_READ: u64 = 64 << 20;
+
+impl Sandbox {
+    /// Reads a whole file of at most 64 MiB. [`Self::open`] streams one of any size.
+    pub async fn read(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        let file = self.open(&path).await?;
+        if file.len() > MAX_READ {
+            return Err(Error::InvalidRequest(format!(
+                "{:?} is larger than 64 MiB; stream it with `open`",
+                path.as_ref()
+            )));
+        }
+        let mut content = Vec::with_capacity(file.len() as usize);
+        file.try_for_each(|chunk| {
+            content.extend_from_slice(&chunk);
+            std::future::ready(Ok(()))
+        })
+        .await?;
+        Ok(content)
+    }
+
+    /// Like [`Self::read`], for a file that holds UTF-8.
+    pub async fn read_to_string(&self, path: impl AsRef<Path>) -> Result<String> {
+        String::from_utf8(self.read(&path).await?).map_err(|_| {
+            Error::InvalidRequest(format!("{:?} is not UTF-8; read it as bytes", path.as_ref()))
+        })
+    }
+
+    /// Streams a file.
+    pub async fn open(&self, path: impl AsRef<Path>) -> Result<FileReader> {
+        self.open_range(path, 0, None).await
+    }
+
+    /// Streams at most `length` bytes of a file, from `offset`.
+    pub async fn open_range(
+        &self,
+        path: impl AsRef<Path>,
+        offset: u64,
+        length: Option<u64>,
+    ) -> Result<FileReader> {
+        let ((info, call), leave) =
+            self.begin(self.port.read(path.as_ref(), offset, length)).await?;
+        let length = info.size.saturating_sub(offset).min(length.unwrap_or(u64::MAX));
+        Ok(FileReader {
+            sandbox: self.clone(),
+            info,
+            length,
+            left: length,
+            reading: Some((call, leave)),
+        })
+    }
+
+    /// Replaces a file atomically, keeping its mode and owner. It makes parent folders, and follows
+    /// a final symlink.
+    pub async fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        self.write_bytes(path.as_ref(), content.as_ref(), WriteOptions::default()).await
+    }
+
+    /// Adds to a file, making it if need be. Either all of `content` is added or none.
+    pub async fn append(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        self.write_bytes(path.as_ref(), content.as_ref(), WriteOptions::default().append()).await
+    }
+
+    async fn write_bytes(&self, path: &Path, content: &[u8], options: WriteOptions) -> Result<()> {
+        fn copy(chunk: &[u8]) -> Result<Bytes> {
+            Ok(Bytes::copy_from_slice(chunk))
+        }
+        let mut chunks = content.chunks(CHUNK);
+        self.call(self.port.write(
+            path,
+            stream::poll_fn(move |_| Poll::Ready(chunks.next().map(copy))),
+            options,
+        ))
+        .await
+    }
+
+    /// Writes a stream of any size. If the stream fails, or the future is dropped, the file stays
+    /// as it was.
+    pub async fn write_stream(
+        &self,
+        path: impl AsRef<Path>,
+        content: impl Stream<Item = std::io::Result<Bytes>>,
+        options: WriteOptions,
+    ) -> Result<()> {
+        self.call(self.port.write(path.as_ref(), content.map_err(Error::from_io), options)).await
+    }
+
+    /// Describes a path, without following a final symlink.
+    pub async fn stat(&self, path: impl AsRef<Path>) -> Result<FileInfo> {
+        self.call(self.port.stat(path.as_ref())).await
+    }
+
+    /// Describes a directory's entries, in order of name.
+    pub async fn list(&self, path: impl AsRef<Path>) -> Result<Vec<FileInfo>> {
+        self.call(self.port.list(path.as_ref())).await
+    }
+
+    /// Makes a directory and its parents. One that exists is no error.
+    pub async fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.change(FileRequest::MakeDir { path: bytes_of(path)?, mode: None, modified: None })
+            .await
+    }
+
+    /// Moves a file or a directory, replacing a file at `to` and making its parents. `/workspace`
+    /// is a filesystem of its own, so moving into or out of it takes `mv`.
+    pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        self.change(FileRequest::Rename { from: bytes_of(from)?, to: bytes_of(to)? }).await
+    }
+
+    /// Removes a file, a symlink or an empty directory.
+    pub async fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.change(FileRequest::Remove { path: bytes_of(path)?, recursive: false }).await
+    }
+
+    /// Removes a path and everything under it.
+    pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.change(FileRequest::Remove { path: bytes_of(path)?, recursive: true }).await
+    }
+
+    async fn change(&self, request: FileRequest) -> Result<()> {
+        self.call(self.port.change(request)).await
+    }
+}
+
+/// How [`Sandbox::write_stream`] writes. The default replaces the file.
+#[derive(Debug, Clone, Copy, Default)]
+#[must_use]
+pub struct WriteOptions {
+    pub(super) append: bool,
+    pub(super) mode: Option<u32>,
+    pub(super) modified: Option<SystemTime>,
+}
+
+impl WriteOptions {
+    /// Adds to the file instead.
+    pub fn append(self) -> Self {
+        Self { append: true, ..self }
+    }
+
+    /// Sets its permission bits.
+    pub fn mode(self, mode: u32) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    /// Sets its time of modification.
+    pub fn modified(self, time: SystemTime) -> Self {
+        Self { modified: Some(time), ..self }
+    }
+}
+
+/// What a path is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FileKind {
+    /// A regular file.
+    File,
+    /// A directory.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A FIFO, socket or device.
+    Other,
+}
+
+/// The description of a path.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// Its last component.
+    pub name: OsString,
+    /// What it is.
+    pub kind: FileKind,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// Its owner.
+    pub uid: u32,
+    /// Its group.
+    pub gid: u32,
+    /// When its content last changed.
+    pub modified: SystemTime,
+    /// Where a symlink points.
+    pub target: Option<PathBuf>,
+}
+
+impl From<protocol::FileInfo> for FileInfo {
+    fn from(
+        protocol::FileInfo { name, kind, size, mode, uid, gid, modified, target }: protocol::FileInfo,
+    ) -> Self {
+        let kind = match kind {
+            protocol::FileKind::File => FileKind::File,
+            protocol::FileKind::Directory => FileKind::Directory,
+            protocol::FileKind::Symlink => FileKind::Symlink,
+            protocol::FileKind::Other => FileKind::Other,
+        };
+        let target = target.map(|target| OsString::from_vec(target).into());
+        Self {
+            name: OsString::from_vec(name),
+            kind,
+            size,
+            mode,
+            uid,
+            gid,
+            modified: modified.to_system_time(),
+            target,
+        }
+    }
+}
+
+/// A file's bytes, as a stream. It gives exactly [`Self::len`] of them, or an error.
+pub struct FileReader {
+    sandbox: Sandbox,
+    info: FileInfo,
+    length: u64,
+    left: u64,
+    reading: Option<(Call, Leave)>,
+}
+
+impl FileReader {
+    /// The file, as it was when it was opened.
+    pub fn info(&self) -> &FileInfo {
+        &self.info
+    }
+
+    /// How many bytes the stream has in all.
+    pub fn len(&self) -> u64 {
+        self.length
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+}
+
+impl Stream for FileReader {
+    type Item = Result<Bytes>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some((call, _)) = &mut self.reading else { return Poll::Ready(None) };
+        let last = match ready!(call.poll_data(context)) {
+            Ok(Some(bytes)) if bytes.len() as u64 <= self.left => {
+                self.left -= bytes.len() as u64;
+                return Poll::Ready(Some(Ok(bytes)));
+            }
+            Ok(Some(_)) => Some(Error::unexpected_answer()),
+            Ok(None) => (self.left > 0).then(|| {
+                Error::InvalidRequest(format!(
+                    "{:?} shrank while it was read; read it again",
+                    self.info.name
+                ))
+            }),
+            Err(error) => Some(self.sandbox.explain(error)),
+        };
+        self.reading = None;
+        Poll::Ready(last.map(Err))
+    }
+}

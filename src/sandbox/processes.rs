@@ -1,0 +1,269 @@
+//! Background processes and services.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use holdover_guest::protocol::{self, Launch, ProcessRequest, Reply, Request};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::command::Input;
+use super::exec::checked_signal;
+use super::{Sandbox, checked_name};
+use crate::channel::{Call, Incoming};
+use crate::{Command, Error, ExitStatus, Result};
+
+/// How much one read of a process's output gives, which is more than the guest keeps.
+const MAX_READ: usize = 2 << 20;
+
+/// How long a background process lives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lifetime {
+    /// Until the lease and its holds are over.
+    Lease,
+    /// It is a service. It outlives leases and restarts of Holdover, and is started again after a
+    /// restore, until it is stopped or ends by itself.
+    Workspace,
+}
+
+/// The state of a background process.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcessInfo {
+    /// Its name.
+    pub name: String,
+    /// Its process id in the sandbox.
+    pub pid: u32,
+    /// How long it lives.
+    pub lifetime: Lifetime,
+    /// Whether it, or anything that it started, still runs.
+    pub running: bool,
+    /// How its first process ended.
+    pub status: Option<ExitStatus>,
+    /// How many bytes of output it has written in all.
+    pub output_bytes: u64,
+}
+
+impl From<protocol::ProcessInfo> for ProcessInfo {
+    fn from(
+        protocol::ProcessInfo { name, pid, service, running, exit, output_bytes }: protocol::ProcessInfo,
+    ) -> Self {
+        let lifetime = if service { Lifetime::Workspace } else { Lifetime::Lease };
+        Self { name, pid, lifetime, running, status: exit.map(Into::into), output_bytes }
+    }
+}
+
+/// A stretch of a background process's standard output and error, which are merged.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcessOutput {
+    /// Where it begins. Only the last 1 MiB is kept, so this may be past the offset asked for.
+    pub offset: u64,
+    /// The bytes.
+    pub bytes: Bytes,
+}
+
+impl ProcessOutput {
+    /// The offset from which to read on.
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.bytes.len() as u64)
+    }
+}
+
+impl Sandbox {
+    /// Starts a command in the background, with no time limit and its standard input open.
+    ///
+    /// A service's command and environment are stored with the scope. It does not get the lease's
+    /// variables.
+    pub async fn start_process(
+        &self,
+        name: impl Into<String>,
+        command: impl Into<Command>,
+        lifetime: Lifetime,
+    ) -> Result<ProcessInfo> {
+        let name = checked_name("a process's name", name.into())?;
+        let service = lifetime == Lifetime::Workspace;
+        let command = if service { command.into() } else { command.into().under(&self.lease.env) };
+        let launch = Launch { stdin: true, ..command.launch()? };
+        let (process, port) = (self.process(&name), self.port.clone());
+        let start = self.as_owner(async move |mut owner| {
+            // Taken apart from the caller, so that a service never runs without being recorded.
+            let io = owner.core.io.clone();
+            let start = async move {
+                let definition = service.then(|| launch.command.clone());
+                let info = one(port
+                    .processes(ProcessRequest::Start { name: name.clone(), launch, service })
+                    .await?)?;
+                if let Err(error) = owner.set_service(&name, definition).await {
+                    return port
+                        .processes(ProcessRequest::Stop { name, grace_ms: 0 })
+                        .await
+                        .and(Err(error));
+                }
+                Ok(info)
+            };
+            io.run_to_end(start).await
+        });
+        let info = self.call(start).await?;
+        if let Some(Input::Bytes(bytes)) = command.input {
+            process.send(bytes, true).await?;
+        }
+        Ok(info)
+    }
+
+    /// The background processes, running or ended, in order of name.
+    pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
+        Ok(self
+            .call(self.port.processes(ProcessRequest::List))
+            .await?
+            .into_iter()
+            .map(Into::into)
+            .collect())
+    }
+
+    /// The background process of this name. Its calls fail if there is none.
+    pub fn process(&self, name: impl Into<String>) -> Process {
+        Process { sandbox: self.clone(), name: name.into() }
+    }
+}
+
+fn one(mut processes: Vec<protocol::ProcessInfo>) -> Result<ProcessInfo> {
+    processes.pop().map(Into::into).ok_or_else(Error::unexpected_answer)
+}
+
+fn described(reply: Reply) -> Result<ProcessInfo> {
+    if let Reply::Processes { processes } = reply {
+        one(processes)
+    } else {
+        Err(Error::unexpected_answer())
+    }
+}
+
+/// A background process, by name.
+#[derive(Debug, Clone)]
+pub struct Process {
+    sandbox: Sandbox,
+    name: String,
+}
+
+impl Process {
+    /// Its state now.
+    pub async fn info(&self) -> Result<ProcessInfo> {
+        self.wait(Duration::ZERO).await
+    }
+
+    /// What it has written from `offset` on.
+    pub async fn output(&self, offset: u64) -> Result<ProcessOutput> {
+        let mut pieces = self.read(offset, false).await?;
+        let (mut start, mut bytes) = (offset, Vec::new());
+        while let Some(piece) = pieces.try_next().await? {
+            // A gap means that older output was dropped meanwhile.
+            if Some(piece.offset) != start.checked_add(bytes.len() as u64) {
+                (start, bytes) = (piece.offset, Vec::new());
+            }
+            bytes.extend_from_slice(&piece.bytes);
+            if bytes.len() >= MAX_READ {
+                break;
+            }
+        }
+        Ok(ProcessOutput { offset: start, bytes: bytes.into() })
+    }
+
+    /// Its output from `offset` on, as it is written, until it ends. This does not delay a release.
+    pub async fn follow(&self, offset: u64) -> Result<BoxStream<'static, Result<ProcessOutput>>> {
+        self.read(offset, true).await
+    }
+
+    async fn read(
+        &self,
+        offset: u64,
+        follow: bool,
+    ) -> Result<BoxStream<'static, Result<ProcessOutput>>> {
+        let watching =
+            self.watch(ProcessRequest::Read { name: self.name.clone(), offset, follow }).await?;
+        let pieces = stream::try_unfold(
+            (watching, self.sandbox.clone()),
+            async |(mut watching, sandbox)| match watching
+                .0
+                .next()
+                .await
+                .map_err(|error| sandbox.explain(error))?
+            {
+                Incoming::Output(protocol::Output::Log { offset, bytes }) => {
+                    Ok(Some((ProcessOutput { offset, bytes: bytes.into() }, (watching, sandbox))))
+                }
+                Incoming::Reply(_) => Ok(None),
+                Incoming::Output(_) => Err(Error::unexpected_answer()),
+            },
+        );
+        Ok(pieces.boxed())
+    }
+
+    /// Waits until it has ended or `timeout` has passed, and gives its state. This does not delay a
+    /// release.
+    pub async fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<ProcessInfo> {
+        let timeout_ms =
+            timeout.into().map(|time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX));
+        let (mut call, _leave) =
+            self.watch(ProcessRequest::Wait { name: self.name.clone(), timeout_ms }).await?;
+        described(call.reply().await.map_err(|error| self.sandbox.explain(error))?)
+    }
+
+    /// Opens a call that keeps the lease from expiring, but changes nothing and so is no hold.
+    async fn watch(&self, request: ProcessRequest) -> Result<(Call, AbortOnDropHandle<()>)> {
+        let (call, leave) =
+            self.sandbox.begin(self.sandbox.port.open(Request::Process { request })).await?;
+        let lease = self.sandbox.lease.link.clone();
+        let until_release = async move {
+            lease.released().await;
+            drop(leave);
+        };
+        Ok((call, self.sandbox.lease.holdover.io().spawn(until_release)))
+    }
+
+    /// Writes to its standard input.
+    pub async fn write_stdin(&self, bytes: impl Into<Bytes>) -> Result<()> {
+        self.send(bytes.into(), false).await
+    }
+
+    /// Ends its standard input.
+    pub async fn close_stdin(&self) -> Result<()> {
+        self.send(Bytes::new(), true).await
+    }
+
+    async fn send(&self, bytes: Bytes, close: bool) -> Result<()> {
+        let request =
+            Request::Process { request: ProcessRequest::Write { name: self.name.clone(), close } };
+        self.sandbox
+            .call(async {
+                self.sandbox.port.open(request).await?.feed(stream::iter([Ok(bytes)])).await
+            })
+            .await
+            .map(drop)
+    }
+
+    /// Sends a signal, such as 15 for SIGTERM, to its process group.
+    pub async fn signal(&self, signal: i32) -> Result<()> {
+        let request =
+            ProcessRequest::Signal { name: self.name.clone(), signal: checked_signal(signal)? };
+        self.sandbox.call(self.sandbox.port.processes(request)).await.map(drop)
+    }
+
+    /// Sends SIGTERM, kills what is left of it after `service_grace`, and forgets it.
+    pub async fn stop(&self) -> Result<ProcessInfo> {
+        let (sandbox, name) = (&self.sandbox, self.name.clone());
+        let request = ProcessRequest::Stop {
+            name: name.clone(),
+            grace_ms: sandbox.template()?.service_grace.as_millis() as u64,
+        };
+        sandbox
+            .call(async {
+                sandbox
+                    .as_owner(async move |mut owner| owner.set_service(&name, None).await)
+                    .await?;
+                one(sandbox.port.processes(request).await?)
+            })
+            .await
+    }
+}

@@ -1,0 +1,203 @@
+//! Layers the defaults, a file and the environment.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use config::{Config, ConfigError, File, FileFormat, Map, Source, Value, ValueKind};
+
+use super::{Secret, Settings};
+use crate::error::printable;
+use crate::{Error, Result};
+
+const DEFAULTS: &str = include_str!("../../config/default.toml");
+const PREFIX: &str = "HOLDOVER_";
+
+/// The top-level keys that the defaults leave unset.
+const OPTIONAL: [&str; 5] = ["data_dir", "catalog_url", "store_url", "docker_host", "token"];
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+impl Default for Settings {
+    /// The built-in defaults, with nothing from a file or the environment.
+    fn default() -> Self {
+        Self::from_toml("").expect("the built-in defaults are valid")
+    }
+}
+
+impl Settings {
+    /// The defaults, overridden by the file that `HOLDOVER_CONFIG` names, if any, and then by the
+    /// environment.
+    pub fn load() -> Result<Self> {
+        let file = std::env::var_os("HOLDOVER_CONFIG").filter(|path| !path.is_empty());
+        Self::layered(file.as_deref().map(Path::new), std::env::vars_os())
+    }
+
+    /// The defaults, overridden by a TOML file and then by the environment.
+    pub fn load_from(file: impl AsRef<Path>) -> Result<Self> {
+        Self::layered(Some(file.as_ref()), std::env::vars_os())
+    }
+
+    /// The defaults, overridden by TOML text. The environment is not read.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        build(text, Vec::new()).map_err(|error| explain(&error, None))
+    }
+
+    pub(super) fn layered(
+        file: Option<&Path>,
+        variables: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<Self> {
+        let text = file.map(read).transpose()?.unwrap_or_default();
+        let overrides = overrides(variables)?;
+        let data_dir_is_the_files = !overrides.iter().any(|(key, _)| key == "data_dir");
+        let mut settings = build(&text, overrides).map_err(|error| explain(&error, file))?;
+
+        let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
+        settings.data_dir =
+            anchor(&settings.data_dir, if data_dir_is_the_files { folder } else { Path::new("") });
+        for template in settings.templates.values_mut().chain([&mut settings.sandbox]) {
+            let copied =
+                template.seed.iter_mut().chain(&mut template.sync).map(|copied| &mut copied.from);
+            for path in copied.chain(template.mounts.iter_mut().map(|mount| &mut mount.from)) {
+                *path = anchor(path, folder);
+            }
+        }
+        settings.validate().map(|()| settings)
+    }
+}
+
+fn read(file: &Path) -> Result<String> {
+    let unreadable = |cause: &dyn std::fmt::Display| {
+        Error::Settings(format!("cannot read the settings file {file:?}: {cause}"))
+    };
+    let mut bytes = Vec::new();
+    let opened =
+        std::fs::File::open(file).map(|file| std::io::Read::take(file, MAX_FILE_BYTES + 1));
+    opened
+        .and_then(|mut file| std::io::Read::read_to_end(&mut file, &mut bytes))
+        .map_err(|error| unreadable(&error))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(unreadable(&"it is larger than 16 MiB"));
+    }
+    String::from_utf8(bytes).map_err(|_| unreadable(&"it is not UTF-8; save it as UTF-8"))
+}
+
+fn anchor(path: &Path, folder: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), dirs::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ if path.as_os_str().is_empty() => PathBuf::new(),
+        _ => std::path::absolute(folder.join(path)).unwrap_or_else(|_| folder.join(path)),
+    }
+}
+
+/// The settings in the environment, as dotted keys.
+fn overrides(
+    variables: impl Iterator<Item = (OsString, OsString)>,
+) -> Result<Vec<(String, String)>> {
+    let defaults = File::from_str(DEFAULTS, FileFormat::Toml)
+        .collect()
+        .map_err(|error| explain(&error, None))?;
+    let known: Vec<&str> = defaults.keys().map(String::as_str).chain(OPTIONAL).collect();
+    let mut overrides = Vec::new();
+    for (variable, value) in variables {
+        let Some(name) = variable.to_str().and_then(|variable| variable.strip_prefix(PREFIX))
+        else {
+            continue;
+        };
+        let mut key: Vec<String> = name.split("__").map(str::to_lowercase).collect();
+        if !known.contains(&key[0].as_str()) {
+            // Other programs use the prefix too, Kubernetes among them, so only a near miss is ours.
+            let near = |known: &&&str| {
+                strsim::levenshtein(known, &key[0]) <= 2
+                    || key[0]
+                        .strip_prefix(**known)
+                        .is_some_and(|rest| rest.starts_with('_') && **known == "sandbox")
+            };
+            if let Some(meant) = known.iter().find(near) {
+                let example = if *meant == "sandbox" {
+                    "SANDBOX__KEY, with two underscores".into()
+                } else {
+                    meant.to_uppercase()
+                };
+                return Err(Error::Settings(format!(
+                    "{PREFIX}{} is not a setting; did you mean {PREFIX}{example}?",
+                    printable(name)
+                )));
+            }
+            continue;
+        }
+        if let ([.., table, last], Some((_, original))) =
+            (key.as_mut_slice(), name.rsplit_once("__"))
+            && table == "env"
+        {
+            original.clone_into(last);
+        }
+        let value = value
+            .into_string()
+            .map_err(|_| Error::Settings(format!("{PREFIX}{} is not UTF-8", printable(name))))?;
+        // An empty variable is how shells and compose files leave one unset.
+        if !value.trim().is_empty() {
+            overrides.push((key.join("."), value.trim().to_owned()));
+        }
+    }
+    Ok(overrides)
+}
+
+fn build(text: &str, overrides: Vec<(String, String)>) -> Result<Settings, ConfigError> {
+    let mut builder = Config::builder()
+        .add_source(File::from_str(DEFAULTS, FileFormat::Toml))
+        .add_source(File::from_str(text.trim_start_matches('\u{feff}'), FileFormat::Toml));
+    for (key, value) in overrides {
+        builder = builder.set_override(key, value)?;
+    }
+    let mut config = builder.build()?;
+    // Checked alone first, so that its mistakes are not blamed on a template that inherits them.
+    config.get::<super::Template>("sandbox")?;
+    let sandbox = config.get_table("sandbox")?;
+    if let ValueKind::Table(root) = &mut config.cache.kind
+        && let Some(Value { kind: ValueKind::Table(templates), .. }) = root.get_mut("templates")
+    {
+        templates.values_mut().for_each(|template| inherit(template, &sandbox));
+    }
+    let mut settings: Settings = config.try_deserialize()?;
+    settings.token = settings.token.map(|token| Secret::new(token.expose().trim()));
+    Ok(settings)
+}
+
+fn inherit(value: &mut Value, parent: &Map<String, Value>) {
+    let ValueKind::Table(table) = &mut value.kind else { return };
+    for (key, inherited) in parent {
+        match (table.get_mut(key), &inherited.kind) {
+            (Some(own), ValueKind::Table(variables)) if key == "env" => inherit(own, variables),
+            (Some(_), _) => {}
+            (None, _) => drop(table.insert(key.clone(), inherited.clone())),
+        }
+    }
+}
+
+fn explain(error: &ConfigError, file: Option<&Path>) -> Error {
+    let text = error.to_string();
+    let cause = if let ConfigError::FileParse { .. } = error {
+        // The parser quotes the line between these two, and the line may hold a token.
+        let mut lines = text.lines().filter(|line| !line.trim().is_empty());
+        format!("{}: {}", lines.next().unwrap_or_default(), lines.next_back().unwrap_or_default())
+    } else if let Some((unknown, rest)) = text.split_once(", expected one of ") {
+        let (known, place) = rest
+            .split_once(" for key ")
+            .map_or((rest, String::new()), |(known, key)| (known, format!(" in {key}")));
+        let name = unknown.split('`').nth(1).unwrap_or_default();
+        let nearest = known
+            .split('`')
+            .skip(1)
+            .step_by(2)
+            .min_by_key(|known| strsim::levenshtein(known, name));
+        let hint = match nearest.filter(|nearest| strsim::levenshtein(nearest, name) <= 3) {
+            Some(nearest) => format!("did you mean `{nearest}`?"),
+            None => "config/default.toml lists the keys".to_owned(),
+        };
+        format!("{}{place}; {hint}", unknown.replace("unknown field", "unknown key"))
+    } else {
+        text
+    };
+    let source = file.map_or(String::new(), |file| format!(" in {file:?} or the environment"));
+    Error::Settings(format!("bad settings{source}: {}", printable(&cause)))
+}

@@ -1,0 +1,264 @@
+//! Settings: what they are, and whether they make sense.
+
+mod load;
+mod template;
+#[cfg(test)]
+mod tests;
+mod units;
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::{Error, Result, Scope};
+pub use template::{Copied, Coverage, ImageChange, Mount, Network, SeedScope, Template};
+pub(crate) use units::LONGEST;
+
+/// The name of the template in `[sandbox]`.
+pub const DEFAULT_TEMPLATE: &str = "default";
+
+/// How one instance of Holdover behaves. `config/default.toml` gives each default.
+///
+/// Start from [`Settings::load`] or [`Settings::default`], and change fields as you like.
+/// [`Holdover::start`](crate::Holdover::start) checks them.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Where the catalog, the snapshots and the server's token are kept.
+    #[serde(default = "default_data_dir")]
+    pub data_dir: PathBuf,
+    /// The catalog, as `sqlite://PATH`, if not in the data directory.
+    pub catalog_url: Option<Secret>,
+    /// The snapshot store, as `file://PATH`, if not in the data directory.
+    pub store_url: Option<String>,
+    /// The engine, if not the one that `DOCKER_HOST` or Docker's context names.
+    pub docker_host: Option<String>,
+    /// Where the server listens.
+    pub listen: String,
+    /// The server's token, if not a generated one.
+    pub token: Option<Secret>,
+    /// The most sandboxes that run at once.
+    pub max_sandboxes: usize,
+    /// The most callers that may wait for one scope.
+    pub max_waiters_per_scope: usize,
+    /// The most callers that may wait in all.
+    pub max_waiters: usize,
+    /// How long an acquire waits for its turn, unless it says otherwise.
+    #[serde(deserialize_with = "units::duration")]
+    pub acquire_timeout: Duration,
+    /// How long the engine may take to answer. A guest may be silent for half of it.
+    #[serde(deserialize_with = "units::duration")]
+    pub engine_timeout: Duration,
+    /// How long the store or the catalog may take to answer.
+    #[serde(deserialize_with = "units::duration")]
+    pub store_timeout: Duration,
+    /// The longest that closing takes. Leases and holds get at most half of it.
+    #[serde(deserialize_with = "units::duration")]
+    pub shutdown_timeout: Duration,
+    /// How often abandoned containers are recovered and old snapshots collected. Zero is never.
+    #[serde(deserialize_with = "units::duration")]
+    pub gc_interval: Duration,
+    /// The default template.
+    pub sandbox: Template,
+    /// Further templates. In a file, each starts as a copy of `[sandbox]`.
+    #[serde(default)]
+    pub templates: BTreeMap<String, Template>,
+    /// Further users of the server.
+    #[serde(default)]
+    pub tenants: BTreeMap<String, Tenant>,
+}
+
+/// A user of the server, with its own token and its own scopes.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Tenant {
+    /// Its bearer token.
+    pub token: Secret,
+    /// The templates that it may use. The first is used when it names none.
+    #[serde(default = "only_the_default_template")]
+    pub templates: Vec<String>,
+    /// The most sandboxes that it may have at once.
+    pub max_sandboxes: Option<usize>,
+}
+
+impl Tenant {
+    /// A tenant with the default template and no cap of its own.
+    pub fn new(token: impl Into<String>) -> Self {
+        Self {
+            token: Secret::new(token),
+            templates: only_the_default_template(),
+            max_sandboxes: None,
+        }
+    }
+}
+
+/// Text that is left out of `Debug` output.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    /// Wraps the text.
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    /// The text.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("[secret]")
+    }
+}
+
+fn default_data_dir() -> PathBuf {
+    dirs::data_local_dir().map(|dir| dir.join("holdover")).unwrap_or_default()
+}
+
+fn only_the_default_template() -> Vec<String> {
+    vec![DEFAULT_TEMPLATE.to_owned()]
+}
+
+/// Fails with a message that names `key`, unless `holds`.
+fn require(holds: bool, key: &str, rule: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Settings(format!("the setting `{key}` {rule}"))) }
+}
+
+impl Settings {
+    /// The template of this name.
+    pub fn template(&self, name: &str) -> Result<&Template> {
+        match name {
+            DEFAULT_TEMPLATE => Ok(&self.sandbox),
+            _ => self.templates.get(name).ok_or_else(|| Error::UnknownTemplate(name.to_owned())),
+        }
+    }
+
+    /// Every template, with its name.
+    pub fn all_templates(&self) -> impl Iterator<Item = (&str, &Template)> {
+        let named = self.templates.iter().map(|(name, template)| (name.as_str(), template));
+        [(DEFAULT_TEMPLATE, &self.sandbox)].into_iter().chain(named)
+    }
+
+    /// The template that a scope of `tenant` gets, given what it has and what was asked for.
+    pub(crate) fn choose_template<'a>(
+        &'a self,
+        tenant: &str,
+        has: Option<&'a str>,
+        asked: Option<&'a str>,
+    ) -> Result<(&'a str, &'a Template)> {
+        let granted = self.tenants.get(tenant).map(|tenant| &tenant.templates);
+        let name = asked
+            .or(has)
+            .or(granted.and_then(|names| Some(names.first()?.as_str())))
+            .unwrap_or(DEFAULT_TEMPLATE);
+        // The same error as for one that does not exist, so that a tenant learns of no other's.
+        if granted.is_some_and(|names| !names.iter().any(|granted| granted == name)) {
+            return Err(Error::UnknownTemplate(name.to_owned()));
+        }
+        let template = self.template(name)?;
+        match has.filter(|has| *has != name) {
+            Some(has) => {
+                Err(Error::TemplateMismatch { has: has.to_owned(), asked: name.to_owned() })
+            }
+            None => Ok((name, template)),
+        }
+    }
+
+    /// Checks that the values make sense, and names the first that does not.
+    pub fn validate(&self) -> Result<()> {
+        require(
+            !self.data_dir.as_os_str().is_empty(),
+            "data_dir",
+            "must name a folder; set HOLDOVER_DATA_DIR",
+        )?;
+        let port = self
+            .listen
+            .rsplit_once(':')
+            .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+        require(port, "listen", "must be an address and a port, such as 127.0.0.1:7878")?;
+        for (key, count) in [
+            ("max_sandboxes", self.max_sandboxes),
+            ("max_waiters_per_scope", self.max_waiters_per_scope),
+            ("max_waiters", self.max_waiters),
+        ] {
+            require(count > 0, key, "must be at least 1")?;
+        }
+        for (key, time) in [
+            ("engine_timeout", self.engine_timeout),
+            ("store_timeout", self.store_timeout),
+            ("shutdown_timeout", self.shutdown_timeout),
+        ] {
+            require(
+                !time.is_zero() && time <= LONGEST,
+                key,
+                "must be more than 0 and at most 10 years",
+            )?;
+        }
+        require(self.gc_interval <= LONGEST, "gc_interval", "must be at most 10 years")?;
+        require(
+            !self.templates.contains_key(DEFAULT_TEMPLATE),
+            "templates.default",
+            "is `[sandbox]`; move its keys there",
+        )?;
+        self.sandbox.validate("sandbox")?;
+        self.templates
+            .iter()
+            .try_for_each(|(name, template)| template.validate(&format!("templates.{name}")))?;
+        self.validate_tenants()
+    }
+
+    fn validate_tenants(&self) -> Result<()> {
+        let mut tokens = HashSet::new();
+        let mut check_token = |key: &str, token: &Secret| {
+            let usable = !token.0.is_empty() && token.0.bytes().all(|byte| byte.is_ascii_graphic());
+            require(usable, key, "must be printable ASCII with no spaces, and not empty")?;
+            require(
+                tokens.insert(token.0.clone()),
+                key,
+                "is also another's token; give each tenant its own",
+            )
+        };
+        self.token.iter().try_for_each(|token| check_token("token", token))?;
+        for (name, tenant) in &self.tenants {
+            let key = format!("tenants.{name}");
+            require(
+                name != Scope::DEFAULT_TENANT,
+                &key,
+                "is the tenant of the top-level `token`; choose another name",
+            )?;
+            require(
+                Scope::new(name).validate().is_ok(),
+                &key,
+                "needs a name of 1 to 256 bytes with no control characters",
+            )?;
+            check_token(&format!("{key}.token"), &tenant.token)?;
+            require(
+                tenant.max_sandboxes != Some(0),
+                &format!("{key}.max_sandboxes"),
+                "must be at least 1",
+            )?;
+            require(
+                !tenant.templates.is_empty(),
+                &format!("{key}.templates"),
+                "must name at least one template",
+            )?;
+            for template in &tenant.templates {
+                require(
+                    self.template(template).is_ok(),
+                    &format!("{key}.templates"),
+                    &format!("names {template:?}, which is no template"),
+                )?;
+            }
+        }
+        Ok(())
+    }
+}

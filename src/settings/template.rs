@@ -1,0 +1,300 @@
+//! The settings of a sandbox.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use holdover_actors::machine::Timers;
+use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE};
+use serde::{Deserialize, Serialize};
+
+use super::{LONGEST, Secret, require, units};
+use crate::{Result, Scope};
+
+/// Named settings for a sandbox. A scope remembers which template it was made with.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Template {
+    /// The image. Without one, `debian:stable-slim`, or a starter image where that cannot be pulled.
+    pub image: Option<String>,
+    /// Who runs commands and file calls: a name, `uid` or `uid:gid`. Without one, the image's user.
+    pub user: Option<String>,
+    /// The program that runs shell text.
+    pub shell: String,
+    /// Added to every command's environment.
+    #[serde(default)]
+    pub env: BTreeMap<String, Secret>,
+    /// The memory limit, in bytes.
+    #[serde(deserialize_with = "units::size")]
+    pub memory: u64,
+    /// The share of processors.
+    pub cpus: Option<f64>,
+    /// The most processes and threads.
+    pub pids: u32,
+    /// A sandbox that goes on growing past this many bytes has its processes killed. 0 is no limit.
+    #[serde(deserialize_with = "units::size")]
+    pub disk: u64,
+    /// What the sandbox can reach.
+    pub network: Network,
+    /// The container runtime, such as `runsc`.
+    pub runtime: Option<String>,
+    /// How long holds may outlast a release. Zero turns deferral off.
+    #[serde(deserialize_with = "units::duration")]
+    pub max_defer: Duration,
+    /// How long a container stays warm. Zero removes it after each snapshot.
+    #[serde(deserialize_with = "units::duration")]
+    pub idle_timeout: Duration,
+    /// A lease that goes unused for this long is released.
+    #[serde(deserialize_with = "units::duration")]
+    pub lease_ttl: Duration,
+    /// The time limit of a command that does not set its own.
+    #[serde(deserialize_with = "units::duration")]
+    pub exec_timeout: Duration,
+    /// How many bytes of each of a buffered command's two outputs are kept.
+    #[serde(deserialize_with = "units::size")]
+    pub max_output: u64,
+    /// How long a sandbox that runs a service stays up without a lease.
+    #[serde(deserialize_with = "units::duration")]
+    pub service_timeout: Duration,
+    /// How often what a service writes is saved between leases.
+    #[serde(deserialize_with = "units::duration")]
+    pub service_save_interval: Duration,
+    /// How long a process has between SIGTERM and SIGKILL.
+    #[serde(deserialize_with = "units::duration")]
+    pub service_grace: Duration,
+    /// What a snapshot covers.
+    pub snapshot: Coverage,
+    /// Absolute paths that no snapshot covers.
+    pub exclude: Vec<String>,
+    /// Whether to walk all of the image at every save, even where it could be skipped.
+    pub full_scan: bool,
+    /// The most bytes of content in a snapshot.
+    #[serde(deserialize_with = "units::size")]
+    pub max_snapshot_bytes: u64,
+    /// The most files, directories and links in a snapshot.
+    pub max_snapshot_entries: u64,
+    /// The deepest nesting of directories in a snapshot.
+    pub max_snapshot_depth: u32,
+    /// How many of a scope's latest snapshots are kept. Named ones are kept besides.
+    pub keep_snapshots: u32,
+    /// A scope that goes unused for this long is deleted. Zero is never.
+    #[serde(deserialize_with = "units::duration")]
+    pub expire_after: Duration,
+    /// What a scope does when the template's image is no longer the one that it was saved on.
+    pub on_image_change: ImageChange,
+    /// How many containers are kept ready. Without it, 1 for `holdover serve` and otherwise 0.
+    pub pool: Option<usize>,
+    /// The snapshot that a new scope starts from.
+    pub seed_scope: Option<SeedScope>,
+    /// Host files and folders that are copied into a new scope.
+    pub seed: Vec<Copied>,
+    /// Shell commands that run once in a new scope, and again after it moves to another image.
+    pub setup: Vec<String>,
+    /// Host folders that the sandbox gets an exact copy of at every acquire.
+    pub sync: Vec<Copied>,
+    /// Bind mounts, which are never snapshotted.
+    pub mounts: Vec<Mount>,
+}
+
+/// What a sandbox can reach.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Network {
+    /// Nothing.
+    None,
+    /// Whatever the engine's host can, but no other sandbox.
+    Open,
+}
+
+/// What a snapshot covers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Coverage {
+    /// The workspace, and every difference from the image.
+    Filesystem,
+    /// Only `/workspace`.
+    Workspace,
+}
+
+/// What a scope does when its template's image has changed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ImageChange {
+    /// It stays on the image that it was saved on.
+    Stay,
+    /// It moves, keeping its workspace and dropping its changes outside it.
+    Move,
+}
+
+/// A snapshot of another scope in the same tenant.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SeedScope {
+    /// The scope's name.
+    pub scope: String,
+    /// The snapshot's number or name. Without it, the latest.
+    pub snapshot: Option<String>,
+}
+
+/// A file or folder of Holdover's host, and its place in the sandbox.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Copied {
+    /// The path on the host.
+    pub from: PathBuf,
+    /// The absolute path in the sandbox.
+    pub to: String,
+}
+
+/// A file or folder of the engine's host, mounted in the sandbox.
+#[derive(Debug, Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    /// The path on the engine's host.
+    pub from: PathBuf,
+    /// The absolute path in the sandbox.
+    pub to: String,
+    /// Whether the sandbox may change it.
+    #[serde(default)]
+    pub writable: bool,
+}
+
+/// The deepest tree that the guest's and the host's stacks are sized for.
+const DEEPEST: u32 = 1024;
+
+impl Template {
+    pub(crate) fn timers(&self) -> Timers {
+        Timers {
+            max_defer: self.max_defer,
+            lease_ttl: self.lease_ttl,
+            idle_timeout: self.idle_timeout,
+            service_timeout: self.service_timeout,
+            service_save_interval: self.service_save_interval,
+        }
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        Limits {
+            bytes: self.max_snapshot_bytes,
+            entries: self.max_snapshot_entries,
+            depth: self.max_snapshot_depth,
+        }
+    }
+
+    /// Changes whenever a container made with these settings would differ.
+    pub(crate) fn fingerprint(&self) -> String {
+        let identity = (&self.image, &self.user, &self.runtime, self.network, &self.mounts);
+        let limits = (self.memory, self.cpus, self.pids, self.snapshot, &self.exclude);
+        blake3::hash(format!("{:?}", (identity, limits, crate::docker::guest_hash())).as_bytes())
+            .to_hex()[..32]
+            .to_owned()
+    }
+
+    pub(super) fn validate(&self, table: &str) -> Result<()> {
+        let require =
+            |holds, key: &str, rule: &str| require(holds, &format!("{table}.{key}"), rule);
+        let is_word = |text: &String| {
+            !text.is_empty() && !text.contains(|c: char| c.is_whitespace() || c.is_control())
+        };
+        for (key, value) in
+            [("image", &self.image), ("user", &self.user), ("runtime", &self.runtime)]
+        {
+            require(
+                value.as_ref().is_none_or(is_word),
+                key,
+                "must be a name with no spaces; leave it out for the default",
+            )?;
+        }
+        require(is_word(&self.shell), "shell", "must be one program, such as /bin/bash")?;
+        for (name, value) in &self.env {
+            require(
+                crate::sandbox::is_valid_variable(name, value.expose()),
+                "env",
+                &format!("cannot set the variable {name:?}"),
+            )?;
+        }
+        require(
+            (16 << 20..=1 << 60).contains(&self.memory),
+            "memory",
+            "must be at least 16MiB; write a size such as \"2GiB\"",
+        )?;
+        require(
+            self.cpus.is_none_or(|cpus| (0.01..=4096.0).contains(&cpus)),
+            "cpus",
+            "must be between 0.01 and 4096",
+        )?;
+        require(self.pids >= 16, "pids", "must be at least 16")?;
+        require(self.disk == 0 || self.disk >= 1 << 20, "disk", "must be 0 or at least 1MiB")?;
+        require(
+            (1..=DEEPEST).contains(&self.max_snapshot_depth),
+            "max_snapshot_depth",
+            "must be between 1 and 1024",
+        )?;
+        require(
+            (1..=1 << 31).contains(&self.max_snapshot_entries),
+            "max_snapshot_entries",
+            "must be between 1 and 2147483648",
+        )?;
+        require(self.max_snapshot_bytes > 0, "max_snapshot_bytes", "must be more than 0")?;
+        require(self.keep_snapshots >= 1, "keep_snapshots", "must be at least 1")?;
+        require(self.pool.is_none_or(|pool| pool <= 256), "pool", "must be at most 256")?;
+        require(
+            self.service_grace <= Duration::from_secs(600),
+            "service_grace",
+            "must be at most 10m",
+        )?;
+        let never_zero = [
+            ("lease_ttl", self.lease_ttl),
+            ("exec_timeout", self.exec_timeout),
+            ("service_save_interval", self.service_save_interval),
+        ];
+        let others = [
+            ("max_defer", self.max_defer),
+            ("idle_timeout", self.idle_timeout),
+            ("service_timeout", self.service_timeout),
+            ("expire_after", self.expire_after),
+        ];
+        never_zero
+            .iter()
+            .try_for_each(|(key, time)| require(!time.is_zero(), key, "must be more than 0"))?;
+        never_zero.iter().chain(&others).try_for_each(|(key, time)| {
+            require(*time <= LONGEST, key, "must be at most 10 years")
+        })?;
+        require(
+            self.seed_scope.iter().all(|seed| Scope::new(&seed.scope).validate().is_ok()),
+            "seed_scope",
+            "must name a scope",
+        )?;
+
+        let copied = |key, list: &'_ [Copied]| {
+            list.iter().map(|copied| (key, copied.to.clone())).collect::<Vec<_>>()
+        };
+        let excluded = self.exclude.iter().map(|path| ("exclude", path.clone()));
+        let mounted = self.mounts.iter().map(|mount| ("mounts", mount.to.clone()));
+        for (key, path) in excluded
+            .chain(mounted)
+            .chain(copied("sync", &self.sync))
+            .chain(copied("seed", &self.seed))
+        {
+            let plain = path.starts_with('/')
+                && !path.contains(['\0', '*'])
+                && Path::new(&path).components().all(|part| part != Component::ParentDir);
+            require(
+                plain,
+                key,
+                &format!("needs absolute paths with no `..` or `*`, which {path:?} is not"),
+            )?;
+            let takes_everything = key != "seed" && Path::new(WORKSPACE).starts_with(&path);
+            require(
+                !takes_everything && !Path::new(&path).starts_with(GUEST_DIR),
+                key,
+                &format!(
+                    "cannot take all of {path:?}; name a folder under /workspace or beside it"
+                ),
+            )?;
+        }
+        Ok(())
+    }
+}

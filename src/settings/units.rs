@@ -1,0 +1,25 @@
+//! Durations such as `30s`, and sizes such as `2GiB`.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+/// No timer runs longer, so that adding one to a time cannot overflow.
+pub const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 60 * 60);
+
+pub fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    humantime::parse_duration(text.trim()).map_err(|_| {
+        D::Error::custom(format!("{text:?} is not a duration such as \"30s\" or \"5m\""))
+    })
+}
+
+pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let size = text.trim().parse::<ByteSize>();
+    size.map(|size| size.as_u64()).map_err(|_| {
+        D::Error::custom(format!("{text:?} is not a size such as \"512MiB\" or \"2GiB\""))
+    })
+}

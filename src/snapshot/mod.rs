@@ -1,0 +1,33 @@
+//! Snapshots: trees of content-addressed objects, kept in packs.
+//!
+//! It knows nothing of Docker or the catalog. Most of it hashes or compresses, so it is plain
+//! blocking code that runs off the async threads and reaches the store through a
+//! [`Bridge`](crate::runtime::Bridge).
+
+mod browse;
+mod builder;
+mod collect;
+mod diff;
+mod import;
+mod index;
+mod pack;
+mod reader;
+mod store;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod walk;
+mod writer;
+
+pub use browse::{export, find, list, read_file};
+pub use builder::Builder;
+pub use collect::{Plan, compact, plan};
+pub use diff::{Change, ChangeKind, count_changes, diff};
+pub use import::import;
+pub use index::Index;
+pub use pack::PackRecord;
+pub use reader::{Access, Reader};
+pub use store::{Space, Store};
+pub use tree::{Node, ObjectId, Root, Totals};
+pub use walk::{Reached, copy, items, verify};
+pub use writer::{Writer, Written};

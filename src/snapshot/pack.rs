@@ -1,0 +1,153 @@
+//! The layout of a pack.
+//!
+//! ```text
+//! "HOLDPAK" 1 | object … | (id (32) | offset (4) | length (4)) … | BLAKE3 of that table (32)
+//! object = codec (1) | plain length (4) | bytes
+//! ```
+
+use std::io;
+use std::ops::Range;
+
+use super::ObjectId;
+
+const MAGIC: &[u8; 8] = b"HOLDPAK\x01";
+const ENTRY: usize = 40;
+const CHECKSUM: usize = 32;
+const RAW: u8 = 0;
+const ZSTD: u8 = 1;
+
+/// A pack is closed once it is this large.
+pub const TARGET_BYTES: usize = 8 << 20;
+
+/// No object is larger, stored or plain.
+pub const MAX_OBJECT: usize = 8 << 20;
+
+/// What the catalog knows of a pack.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PackRecord {
+    pub id: String,
+    pub bytes: u64,
+    pub objects: u32,
+}
+
+impl PackRecord {
+    /// Where its table is, if its numbers allow for one.
+    pub fn table_range(&self) -> Option<Range<u64>> {
+        let length = u64::from(self.objects) * ENTRY as u64 + CHECKSUM as u64;
+        Some(self.bytes.checked_sub(length)?..self.bytes)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct TableEntry {
+    pub id: ObjectId,
+    pub offset: u32,
+    pub length: u32,
+}
+
+/// What an object of `length` stored bytes takes up in a pack.
+pub fn footprint(length: u32) -> u64 {
+    u64::from(length) + ENTRY as u64
+}
+
+#[derive(Default)]
+pub struct PackBuilder {
+    bytes: Vec<u8>,
+    table: Vec<TableEntry>,
+}
+
+impl PackBuilder {
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes.len() + self.table.len() * ENTRY >= TARGET_BYTES
+    }
+
+    /// Adds an object that is already in its stored form.
+    pub fn add(&mut self, id: ObjectId, stored: &[u8]) {
+        if self.bytes.is_empty() {
+            self.bytes.extend_from_slice(MAGIC);
+        } else if self.bytes.len() > 1 << 20 {
+            // Doubling would end at twice the size that is needed.
+            self.bytes.reserve_exact((TARGET_BYTES + (256 << 10)).saturating_sub(self.bytes.len()));
+        }
+        self.table.push(TableEntry {
+            id,
+            offset: self.bytes.len() as u32,
+            length: stored.len() as u32,
+        });
+        self.bytes.extend_from_slice(stored);
+    }
+
+    pub fn finish(self) -> (Vec<u8>, Vec<TableEntry>) {
+        let Self { mut bytes, table } = self;
+        let start = bytes.len();
+        bytes.reserve_exact(table.len() * ENTRY + CHECKSUM);
+        for entry in &table {
+            bytes.extend_from_slice(&entry.id.0);
+            bytes.extend_from_slice(&entry.offset.to_le_bytes());
+            bytes.extend_from_slice(&entry.length.to_le_bytes());
+        }
+        let checksum = blake3::hash(&bytes[start..]);
+        bytes.extend_from_slice(checksum.as_bytes());
+        (bytes, table)
+    }
+}
+
+/// Reads the table of a pack whose objects end at `end`.
+pub fn parse_table(bytes: &[u8], end: u64) -> Option<Vec<TableEntry>> {
+    let (table, checksum) = bytes.split_last_chunk::<CHECKSUM>()?;
+    if blake3::hash(table) != *checksum {
+        return None;
+    }
+    let entry = |bytes: &[u8; ENTRY]| {
+        let (id, numbers) = bytes.split_first_chunk()?;
+        let entry = TableEntry {
+            id: ObjectId(*id),
+            offset: u32::from_le_bytes(*numbers.first_chunk()?),
+            length: u32::from_le_bytes(*numbers.last_chunk()?),
+        };
+        (u64::from(entry.offset) + u64::from(entry.length) <= end
+            && entry.length as usize <= MAX_OBJECT + 5)
+            .then_some(entry)
+    };
+    table.as_chunks().0.iter().map(entry).collect()
+}
+
+#[derive(Default)]
+pub struct Encoder(Option<zstd::bulk::Compressor<'static>>);
+
+impl Encoder {
+    pub fn encode(&mut self, plain: &[u8]) -> io::Result<Vec<u8>> {
+        let compressor = match &mut self.0 {
+            Some(compressor) => compressor,
+            empty => empty.insert(zstd::bulk::Compressor::new(1)?),
+        };
+        let compressed = compressor.compress(plain)?;
+        let (codec, bytes) = if compressed.len() < plain.len() {
+            (ZSTD, compressed.as_slice())
+        } else {
+            (RAW, plain)
+        };
+        Ok([&[codec][..], &(plain.len() as u32).to_le_bytes(), bytes].concat())
+    }
+}
+
+#[derive(Default)]
+pub struct Decoder(zstd::bulk::Decompressor<'static>);
+
+impl Decoder {
+    /// The plain bytes of a stored object, if they are those that `id` names.
+    pub fn decode(&mut self, id: ObjectId, stored: &[u8]) -> Option<Vec<u8>> {
+        let (&[codec, length @ ..], bytes) = stored.split_first_chunk::<5>()?;
+        let length = u32::from_le_bytes(length) as usize;
+        let plain = match codec {
+            RAW => bytes.to_vec(),
+            ZSTD if length <= MAX_OBJECT => self.0.decompress(bytes, length).ok()?,
+            _ => return None,
+        };
+        (plain.len() == length && ObjectId::of(&plain) == id).then_some(plain)
+    }
+}
