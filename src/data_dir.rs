@@ -42,11 +42,28 @@ pub fn private_file(path: &Path) -> io::Result<File> {
 
 /// Writes a private file so that a reader sees all of it or none.
 pub fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
+    publish(path, content, |temporary| fs::rename(temporary, path))
+}
+
+/// Like [`replace_file`], except that a file which is already there stays.
+#[cfg(feature = "server")]
+pub fn create_file(path: &Path, content: &[u8]) -> io::Result<()> {
+    publish(path, content, |temporary| match fs::hard_link(temporary, path) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => fs::remove_file(temporary),
+    })
+}
+
+fn publish(
+    path: &Path,
+    content: &[u8],
+    put_in_place: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
     let temporary = path.with_extension(crate::runtime::random_id());
     let written = private_file(&temporary).and_then(|mut file| {
         io::Write::write_all(&mut file, content)?;
         file.sync_all()?;
-        fs::rename(&temporary, path)
+        put_in_place(&temporary)
     });
     // The first error is the one to report.
     written.inspect_err(|_| drop(fs::remove_file(&temporary)))

@@ -36,6 +36,9 @@
 mod archive;
 mod catalog;
 mod channel;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod data_dir;
 mod docker;
 mod driver;
@@ -43,6 +46,8 @@ mod error;
 mod events;
 mod history;
 mod holdover;
+#[cfg(feature = "server")]
+pub mod http;
 mod instance;
 mod lease;
 mod life;
@@ -54,6 +59,8 @@ mod settings;
 mod snapshot;
 mod status;
 mod tasks;
+#[cfg(feature = "actix-web")]
+pub mod web;
 
 pub use holdover_actors::{CallIds, Ending, InvalidScope, Isolation, Receipt, Scope};
 
@@ -68,7 +75,7 @@ pub use crate::maintenance::{Damage, Garbage, GarbageKind, GcReport, Skipped, Ve
 pub use crate::runtime::ByteStream;
 pub use crate::sandbox::{
     Command, ExecEvent, Execution, ExitStatus, FileInfo, FileKind, FileReader, Lifetime, Output,
-    Process, ProcessInfo, ProcessOutput, Sandbox, Stdin, WriteOptions,
+    Process, ProcessInfo, ProcessOutput, Sandbox, Signaller, Stdin, WriteOptions,
 };
 pub use crate::settings::{
     Copied, Coverage, DEFAULT_TEMPLATE, ImageChange, Mount, Network, Secret, SeedScope, Settings,

@@ -110,11 +110,18 @@ impl Command {
         self
     }
 
+    /// Fails if it could not be run, so that no sandbox need be started to find that out.
+    pub fn check(&self) -> Result<()> {
+        self.launch().map(drop)
+    }
+
     pub(super) fn launch(&self) -> Result<Launch> {
         let invalid = |message: String| Err(Error::InvalidRequest(message));
         match &self.program {
             Program::Shell { text } if text.contains(&0) => {
-                return invalid("shell text cannot hold a NUL byte; pass such data as input".into());
+                return invalid(
+                    "shell text cannot hold a NUL byte; pass such data as input".into(),
+                );
             }
             Program::Argv { argv } if argv.first().is_none_or(Vec::is_empty) => {
                 return invalid("`argv` needs a program to run".into());

@@ -76,9 +76,20 @@ impl Execution {
         self.stdin.take()
     }
 
+    /// A handle that signals the command, from any task.
+    pub fn signaller(&self) -> Signaller {
+        Signaller(self.input.clone())
+    }
+}
+
+/// Signals a running command.
+#[derive(Clone)]
+pub struct Signaller(CallInput);
+
+impl Signaller {
     /// Sends a signal, such as 2 for SIGINT, to the command's process group.
     pub fn signal(&self, signal: i32) -> Result<()> {
-        self.input.signal(checked_signal(signal)?);
+        self.0.signal(checked_signal(signal)?);
         Ok(())
     }
 }

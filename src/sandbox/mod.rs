@@ -22,7 +22,7 @@ use crate::instance::Sandboxes;
 use crate::{Ending, Error, Hold, Holdover, Receipt, Result, Scope, Template};
 pub(crate) use command::is_valid_variable;
 pub use command::{Command, ExitStatus, Output};
-pub use exec::{ExecEvent, Execution, Stdin};
+pub use exec::{ExecEvent, Execution, Signaller, Stdin};
 pub use files::{FileInfo, FileKind, FileReader, WriteOptions};
 pub(crate) use port::{Port, bytes_of};
 pub use processes::{Lifetime, Process, ProcessInfo, ProcessOutput};

@@ -1,0 +1,281 @@
+//! The command line's grammar. Its comments are the help text.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use tracing::level_filters::LevelFilter;
+
+use super::connect::Needs;
+
+/// Docker sandboxes for AI agents that remember everything and lose nothing.
+///
+/// Commands use the server at HOLDOVER_URL, else one that runs on the same data directory, else
+/// they run by themselves. Holdover's own failures exit with 125.
+#[derive(Parser)]
+#[command(name = "holdover", version)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// A TOML file of settings
+    #[arg(long, global = true, env = "HOLDOVER_CONFIG", value_name = "FILE")]
+    pub config: Option<String>,
+    /// Where snapshots are kept [env: HOLDOVER_DATA_DIR]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+    /// A server to use, with the token in HOLDOVER_TOKEN
+    #[arg(long, global = true, env = "HOLDOVER_URL")]
+    pub url: Option<String>,
+    /// Act as one of the tenants in the settings
+    #[arg(long, global = true, value_name = "NAME")]
+    pub tenant: Option<String>,
+    /// off, error, warn, info or debug [default: info for `serve`, else off]
+    #[arg(long, global = true, env = "HOLDOVER_LOG", value_name = "LEVEL")]
+    pub log: Option<LevelFilter>,
+    /// How logs are written
+    #[arg(
+        long,
+        global = true,
+        env = "HOLDOVER_LOG_FORMAT",
+        default_value = "text",
+        value_name = "FORMAT"
+    )]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Client(ClientCommand),
+    /// Run the HTTP server
+    Serve {
+        /// The address and port [env: HOLDOVER_LISTEN] [default: 127.0.0.1:7878]
+        #[arg(long, value_name = "ADDRESS")]
+        listen: Option<String>,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum ClientCommand {
+    /// Run a program in a scope's sandbox, and save what it changed
+    Run(RunArgs),
+    /// Copy files and folders in or out; a sandbox's path is SCOPE:/PATH
+    Cp {
+        /// A path, SCOPE:/PATH, or - for standard input
+        source: String,
+        /// A path, SCOPE:/PATH, or - for standard output
+        destination: String,
+    },
+    #[command(flatten)]
+    Simple(SimpleCommand),
+    /// Manage processes that outlive a turn
+    #[command(subcommand)]
+    Service(ServiceCommand),
+    /// Check the settings, the engine and the store, and try a turn
+    Doctor {
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+/// The commands that take no lease.
+#[derive(Subcommand)]
+pub enum SimpleCommand {
+    /// List scopes, or with SCOPE:/PATH the files of a snapshot
+    Ls {
+        #[arg(value_name = "SCOPE:/PATH")]
+        path: Option<String>,
+        /// A number or a name
+        #[arg(long, default_value = "latest")]
+        snapshot: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a file of a snapshot
+    Cat {
+        #[arg(value_name = "SCOPE:/PATH")]
+        path: String,
+        /// A number or a name
+        #[arg(long, default_value = "latest")]
+        snapshot: String,
+    },
+    /// Follow a running server's events
+    Events {
+        scope: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// End a stuck lease
+    Release { scope: String },
+    /// Save a scope and remove its container
+    Stop { scope: String },
+    /// Remove a scope's container WITHOUT saving it
+    Discard { scope: String },
+    /// Delete a scope's container and all its snapshots
+    Rm { scope: String },
+    /// List a scope's snapshots
+    Log {
+        scope: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List what differs between two snapshots
+    Diff {
+        scope: String,
+        /// A number or a name [default: the one before the latest]
+        from: Option<String>,
+        /// A number or a name [default: the latest]
+        to: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Name a snapshot, which keeps it from being collected
+    Tag {
+        scope: String,
+        name: String,
+        #[arg(default_value = "latest")]
+        snapshot: String,
+    },
+    /// Take a name off its snapshot
+    Untag { scope: String, name: String },
+    /// Make an old snapshot current again, as a new one
+    Rollback {
+        scope: String,
+        /// A number or a name
+        snapshot: String,
+    },
+    /// Copy a snapshot into a new scope
+    Fork {
+        scope: String,
+        to: String,
+        /// A number or a name
+        #[arg(long, default_value = "latest")]
+        snapshot: String,
+    },
+    /// Move a scope to its template's image, keeping only the workspace
+    Upgrade { scope: String },
+    /// Write a snapshot's workspace as a tar
+    Export {
+        scope: String,
+        /// Where to write it [default: standard output]
+        file: Option<PathBuf>,
+        /// The same as FILE
+        #[arg(short, long, conflicts_with = "file", value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// A number or a name
+        #[arg(long, default_value = "latest")]
+        snapshot: String,
+        /// The folder to export; / adds all else that differs from the image
+        #[arg(long, default_value = "/workspace")]
+        path: String,
+    },
+    /// Replace a scope's workspace with a tar or tar.gz, as a new snapshot
+    Import {
+        scope: String,
+        /// The archive [default: standard input]
+        file: Option<PathBuf>,
+        /// The template of a new scope
+        #[arg(long)]
+        template: Option<String>,
+    },
+    /// Remove old snapshots, and stray files, containers and volumes
+    Gc {
+        /// List what would be removed, and change nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Check every stored block against its hash
+    Verify {
+        scope: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum ServiceCommand {
+    /// Start a service, which is started again after every restore
+    Start {
+        scope: String,
+        name: String,
+        #[command(flatten)]
+        program: Program,
+    },
+    /// List a scope's services
+    Ls {
+        scope: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the last of a service's output
+    Logs { scope: String, name: String },
+    /// Stop a service and forget it
+    Stop { scope: String, name: String },
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// Whose files to use, such as user:alice
+    pub scope: String,
+    /// Kill the program after this long, and exit with 124
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    pub timeout: Option<Duration>,
+    /// Give up if the scope is still in use after this long
+    #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
+    pub wait: Option<Duration>,
+    #[command(flatten)]
+    pub program: Program,
+}
+
+#[derive(clap::Args)]
+pub struct Program {
+    /// The template of a new scope
+    #[arg(short, long)]
+    pub template: Option<String>,
+    /// Who runs it: a name, UID or UID:GID
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// Where it starts [default: /workspace]
+    #[arg(short = 'w', long, value_name = "DIR")]
+    pub cwd: Option<String>,
+    /// Set a variable; a name alone passes on your own
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub env: Vec<String>,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    pub argv: Vec<String>,
+}
+
+impl ClientCommand {
+    pub fn needs(&self) -> Needs {
+        match self {
+            Self::Run(_) | Self::Cp { .. } | Self::Service(_) => Needs::Sandboxes,
+            Self::Simple(SimpleCommand::Events { .. }) => Needs::RunningServer,
+            Self::Simple(_) | Self::Doctor { .. } => Needs::Data,
+        }
+    }
+}

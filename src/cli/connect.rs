@@ -1,0 +1,157 @@
+//! Finds the server that a command is to use, or starts one for it.
+
+use std::fs::{File, TryLockError};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinHandle;
+
+use super::args::Global;
+use super::{Client, Failure, Outcome, Signals, say};
+use crate::http::{Api, Tokens};
+use crate::runtime::random_id;
+use crate::{Error, Holdover, Scope, Secret, Settings, data_dir};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Needs {
+    /// The engine, and recovery of what earlier processes left.
+    Sandboxes,
+    /// Only what it asks for.
+    Data,
+    /// Another process's server, since one of its own would have nothing to tell.
+    RunningServer,
+}
+
+pub struct Connection {
+    pub client: Client,
+    own: Option<(Holdover, JoinHandle<crate::Result<crate::CloseReport>>)>,
+}
+
+pub fn settings(global: &Global) -> Outcome<Settings> {
+    let mut settings = match global.config.as_deref().filter(|path| !path.is_empty()) {
+        Some(path) => Settings::load_from(path)?,
+        None => Settings::load()?,
+    };
+    if let Some(folder) = &global.data_dir {
+        settings.data_dir = std::path::absolute(folder).map_err(Failure::at(folder))?;
+    }
+    Ok(settings)
+}
+
+fn tenants_token(global: &Global, settings: &Settings) -> Outcome<Option<Secret>> {
+    let Some(name) = global.tenant.as_ref().filter(|name| *name != Scope::DEFAULT_TENANT) else {
+        return Ok(None);
+    };
+    let tenant = settings.tenants.get(name).ok_or_else(|| {
+        Failure::Other(format!("the settings have no [tenants.{name}]; pass the server's --config"))
+    })?;
+    Ok(Some(tenant.token.clone()))
+}
+
+pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
+    let mut settings = settings(global)?;
+    let tenant = tenants_token(global, &settings)?;
+    if let Some(url) = global.url.as_deref().filter(|url| !url.is_empty()) {
+        let kept = || {
+            std::fs::read_to_string(settings.data_dir.join("token"))
+                .ok()
+                .map(|token| Secret::new(token.trim()))
+        };
+        // The token of a server on this machine is not for one anywhere else.
+        let token = tenant
+            .or_else(|| settings.token.clone())
+            .or_else(|| kept().filter(|_| Client::is_local(url)));
+        let token = token
+            .ok_or_else(|| Failure::Other("set HOLDOVER_TOKEN to the server's token".into()))?;
+        return Ok(Connection { client: Client::new(url, &token)?, own: None });
+    }
+    if let Some(server) = Advertisement::find(&settings.data_dir) {
+        let token = tenant.or(settings.token).unwrap_or(Secret::new(server.token));
+        return Ok(Connection { client: Client::new(&server.url, &token)?, own: None });
+    } else if needs == Needs::RunningServer {
+        return Err(Failure::Other("no server is running on this data directory; start `holdover serve`, or set HOLDOVER_URL".into()));
+    }
+
+    let failed = |error| Failure::Other(format!("cannot listen on loopback: {error}"));
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
+    let own_token = Secret::new(random_id());
+    let client = Client::new(
+        &format!("http://{}", listener.local_addr().map_err(failed)?),
+        tenant.as_ref().unwrap_or(&own_token),
+    )?;
+    let tokens = Tokens::of_tenants(&settings).with(&own_token, Scope::DEFAULT_TENANT);
+    // A pool would not be used before this process ends.
+    settings
+        .templates
+        .values_mut()
+        .chain([&mut settings.sandbox])
+        .for_each(|template| template.pool = None);
+    let builder = Holdover::builder(settings);
+    let holdover =
+        if needs == Needs::Sandboxes { builder } else { builder.on_demand() }.start().await?;
+    let server = tokio::spawn(crate::http::serve(
+        Api::with_tokens(holdover.clone(), tokens),
+        listener,
+        std::future::pending(),
+    ));
+    Ok(Connection { client, own: Some((holdover, server)) })
+}
+
+impl Connection {
+    pub async fn close(self, quietly: bool, signals: &mut Signals) -> Outcome {
+        let Some((holdover, _server)) = self.own else { return Ok(()) };
+        match signals.insist(holdover.close()).await {
+            // These are other scopes: had the command's own save failed, it would have said so.
+            Err(unsaved @ Error::NotAllSaved(_)) if !quietly => say(unsaved),
+            Err(Error::NotAllSaved(_)) => {}
+            other => drop(other?),
+        }
+        Ok(())
+    }
+}
+
+/// How commands find the server of their data directory. The file is true while it is locked.
+#[derive(Serialize, Deserialize)]
+pub struct Advertisement {
+    pub url: String,
+    /// An operator's token that lasts as long as the server does.
+    pub token: String,
+}
+
+impl Advertisement {
+    fn path(data_dir: &Path) -> PathBuf {
+        data_dir.join("server.json")
+    }
+
+    /// Lasts until the file is dropped. If another server has the directory, that one stays known.
+    pub fn publish(&self, data_dir: &Path) -> Outcome<Option<File>> {
+        let path = Self::path(data_dir);
+        let publish = || {
+            let mut file = data_dir::private_file(&path)?;
+            // A command that looks for a server holds the lock for a moment.
+            let locked = (0..10).any(|_| {
+                file.try_lock()
+                    .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(5)))
+                    .is_ok()
+            });
+            if !locked {
+                return Ok(None);
+            }
+            file.set_len(0)?;
+            file.write_all(&serde_json::to_vec(self)?).map(|()| Some(file))
+        };
+        publish().map_err(Failure::at(&path))
+    }
+
+    /// Without one, a command runs by itself, which is safe beside a server too.
+    fn find(data_dir: &Path) -> Option<Self> {
+        let mut file = File::open(Self::path(data_dir)).ok()?;
+        let mut text = String::new();
+        matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+            .then(|| file.read_to_string(&mut text))?
+            .ok()?;
+        serde_json::from_str(&text).ok()
+    }
+}

@@ -1,0 +1,198 @@
+//! The `holdover` command.
+//!
+//! Every command is a client of the HTTP API. Where no server runs, the command starts one of its
+//! own on loopback for as long as it lasts, so the embedded and the remote case are the same code.
+
+mod args;
+mod client;
+mod connect;
+mod copy;
+mod history;
+mod operations;
+mod output;
+mod progress;
+mod run;
+mod scopes;
+mod serve;
+mod services;
+mod signals;
+
+use std::io;
+
+use clap::{CommandFactory, Parser};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+
+use crate::error::printable;
+use crate::web::Problem;
+use args::{Args, ClientCommand, Command, Global, LogFormat};
+use client::Client;
+use signals::Signals;
+
+/// The status of Holdover's own failures, as `docker run` and `env` have it.
+const FAILED: i32 = 125;
+
+/// Why a command failed.
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Library(#[from] crate::Error),
+    #[error("{0}")]
+    Refused(Problem),
+    #[error("{0}")]
+    Other(String),
+    /// Whoever reads our output has stopped, as `head` does.
+    #[error("the output was closed")]
+    OutputClosed,
+    #[error("interrupted")]
+    Interrupted(i32),
+}
+
+impl Failure {
+    fn code(&self) -> &str {
+        if let Self::Refused(problem) = self { &problem.code } else { "" }
+    }
+
+    fn writing_output(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            Self::OutputClosed
+        } else {
+            Self::Other(format!("cannot write the output: {error}"))
+        }
+    }
+
+    fn at(path: &std::path::Path) -> impl Fn(io::Error) -> Self {
+        move |error| Self::Other(format!("{path:?}: {}", crate::error::root_cause(&error)))
+    }
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+/// One of Holdover's own messages, which go to stderr.
+fn say(message: impl std::fmt::Display) {
+    // If stderr is closed there is nowhere left to say so.
+    drop(io::Write::write_all(
+        &mut io::stderr(),
+        format!("holdover: {}\n", printable(&message.to_string())).as_bytes(),
+    ));
+}
+
+/// Runs the command line, and exits.
+pub fn main() -> ! {
+    let args = Args::try_parse().unwrap_or_else(|error| {
+        drop(error.print());
+        std::process::exit(if error.use_stderr() { FAILED } else { 0 })
+    });
+    start_logging(&args);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime
+        .as_ref()
+        .map_err(|error| Failure::Other(format!("cannot start: {error}")))
+        .and_then(|runtime| runtime.block_on(execute(args)));
+    // Without dropping the runtime, which would wait for a read of the terminal.
+    std::process::exit(match outcome {
+        Ok(status) => status,
+        Err(Failure::Interrupted(signal)) => 128 + signal,
+        Err(Failure::OutputClosed) => 128 + signals::SIGPIPE,
+        Err(failure) => {
+            say(failure);
+            FAILED
+        }
+    })
+}
+
+fn start_logging(Args { global, command }: &Args) {
+    let level = global.log.unwrap_or(if matches!(command, Command::Serve { .. }) {
+        LevelFilter::INFO
+    } else {
+        LevelFilter::OFF
+    });
+    // Other crates' debug logs hold request bodies, and so secrets.
+    let filter =
+        Targets::new().with_target("holdover", level).with_default(level.min(LevelFilter::WARN));
+    let (subscriber, lines) = (
+        tracing_subscriber::registry().with(filter),
+        tracing_subscriber::fmt::layer().with_writer(io::stderr),
+    );
+    match global.log_format {
+        LogFormat::Json => subscriber.with(lines.json().flatten_event(true)).init(),
+        LogFormat::Text => {
+            subscriber.with(lines.with_ansi(io::IsTerminal::is_terminal(&io::stderr()))).init()
+        }
+    }
+}
+
+async fn execute(Args { global, command }: Args) -> Outcome<i32> {
+    match command {
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "holdover", &mut script);
+            output::print(&script).map(|()| 0)
+        }
+        Command::Serve { listen } => serve::serve(&global, listen).await.map(|()| 0),
+        Command::Client(command) => with_server(&global, command).await,
+    }
+}
+
+async fn with_server(global: &Global, command: ClientCommand) -> Outcome<i32> {
+    let mut signals = Signals::listen()?;
+    let connection = connect::connect(global, command.needs()).await?;
+    let outcome = dispatch(&connection.client, command, &mut signals).await;
+    // The command's own failure is the one to report, and closing would only repeat it.
+    let closed = connection.close(outcome.is_err(), &mut signals).await;
+    outcome.and_then(|status| closed.map(|()| status))
+}
+
+async fn dispatch(client: &Client, command: ClientCommand, signals: &mut Signals) -> Outcome<i32> {
+    use ClientCommand::*;
+    let simple = match command {
+        Run(args) => return run::run(client, args, signals).await,
+        Cp { source, destination } => {
+            return copy::copy(client, &source, &destination, signals).await.map(|()| 0);
+        }
+        Service(command) => return services::dispatch(client, command, signals).await.map(|()| 0),
+        Doctor { format } => return operations::doctor(client, format, signals).await.map(|()| 0),
+        Simple(command) => command,
+    };
+    signals.interrupt(simple.execute(client)).await.map(|()| 0)
+}
+
+impl args::SimpleCommand {
+    async fn execute(self, client: &Client) -> Outcome {
+        match self {
+            Self::Ls { path: None, format, .. } => scopes::list(client, format).await,
+            Self::Ls { path: Some(path), snapshot, format } => {
+                history::list(client, &path, &snapshot, format).await
+            }
+            Self::Cat { path, snapshot } => history::cat(client, &path, &snapshot).await,
+            Self::Events { scope, format } => scopes::events(client, scope, format).await,
+            Self::Release { scope } => scopes::release(client, &scope).await,
+            Self::Stop { scope } => scopes::act(client, &scope, "stop").await,
+            Self::Discard { scope } => scopes::act(client, &scope, "discard").await,
+            Self::Rm { scope } => scopes::delete(client, &scope).await,
+            Self::Log { scope, format } => history::log(client, &scope, format).await,
+            Self::Diff { scope, from, to, format } => {
+                history::diff(client, &scope, from, to, format).await
+            }
+            Self::Tag { scope, name, snapshot } => {
+                history::tag(client, &scope, &name, snapshot).await
+            }
+            Self::Untag { scope, name } => history::untag(client, &scope, &name).await,
+            Self::Rollback { scope, snapshot } => history::rollback(client, &scope, snapshot).await,
+            Self::Fork { scope, to, snapshot } => {
+                history::fork(client, &scope, &to, snapshot).await
+            }
+            Self::Upgrade { scope } => history::upgrade(client, &scope).await,
+            Self::Export { scope, file, output, snapshot, path } => {
+                history::export(client, &scope, file.or(output), &snapshot, path).await
+            }
+            Self::Import { scope, file, template } => {
+                history::import(client, &scope, file, template).await
+            }
+            Self::Gc { dry_run, format } => operations::gc(client, dry_run, format).await,
+            Self::Verify { scope, format } => operations::verify(client, scope, format).await,
+        }
+    }
+}

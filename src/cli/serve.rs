@@ -1,0 +1,56 @@
+//! `holdover serve`.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+
+use super::args::Global;
+use super::connect::{self, Advertisement};
+use super::{Failure, Outcome, Signals};
+use crate::http::{self, Api, Tokens};
+use crate::runtime::random_id;
+use crate::{Holdover, Scope, Secret};
+
+pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
+    let mut signals = Signals::listen()?;
+    let mut settings = connect::settings(global)?;
+    settings.listen = listen.unwrap_or(settings.listen);
+    settings
+        .templates
+        .values_mut()
+        .chain([&mut settings.sandbox])
+        .for_each(|template| template.pool = template.pool.or(Some(1)));
+    settings.validate()?;
+
+    let failed = |error| {
+        Failure::Other(format!(
+            "cannot listen on {}: {error}; choose another address with --listen",
+            settings.listen
+        ))
+    };
+    let listener = TcpListener::bind(&settings.listen).map_err(failed)?;
+    let address = listener.local_addr().map_err(failed)?;
+    let mut local = address;
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => local.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => local.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    let advertisement = Advertisement { url: format!("http://{local}"), token: random_id() };
+    let tokens = Tokens::from_settings(&settings)?
+        .with(&Secret::new(&advertisement.token), Scope::DEFAULT_TENANT);
+    let token_file =
+        settings.token.is_none().then(|| settings.data_dir.join("token").display().to_string());
+
+    let holdover = Holdover::start(settings).await?;
+    let _advertised = match advertisement.publish(&holdover.settings().data_dir) {
+        Ok(file) => file,
+        Err(failure) => return holdover.close().await.map_err(Failure::from).and(Err(failure)),
+    };
+    tracing::info!(url = format!("http://{address}"), token_file, "listening");
+    let shutdown = async {
+        let signal = signals.next().await;
+        tracing::info!(signal, "closing: saving every sandbox");
+    };
+    let report = http::serve(Api::with_tokens(holdover, tokens), listener, shutdown).await?;
+    tracing::info!(containers_left_for_services = report.serving.len(), "closed");
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! `holdover service`.
+
+use reqwest::Method;
+
+use super::args::ServiceCommand;
+use super::client::{Client, Fetch, TurnOptions, segment};
+use super::output::{self, or_dash, size};
+use super::{Failure, Outcome, Signals};
+use crate::http::wire::{self, Encoding};
+
+pub async fn dispatch(client: &Client, command: ServiceCommand, signals: &mut Signals) -> Outcome {
+    let (scope, options) = match &command {
+        ServiceCommand::Start { scope, program, .. } => (
+            scope.clone(),
+            TurnOptions { template: program.template.clone(), ..Default::default() },
+        ),
+        ServiceCommand::Ls { scope, .. }
+        | ServiceCommand::Logs { scope, .. }
+        | ServiceCommand::Stop { scope, .. } => {
+            (scope.clone(), TurnOptions { must_exist: true, ..Default::default() })
+        }
+    };
+    client
+        .turn(&scope, options, signals, async |lease, signals| {
+            signals.interrupt(execute(client, &format!("{lease}/processes"), command)).await
+        })
+        .await
+}
+
+async fn execute(client: &Client, processes: &str, command: ServiceCommand) -> Outcome {
+    match command {
+        ServiceCommand::Start { name, program, .. } => {
+            let env = Some(program.variables()?);
+            let request = wire::ProcessRequest {
+                name,
+                env,
+                argv: Some(program.argv),
+                cwd: program.cwd,
+                user: program.user,
+                lifetime: Some(wire::Lifetime::Workspace),
+                command: None,
+            };
+            let started: wire::Process = client.post(processes).json(&request).answer().await?;
+            match started.pid {
+                0 => Err(Failure::Other(
+                    "the program could not be run; `holdover run` with the same program says why"
+                        .into(),
+                )),
+                _ => Ok(()),
+            }
+        }
+        ServiceCommand::Ls { format, .. } => {
+            let all: Vec<wire::Process> = client.get(processes).answer().await?;
+            let row = |process: &wire::Process| {
+                let state = if process.running { "running" } else { "ended" };
+                [
+                    process.name.clone(),
+                    state.into(),
+                    or_dash(process.exit_code.or(process.signal.map(|signal| 128 + signal))),
+                    size(process.output_bytes),
+                ]
+            };
+            format.show(&all, Some(["NAME", "STATE", "STATUS", "OUTPUT"]), all.iter().map(row))
+        }
+        ServiceCommand::Logs { name, .. } => {
+            let request = client
+                .get(&format!("{processes}/{}/output", segment(&name)?))
+                .query(&wire::OutputQuery { offset: 0, encoding: Encoding::Base64 });
+            output::print(
+                Encoding::Base64
+                    .decode("data", request.answer::<wire::ProcessOutput>().await?.data)
+                    .map_err(Failure::Refused)?,
+            )
+        }
+        ServiceCommand::Stop { name, .. } => client
+            .request(Method::DELETE, &format!("{processes}/{}", segment(&name)?))
+            .fetch()
+            .await
+            .map(drop),
+    }
+}

@@ -1,0 +1,57 @@
+//! The signals that ask a command to end.
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::{Failure, Outcome};
+
+pub const SIGPIPE: i32 = 13;
+
+pub struct Signals([(i32, Signal); 3]);
+
+impl Signals {
+    /// From here on they no longer end the process, so that it can save first.
+    pub fn listen() -> Outcome<Self> {
+        let listen = |kind: SignalKind| {
+            signal(kind)
+                .map(|stream| (kind.as_raw_value(), stream))
+                .map_err(|error| Failure::Other(format!("cannot handle signals: {error}")))
+        };
+        Ok(Self([
+            listen(SignalKind::interrupt())?,
+            listen(SignalKind::terminate())?,
+            listen(SignalKind::hangup())?,
+        ]))
+    }
+
+    pub async fn next(&mut self) -> i32 {
+        std::future::poll_fn(|context| {
+            let received = self.0.iter_mut().find_map(|(number, stream)| {
+                stream.poll_recv(context).is_ready().then_some(*number)
+            });
+            received.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
+        })
+        .await
+    }
+
+    /// Drops `work` if a signal comes first.
+    pub async fn interrupt<T>(&mut self, work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            signal = self.next() => Err(Failure::Interrupted(signal)),
+        }
+    }
+
+    /// Finishes `work` despite one signal. The second ends the process, which loses nothing: what
+    /// is not saved stays in its container for the next start.
+    pub async fn insist<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let impatience = async {
+            self.next().await;
+            super::say("saving; interrupt again to leave that to the next start");
+            self.next().await
+        };
+        tokio::select! {
+            value = work => value,
+            signal = impatience => std::process::exit(128 + signal),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+use std::sync::Arc;
+
+use actix_web::http::StatusCode;
+use actix_web::web;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+
+use super::leases::{acquiring, receipt};
+use super::no_content;
+use crate::http::State;
+use crate::http::extract::{Answer, Caller, invalid, parse_json, upload};
+use crate::http::idempotency::{self, Admission, Outcome, Ticket};
+use crate::http::ids::{Ids, Running, command_ended};
+use crate::http::sse::{self, Transcoder};
+use crate::http::wire::{self, Encoding};
+use crate::{Command, Error, ExecEvent, Sandbox};
+
+pub async fn exec(caller: Caller, payload: web::Payload) -> Answer {
+    let body = caller.body(payload).await?;
+    let (command, encoding) =
+        parse_json::<wire::ExecRequest>(&body)?.take_exec(caller.wants_stream())?;
+    let mut ticket = match caller.state.idempotency.admit(&caller, &body).await? {
+        Admission::Replay(response) => return Ok(response),
+        Admission::Proceed(ticket) => ticket,
+    };
+    let sandbox = caller.sandbox()?;
+    ticket.iter_mut().for_each(Ticket::commit);
+    if caller.wants_stream() {
+        return Ok(sse::respond(events(&caller.state, &sandbox, command, encoding).await?));
+    }
+    let run = async move {
+        idempotency::outcome(
+            StatusCode::OK,
+            &wire::ExecAnswer::new(sandbox.exec(command).await?, encoding),
+        )
+    };
+    buffered(&caller.state, ticket, run).await
+}
+
+pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
+    let body = caller.body(payload).await?;
+    let mut request: wire::TurnRequest = parse_json(&body)?;
+    let (command, encoding) = request.take_exec(caller.wants_stream())?;
+    let acquire = acquiring(&caller, caller.scope()?, request.template, request.wait_ms)?;
+    let mut ticket = match caller.state.idempotency.admit(&caller, &body).await? {
+        Admission::Replay(response) => return Ok(response),
+        Admission::Proceed(ticket) => ticket,
+    };
+    let lease = acquire.await?;
+    ticket.iter_mut().for_each(Ticket::commit);
+    if caller.wants_stream() {
+        let output = events(&caller.state, &lease, command, encoding).await?;
+        let saved = async move {
+            receipt(lease.release().await)
+                .map_or_else(sse::failure, |receipt| sse::event("receipt", &receipt))
+        };
+        return Ok(sse::respond(output.chain(stream::once(saved))));
+    }
+    let run = async move {
+        let exec = wire::ExecAnswer::new(lease.exec(command).await?, encoding);
+        idempotency::outcome(
+            StatusCode::OK,
+            &wire::TurnAnswer { exec, receipt: receipt(lease.release().await)? },
+        )
+    };
+    buffered(&caller.state, ticket, run).await
+}
+
+/// Without a key, a client that goes takes its command with it. With one, it means to come back.
+async fn buffered(
+    state: &State,
+    ticket: Option<Ticket>,
+    run: impl Future<Output = Outcome> + Send + 'static,
+) -> Answer {
+    let Some(ticket) = ticket else { return idempotency::respond(run.await) };
+    let recorded = state.holdover.io().detach(async move {
+        let outcome = run.await;
+        ticket.finish(&outcome);
+        outcome
+    });
+    idempotency::respond(recorded.await.map_err(Error::from)?)
+}
+
+/// `started`, then `stdout` and `stderr`, then `exit` or `error`.
+async fn events(
+    state: &Arc<State>,
+    sandbox: &Sandbox,
+    command: Command,
+    encoding: Encoding,
+) -> Answer<impl Stream<Item = Bytes> + use<>> {
+    let mut execution = sandbox.stream(command).await?;
+    let registered = Ids::add_execution(
+        state,
+        sandbox,
+        Running { stdin: execution.stdin().into(), signaller: execution.signaller() },
+    );
+    let started = sse::event("started", &wire::Id { id: registered.id.clone() });
+    let (mut stdout, mut stderr) = (Transcoder::default(), Transcoder::default());
+    let chunk = |name, data: String| {
+        if data.is_empty() { Bytes::new() } else { sse::event(name, &wire::Chunk { data }) }
+    };
+    let output = execution.map(move |event| {
+        let _reachable_while_it_streams = &registered;
+        let last = match event {
+            Ok(ExecEvent::Stdout(bytes)) => return chunk("stdout", stdout.push(encoding, &bytes)),
+            Ok(ExecEvent::Stderr(bytes)) => return chunk("stderr", stderr.push(encoding, &bytes)),
+            Ok(ExecEvent::Exit(status)) => sse::event("exit", &wire::Exit::from(status)),
+            Err(error) => sse::failure(error.into()),
+        };
+        [chunk("stdout", stdout.finish(encoding)), chunk("stderr", stderr.finish(encoding)), last]
+            .concat()
+            .into()
+    });
+    Ok(stream::iter([started]).chain(output))
+}
+
+pub async fn stdin(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::StdinQuery { close } = caller.query()?;
+    let running = caller.state.ids.execution(&caller.tenant, &caller.segment("command"))?;
+    let mut slot = running.stdin.lock().await;
+    let stdin = slot
+        .as_mut()
+        .ok_or_else(|| invalid("the command's input is closed; start it with `stdin_open`"))?;
+    let mut body = std::pin::pin!(upload(payload));
+    while let Some(bytes) = body.try_next().await.map_err(Error::from_io)? {
+        if !stdin.write(bytes).await? {
+            return Err(command_ended());
+        }
+    }
+    slot.take_if(|_| close);
+    no_content(Ok(()))
+}
+
+pub async fn signal(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::SignalRequest { signal } = caller.json(payload).await?;
+    no_content(
+        caller
+            .state
+            .ids
+            .execution(&caller.tenant, &caller.segment("command"))?
+            .signaller
+            .signal(signal),
+    )
+}

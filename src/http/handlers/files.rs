@@ -1,0 +1,67 @@
+use actix_web::body::SizedStream;
+use actix_web::web;
+
+use super::{download, no_content, ok, ok_list};
+use crate::http::extract::{Answer, Caller, invalid, upload};
+use crate::http::wire;
+use crate::{Sandbox, WriteOptions};
+
+fn changing(caller: &Caller, ephemeral: bool) -> Answer<Sandbox> {
+    caller.sandbox().map(|sandbox| if ephemeral { sandbox.ephemeral() } else { sandbox })
+}
+
+pub async fn read(caller: Caller) -> Answer {
+    let wire::ReadQuery { path, offset, length } = caller.query()?;
+    let file = caller.sandbox()?.open_range(path, offset, length).await?;
+    Ok(download("application/octet-stream").body(SizedStream::new(file.len(), file)))
+}
+
+pub async fn write(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::WriteQuery { path, append, mode, ephemeral } = caller.query()?;
+    let mut options =
+        if append { WriteOptions::default().append() } else { WriteOptions::default() };
+    if let Some(mode) = mode {
+        let bits = u32::from_str_radix(&mode, 8)
+            .ok()
+            .filter(|_| mode.len() <= 4 && !mode.starts_with('+'));
+        options = options
+            .mode(bits.ok_or_else(|| invalid("`mode` is up to four octal digits, such as 755"))?);
+    }
+    no_content(changing(&caller, ephemeral)?.write_stream(path, upload(payload), options).await)
+}
+
+pub async fn remove(caller: Caller) -> Answer {
+    let wire::RemoveQuery { path, recursive, ephemeral } = caller.query()?;
+    let sandbox = changing(&caller, ephemeral)?;
+    no_content(if recursive { sandbox.remove_all(path).await } else { sandbox.remove(path).await })
+}
+
+pub async fn stat(caller: Caller) -> Answer {
+    let wire::PathQuery { path } = caller.query()?;
+    ok(wire::File::from(caller.sandbox()?.stat(path).await?))
+}
+
+pub async fn list(caller: Caller) -> Answer {
+    let wire::FolderQuery { path } = caller.query()?;
+    ok_list::<wire::File>(caller.sandbox()?.list(path).await?)
+}
+
+pub async fn mkdir(caller: Caller) -> Answer {
+    let wire::ChangeFolderQuery { path, ephemeral } = caller.query()?;
+    no_content(changing(&caller, ephemeral)?.mkdir(path).await)
+}
+
+pub async fn rename(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::RenameRequest { from, to, ephemeral } = caller.json(payload).await?;
+    no_content(changing(&caller, ephemeral == Some(true))?.rename(from, to).await)
+}
+
+pub async fn get_tar(caller: Caller) -> Answer {
+    let wire::FolderQuery { path } = caller.query()?;
+    Ok(download("application/x-tar").streaming(caller.sandbox()?.get_tar(path).await?))
+}
+
+pub async fn put_tar(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::ChangeFolderQuery { path, ephemeral } = caller.query()?;
+    no_content(changing(&caller, ephemeral)?.put_tar(path, upload(payload)).await)
+}

@@ -1,0 +1,87 @@
+use actix_web::{HttpResponse, web};
+
+use super::{download, no_content, ok, ok_list};
+use crate::SnapshotRef;
+use crate::http::extract::{Answer, Caller, upload};
+use crate::http::wire;
+
+pub async fn log(caller: Caller) -> Answer {
+    ok_list::<wire::Snapshot>(caller.state.holdover.snapshots(&caller.scope()?).await?)
+}
+
+pub async fn diff(caller: Caller) -> Answer {
+    let wire::DiffQuery { from, to } = caller.query()?;
+    let parse = |text: Option<String>| text.map(|text| text.parse::<SnapshotRef>()).transpose();
+    ok_list::<wire::Change>(
+        caller
+            .state
+            .holdover
+            .diff(&caller.scope()?, parse(from)?, parse(to)?.unwrap_or_default())
+            .await?,
+    )
+}
+
+pub async fn name(caller: Caller, payload: web::Payload) -> Answer {
+    let (wire::SnapshotRequest { snapshot }, name) =
+        (caller.json(payload).await?, caller.segment("name"));
+    let snapshot =
+        caller.state.holdover.name_snapshot(&caller.scope()?, snapshot.parse()?, &name).await?;
+    ok(wire::SnapshotName { name, snapshot })
+}
+
+pub async fn remove_name(caller: Caller) -> Answer {
+    no_content(
+        caller.state.holdover.remove_snapshot_name(&caller.scope()?, &caller.segment("name")).await,
+    )
+}
+
+pub async fn rollback(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::SnapshotRequest { snapshot } = caller.json(payload).await?;
+    ok(wire::Snapshot::from(
+        caller.state.holdover.rollback(&caller.scope()?, snapshot.parse()?).await?,
+    ))
+}
+
+pub async fn fork(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::ForkRequest { to, snapshot } = caller.json(payload).await?;
+    let forked = caller
+        .state
+        .holdover
+        .fork(&caller.scope()?, snapshot.unwrap_or_default().parse()?, &to)
+        .await?;
+    Ok(HttpResponse::Created().json(wire::Snapshot::from(forked)))
+}
+
+pub async fn upgrade(caller: Caller) -> Answer {
+    ok(wire::Snapshot::from(caller.state.holdover.upgrade(&caller.scope()?).await?))
+}
+
+pub async fn import(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::ImportQuery { template } = caller.query()?;
+    let imported = caller
+        .state
+        .holdover
+        .import(&caller.scope()?, template.as_deref(), upload(payload))
+        .await?;
+    Ok(HttpResponse::Created().json(wire::Snapshot::from(imported)))
+}
+
+pub async fn list(caller: Caller) -> Answer {
+    let wire::FolderQuery { path } = caller.query()?;
+    ok_list::<wire::File>(
+        caller.state.holdover.list_snapshot(&caller.scope()?, caller.snapshot()?, path).await?,
+    )
+}
+
+pub async fn read(caller: Caller) -> Answer {
+    let wire::PathQuery { path } = caller.query()?;
+    Ok(download("application/octet-stream").streaming(
+        caller.state.holdover.read_snapshot(&caller.scope()?, caller.snapshot()?, path).await?,
+    ))
+}
+
+pub async fn export(caller: Caller) -> Answer {
+    let wire::FolderQuery { path } = caller.query()?;
+    Ok(download("application/x-tar")
+        .streaming(caller.state.holdover.export(&caller.scope()?, caller.snapshot()?, path).await?))
+}

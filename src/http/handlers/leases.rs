@@ -1,0 +1,98 @@
+use actix_web::http::StatusCode;
+use actix_web::{HttpResponse, web};
+
+use super::{no_content, ok};
+use crate::http::extract::{Answer, Caller, millis, parse_json};
+use crate::http::idempotency::{self, Admission};
+use crate::http::ids::Ids;
+use crate::http::wire;
+use crate::web::Problem;
+use crate::{Acquire, Receipt, Scope};
+
+pub fn acquiring(
+    caller: &Caller,
+    scope: Scope,
+    template: Option<String>,
+    wait_ms: Option<u64>,
+) -> Answer<Acquire> {
+    let acquire =
+        template.into_iter().fold(caller.state.holdover.acquire(scope), Acquire::template);
+    Ok(millis("wait_ms", wait_ms, 0)?.into_iter().fold(acquire, Acquire::wait))
+}
+
+pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
+    let body = caller.body(payload).await?;
+    let request: wire::AcquireRequest = parse_json(&body)?;
+    let acquire =
+        acquiring(&caller, caller.named_scope(&request.scope)?, request.template, request.wait_ms)?;
+    let acquire = millis("ttl_ms", request.ttl_ms, 1)?.into_iter().fold(acquire, Acquire::ttl);
+    let acquire = request
+        .env
+        .into_iter()
+        .flatten()
+        .fold(acquire, |acquire, (name, value)| acquire.env(name, value));
+    let ticket = match caller.state.idempotency.admit(&caller, &body).await? {
+        Admission::Replay(response) => return Ok(response),
+        Admission::Proceed(ticket) => ticket,
+    };
+
+    // A failure or a disconnection has had no effect, and leaves the key free for the retry.
+    let lease = acquire.await?;
+    let (start, snapshot, unsaved) = (lease.start().to_string(), lease.snapshot(), lease.unsaved());
+    let answer = wire::Lease {
+        id: Ids::add_lease(&caller.state, lease),
+        scope: request.scope,
+        start,
+        snapshot,
+        unsaved,
+    };
+    let outcome = idempotency::outcome(StatusCode::CREATED, &answer);
+    ticket.into_iter().for_each(|ticket| ticket.finish(&outcome));
+    idempotency::respond(outcome)
+}
+
+pub async fn renew(caller: Caller) -> Answer {
+    caller.lease()?.renew().await?;
+    ok(wire::Id { id: caller.segment("lease") })
+}
+
+pub async fn hold(caller: Caller, payload: web::Payload) -> Answer {
+    let request: wire::HoldRequest = caller.json(payload).await?;
+    let id = caller.state.ids.add_hold(caller.sandbox()?.hold(request.label).await?)?;
+    Ok(HttpResponse::Created().json(wire::Id { id }))
+}
+
+pub async fn write_done(caller: Caller) -> Answer {
+    let (ids, id) = (&caller.state.ids, caller.segment("hold"));
+    let hold = ids.hold(&caller.tenant, &id)?;
+    ids.remove_hold(&id);
+    no_content(hold.done().await)
+}
+
+pub async fn release(caller: Caller) -> Answer {
+    let wire::ReleaseQuery { wait } = caller.query()?;
+    let id = caller.segment("lease");
+    let saved = match caller.lease().map(|lease| lease.release()) {
+        Ok(release) if wait => Some(release.await),
+        Ok(_) => None,
+        Err(_) => Some(caller.state.ids.receipt(&caller.tenant, &id)?).filter(|_| wait),
+    };
+    match saved {
+        Some(saved) => ok(receipt(saved)?),
+        None => Ok(HttpResponse::Accepted().json(wire::Id { id })),
+    }
+}
+
+/// A save that failed is the server's failure, whatever its cause.
+pub fn receipt(saved: crate::Result<Receipt>) -> Answer<wire::Receipt> {
+    saved.map(Into::into).map_err(|error| match Problem::from(error) {
+        problem if problem.status < 500 => {
+            Problem::new(StatusCode::BAD_GATEWAY, &problem.code, problem.detail)
+        }
+        problem => problem,
+    })
+}
+
+pub async fn checkpoint(caller: Caller) -> Answer {
+    ok(wire::Receipt::from(caller.sandbox()?.checkpoint().await?))
+}

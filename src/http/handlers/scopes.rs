@@ -1,0 +1,33 @@
+use super::{no_content, ok, ok_list};
+use crate::http::extract::{Answer, Caller, invalid};
+use crate::http::wire;
+
+pub async fn list(caller: Caller) -> Answer {
+    let wire::ScopesQuery { after, limit } = caller.query()?;
+    let limit = Some(limit.unwrap_or(1000))
+        .filter(|limit| (1..=10_000).contains(limit))
+        .ok_or_else(|| invalid("`limit` must be between 1 and 10000"))?;
+    ok_list::<wire::Scope>(caller.state.holdover.scopes(&caller.tenant, &after, limit).await?)
+}
+
+pub async fn get(caller: Caller) -> Answer {
+    ok(wire::Scope::from(caller.state.holdover.status(&caller.scope()?).await?))
+}
+
+pub async fn release(caller: Caller) -> Answer {
+    let (holdover, scope) = (&caller.state.holdover, caller.scope()?);
+    holdover.status(&scope).await?;
+    ok(wire::Released { released: holdover.release(&scope).await? })
+}
+
+pub async fn stop(caller: Caller) -> Answer {
+    no_content(caller.state.holdover.stop(&caller.scope()?).await)
+}
+
+pub async fn discard(caller: Caller) -> Answer {
+    no_content(caller.state.holdover.discard(&caller.scope()?).await)
+}
+
+pub async fn delete(caller: Caller) -> Answer {
+    no_content(caller.state.holdover.delete(&caller.scope()?).await)
+}

@@ -1,0 +1,194 @@
+//! The index from ids to leases, holds and streamed commands.
+//!
+//! An id is a random part, and a tag over that part, its kind, its tenant and the store. So one
+//! tenant's id means nothing to another, and an id that was once good is known to have ended
+//! without anything being remembered, even after a restart.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use actix_web::http::StatusCode;
+use dashmap::DashMap;
+
+use super::State;
+use super::extract::Answer;
+use crate::runtime::{lock, random_id};
+use crate::sandbox::Signaller;
+use crate::web::Problem;
+use crate::{Ending, Error, Hold, Lease, Receipt, Result, Sandbox, Stdin};
+
+const RECEIPT_LIFETIME: Duration = Duration::from_secs(600);
+const MAX_RECEIPTS: usize = 65_536;
+const RANDOM_LENGTH: usize = 32;
+
+pub struct Ids {
+    key: [u8; 32],
+    leases: DashMap<String, Arc<Lease>>,
+    holds: DashMap<String, Arc<Hold>>,
+    executions: DashMap<String, Arc<Running>>,
+    /// The ids of each live lease's holds, by the lease's own id.
+    holds_of: DashMap<String, Vec<String>>,
+    receipts: Mutex<Receipts>,
+}
+
+/// A streamed command, as other requests reach it.
+pub struct Running {
+    pub stdin: tokio::sync::Mutex<Option<Stdin>>,
+    pub signaller: Signaller,
+}
+
+#[derive(Default)]
+struct Receipts {
+    by_id: HashMap<String, Result<Receipt>>,
+    oldest_first: VecDeque<(Instant, String)>,
+}
+
+impl Receipts {
+    fn forget_old(&mut self) {
+        let mut excess = self.oldest_first.len().saturating_sub(MAX_RECEIPTS);
+        while let Some((_, id)) =
+            self.oldest_first.pop_front_if(|(at, _)| excess > 0 || at.elapsed() > RECEIPT_LIFETIME)
+        {
+            self.by_id.remove(&id);
+            excess = excess.saturating_sub(1);
+        }
+    }
+}
+
+impl Ids {
+    pub fn new(store_id: &str) -> Self {
+        Self {
+            key: blake3::derive_key("holdover http ids 1", store_id.as_bytes()),
+            leases: DashMap::new(),
+            holds: DashMap::new(),
+            executions: DashMap::new(),
+            holds_of: DashMap::new(),
+            receipts: Mutex::default(),
+        }
+    }
+
+    fn tagged(&self, kind: &str, tenant: &str, random: &str) -> String {
+        format!(
+            "{random}{}",
+            &blake3::keyed_hash(&self.key, format!("{kind}\n{random}\n{tenant}").as_bytes())
+                .to_hex()[..16]
+        )
+    }
+
+    fn check(&self, kind: &str, tenant: &str, id: &str) -> Answer<()> {
+        if id.get(..RANDOM_LENGTH).is_some_and(|random| {
+            subtle::ConstantTimeEq::ct_eq(
+                self.tagged(kind, tenant, random).as_bytes(),
+                id.as_bytes(),
+            )
+            .into()
+        }) {
+            return Ok(());
+        }
+        Err(Problem::new(
+            StatusCode::NOT_FOUND,
+            &format!("{kind}_not_found"),
+            format!("there is no such {kind}; use the `id` that it was made with"),
+        ))
+    }
+
+    /// Keeps a lease until it has been saved, and its receipt for a while after.
+    pub fn add_lease(state: &Arc<State>, lease: Lease) -> String {
+        let (own_id, outcome) = (lease.id().to_owned(), lease.outcome());
+        let id = state.ids.tagged("lease", lease.scope().tenant(), &own_id);
+        state.ids.holds_of.insert(own_id.clone(), Vec::new());
+        state.ids.leases.insert(id.clone(), Arc::new(lease));
+        let (weak, lease_id) = (Arc::downgrade(state), id.clone());
+        state.holdover.io().detach(async move {
+            let receipt = outcome.await;
+            weak.upgrade().inspect(|state| state.ids.retire(lease_id, &own_id, receipt));
+        });
+        id
+    }
+
+    fn retire(&self, id: String, own_id: &str, receipt: Result<Receipt>) {
+        let mut receipts = lock(&self.receipts);
+        receipts.by_id.insert(id.clone(), receipt);
+        receipts.oldest_first.push_back((Instant::now(), id.clone()));
+        receipts.forget_old();
+        drop(receipts);
+        self.leases.remove(&id);
+        for hold in self.holds_of.remove(own_id).into_iter().flat_map(|(_, holds)| holds) {
+            self.holds.remove(&hold);
+        }
+    }
+
+    pub fn lease(&self, tenant: &str, id: &str) -> Answer<Arc<Lease>> {
+        self.check("lease", tenant, id)?;
+        self.leases.get(id).map(|lease| lease.clone()).ok_or_else(|| {
+            match lock(&self.receipts).by_id.get(id) {
+                Some(Err(lost @ Error::SandboxLost { .. })) => lost.clone().into(),
+                _ => ended(),
+            }
+        })
+    }
+
+    /// The outcome of a lease that has been saved.
+    pub fn receipt(&self, tenant: &str, id: &str) -> Answer<Result<Receipt>> {
+        self.check("lease", tenant, id)?;
+        let mut receipts = lock(&self.receipts);
+        receipts.forget_old();
+        receipts.by_id.get(id).cloned().ok_or_else(ended)
+    }
+
+    pub fn add_hold(&self, hold: Hold) -> Answer<String> {
+        let id = self.tagged("hold", hold.scope().tenant(), &random_id());
+        // Under the lease's entry, so that it cannot be added just after the lease was retired.
+        let mut holds = self.holds_of.get_mut(&hold.lease.id).ok_or_else(ended)?;
+        holds.push(id.clone());
+        self.holds.insert(id.clone(), Arc::new(hold));
+        Ok(id)
+    }
+
+    pub fn hold(&self, tenant: &str, id: &str) -> Answer<Arc<Hold>> {
+        self.check("hold", tenant, id)?;
+        self.holds.get(id).map(|hold| hold.clone()).ok_or_else(ended)
+    }
+
+    pub fn remove_hold(&self, id: &str) {
+        if let Some((_, hold)) = self.holds.remove(id) {
+            self.holds_of.alter(&hold.lease.id, |_, mut holds| {
+                holds.retain(|other| other != id);
+                holds
+            });
+        }
+    }
+
+    /// The command can be reached by its id until the guard is dropped.
+    pub fn add_execution(state: &Arc<State>, sandbox: &Sandbox, running: Running) -> Registered {
+        let id = state.ids.tagged("command", sandbox.scope().tenant(), &random_id());
+        state.ids.executions.insert(id.clone(), Arc::new(running));
+        Registered { state: state.clone(), id }
+    }
+
+    pub fn execution(&self, tenant: &str, id: &str) -> Answer<Arc<Running>> {
+        self.check("command", tenant, id)?;
+        self.executions.get(id).map(|running| running.clone()).ok_or_else(command_ended)
+    }
+}
+
+pub struct Registered {
+    state: Arc<State>,
+    pub id: String,
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.state.ids.executions.remove(&self.id);
+    }
+}
+
+pub fn command_ended() -> Problem {
+    Problem::new(StatusCode::GONE, "command_ended", "the command has ended")
+}
+
+fn ended() -> Problem {
+    let detail = "the lease or hold has ended; acquire the scope again, and take a hold for work that outlives a release";
+    Problem { detail: detail.into(), ..Error::LeaseEnded(Ending::Released).into() }
+}

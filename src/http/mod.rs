@@ -1,0 +1,95 @@
+//! The HTTP API: to mount in your own actix-web app with [`Api`], or to run with [`serve`].
+//!
+//! ```no_run
+//! use actix_web::{App, HttpRequest, error};
+//! use holdover::Holdover;
+//! use holdover::http::Api;
+//!
+//! fn tenant_of(request: &HttpRequest) -> actix_web::Result<String> {
+//!     // Check the caller however your app does.
+//!     # let session_is_valid = |_| true;
+//!     if session_is_valid(request) { Ok("default".into()) } else { Err(error::ErrorUnauthorized("sign in")) }
+//! }
+//!
+//! # fn app(holdover: Holdover) {
+//! // Once, outside the closure that builds each worker's app: the workers share its leases.
+//! let api = Api::new(holdover, tenant_of);
+//! let app = App::new().service(api.mount("/sandboxes"));
+//! # }
+//! ```
+
+mod auth;
+mod extract;
+mod handlers;
+mod idempotency;
+mod ids;
+mod openapi;
+mod routes;
+mod server;
+mod sse;
+pub(crate) mod wire;
+
+use std::sync::Arc;
+
+use actix_web::dev::HttpServiceFactory;
+use actix_web::middleware::from_fn;
+use actix_web::{HttpRequest, web};
+
+use crate::Holdover;
+pub use auth::Tokens;
+pub use server::serve;
+
+type Authenticate = dyn Fn(&HttpRequest) -> actix_web::Result<String> + Send + Sync;
+
+/// What the API's handlers share, across workers.
+struct State {
+    holdover: Holdover,
+    authenticate: Box<Authenticate>,
+    ids: ids::Ids,
+    idempotency: idempotency::Keys,
+    health: handlers::operations::HealthCheck,
+}
+
+/// The HTTP API of one [`Holdover`]. Clones share their leases and holds.
+#[derive(Clone)]
+pub struct Api(Arc<State>);
+
+impl Api {
+    /// `authenticate` runs for every request but `/healthz`. It gives the caller's tenant, which is
+    /// all that the caller can see. Its error is the response.
+    ///
+    /// The tenant [`Scope::DEFAULT_TENANT`](crate::Scope::DEFAULT_TENANT) is the operator's: it
+    /// may also collect and verify every tenant's data.
+    pub fn new(
+        holdover: Holdover,
+        authenticate: impl Fn(&HttpRequest) -> actix_web::Result<String> + Send + Sync + 'static,
+    ) -> Self {
+        let ids = ids::Ids::new(holdover.store_id());
+        Self(Arc::new(State {
+            holdover,
+            authenticate: Box::new(authenticate),
+            ids,
+            idempotency: Default::default(),
+            health: Default::default(),
+        }))
+    }
+
+    /// The API with bearer tokens as its authentication.
+    pub fn with_tokens(holdover: Holdover, tokens: Tokens) -> Self {
+        Self::new(holdover, move |request| Ok(tokens.tenant_of(request)?))
+    }
+
+    /// Every route, under `path`.
+    pub fn mount(&self, path: &str) -> impl HttpServiceFactory + use<> {
+        let guarded = routes::register(web::scope("")).wrap(from_fn(auth::guard));
+        web::scope(path)
+            .app_data(web::Data::from(self.0.clone()))
+            .service(routes::open())
+            .service(guarded)
+    }
+
+    /// The OpenAPI document.
+    pub fn openapi() -> serde_json::Value {
+        openapi::document("/")
+    }
+}

@@ -1,0 +1,159 @@
+//! Describes each route, with schemas derived from the types that its handler uses.
+
+use actix_web::Route;
+use actix_web::http::{Method, StatusCode};
+use serde_json::{Map, Value, json};
+use utoipa::{IntoParams, ToSchema};
+
+use super::routes;
+use crate::web::Problem;
+
+pub struct Operation {
+    pub method: Method,
+    pub path: String,
+    pub route: fn() -> Route,
+    description: Value,
+    schemas: Map<String, Value>,
+}
+
+impl Operation {
+    pub fn new(
+        method: Method,
+        path: impl Into<String>,
+        group: &str,
+        handler: &str,
+        summary: &str,
+        route: fn() -> Route,
+    ) -> Self {
+        let path = path.into();
+        let names =
+            path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
+        let parameters: Vec<Value> = names.map(|name| json!({"name": name, "in": "path", "required": true, "description": explain(name), "schema": {"type": "string", "minLength": 1}})).collect();
+        let through_hold = if path.starts_with("/v1/holds/{hold}/") { "_through_hold" } else { "" };
+        let description = json!({"operationId": format!("{group}_{handler}{through_hold}"), "tags": [group], "summary": summary, "parameters": parameters});
+        let mut operation = Self { method, path, route, description, schemas: Map::new() };
+        let problem =
+            json!({"application/problem+json": {"schema": operation.refer_to::<Problem>()}});
+        for (class, meaning) in
+            [("4XX", "The request was refused."), ("5XX", "Holdover, Docker or the store failed.")]
+        {
+            operation.description["responses"][class] =
+                json!({"description": meaning, "content": problem});
+        }
+        operation
+    }
+
+    fn refer_to<T: ToSchema>(&mut self) -> Value {
+        let mut all = vec![(T::name().into_owned(), T::schema())];
+        T::schemas(&mut all);
+        self.schemas.extend(all.into_iter().map(|(name, schema)| (name, json!(schema))));
+        json!({"$ref": format!("#/components/schemas/{}", T::name())})
+    }
+
+    fn add_parameters(mut self, more: impl IntoIterator<Item = Value>) -> Self {
+        if let Value::Array(parameters) = &mut self.description["parameters"] {
+            parameters.extend(more);
+        }
+        self
+    }
+
+    fn takes(mut self, content_type: &str, schema: Value, required: bool) -> Self {
+        self.description["requestBody"] =
+            json!({"required": required, "content": {content_type: {"schema": schema}}});
+        self
+    }
+
+    fn answers(mut self, status: u16, content: Option<(&str, Value)>) -> Self {
+        let response = &mut self.description["responses"][status.to_string()];
+        response["description"] =
+            json!(StatusCode::from_u16(status).ok().and_then(|status| status.canonical_reason()));
+        if let Some((content_type, media)) = content {
+            response["content"][content_type] = media;
+        }
+        self
+    }
+
+    pub fn unauthenticated(mut self) -> Self {
+        self.description["security"] = json!([]);
+        self
+    }
+
+    pub fn idempotent(self) -> Self {
+        let description = "Makes a retry safe: within ten minutes, the same request gets the first answer and has no further effect.";
+        self.add_parameters([json!({"name": "Idempotency-Key", "in": "header", "description": description, "schema": {"type": "string", "minLength": 1, "maxLength": 255}})])
+    }
+
+    pub fn query<T: IntoParams>(self) -> Self {
+        self.add_parameters(T::into_params(|| None).into_iter().map(|parameter| json!(parameter)))
+    }
+
+    pub fn body<T: ToSchema>(mut self) -> Self {
+        let schema = self.refer_to::<T>();
+        self.takes("application/json", schema, true)
+    }
+
+    pub fn optional_body<T: ToSchema>(mut self) -> Self {
+        let schema = self.refer_to::<T>();
+        self.takes("application/json", schema, false)
+    }
+
+    pub fn raw_body(self, content_type: &str) -> Self {
+        self.takes(content_type, json!({"type": "string", "format": "binary"}), false)
+    }
+
+    pub fn gives<T: ToSchema>(mut self, status: u16) -> Self {
+        let schema = self.refer_to::<T>();
+        self.answers(status, Some(("application/json", json!({"schema": schema}))))
+    }
+
+    pub fn gives_list<T: ToSchema>(mut self) -> Self {
+        let schema = json!({"type": "array", "items": self.refer_to::<T>()});
+        self.answers(200, Some(("application/json", json!({"schema": schema}))))
+    }
+
+    pub fn gives_any_json(self) -> Self {
+        self.answers(200, Some(("application/json", json!({"schema": {"type": "object"}}))))
+    }
+
+    pub fn gives_raw(self, content_type: &str) -> Self {
+        self.answers(200, Some((content_type, json!({}))))
+    }
+
+    pub fn gives_nothing(self) -> Self {
+        self.answers(204, None)
+    }
+
+    /// It can answer with server-sent events, whose data is mostly `T`.
+    pub fn streams<T: ToSchema>(mut self) -> Self {
+        let data = self.refer_to::<T>();
+        self.answers(200, Some(("text/event-stream", json!({"x-event-data": data}))))
+    }
+}
+
+fn explain(parameter: &str) -> &'static str {
+    match parameter {
+        "lease" => "A lease's id.",
+        "hold" => "A hold's id.",
+        "command" => "The id in a streamed command's `started` event.",
+        "scope" => "A scope's name, percent-encoded.",
+        "snapshot" => "A snapshot's number, its name, or `latest`.",
+        _ => "A name, percent-encoded.",
+    }
+}
+
+/// The document of an API that is mounted at `base`.
+pub fn document(base: &str) -> Value {
+    let (mut paths, mut schemas) = (json!({}), Map::new());
+    for operation in routes::all().into_iter().chain([routes::health()]) {
+        paths[&operation.path][operation.method.as_str().to_lowercase()] = operation.description;
+        schemas.extend(operation.schemas);
+    }
+    json!({
+        "openapi": "3.1.0",
+        "info": {"title": "Holdover", "description": env!("CARGO_PKG_DESCRIPTION"), "version": env!("CARGO_PKG_VERSION")},
+        "servers": [{"url": if base == "/" { base } else { base.trim_end_matches('/') }}],
+        "security": [{"token": []}],
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    })
+}

@@ -1,0 +1,5 @@
+//! The `holdover` command.
+
+fn main() {
+    holdover::cli::main()
+}
