@@ -226,7 +226,15 @@ async fn live(
     let (now, allowed) = (Instant::now(), settings.shutdown_timeout);
     let deadline = now + allowed;
     let mut report = CloseReport::default();
-    for (scope, left) in instance.registry.close(now + allowed / 2, deadline).await? {
+    let mut left = instance.registry.close(now + allowed / 2, deadline).await?;
+    if !left.is_empty() {
+        // Another process may have dealt with a container since this one gave it up.
+        let reader = core.clone();
+        if let Ok(Ok(Ok(records))) = tokio::time::timeout(LAST_MOMENT, io.spawn(async move { reader.catalog.containers().await })).await {
+            left.retain(|(scope, _)| records.iter().any(|record| record.in_use && record.scope.as_ref() == Some(scope)));
+        }
+    }
+    for (scope, left) in left {
         match left {
             Left::Unsaved(error) => report.unsaved.push((scope, error)),
             Left::Serving => report.serving.push(scope),

@@ -15,6 +15,9 @@ use tracing::{Instrument, Span};
 
 use crate::{Error, Result};
 
+/// A download that nobody reads is given up, since it keeps a thread and may hold off collection.
+const STALLED_READER: Duration = Duration::from_secs(600);
+
 /// The runtime on which Holdover talks to Docker, the store and the catalog. Closing shuts it down,
 /// which cancels and joins all that is on it.
 #[derive(Clone)]
@@ -193,7 +196,7 @@ impl io::Write for BridgedWriter<'_> {
         let send = async {
             self.chunks.send(Bytes::copy_from_slice(bytes)).await.map_err(|_| Error::Closed)
         };
-        self.bridge.wait(send).map(|()| bytes.len()).map_err(io::Error::other)
+        self.bridge.wait(within(STALLED_READER, "waiting for the reader of a download", send)).map(|()| bytes.len()).map_err(io::Error::other)
     }
 
     fn flush(&mut self) -> io::Result<()> {

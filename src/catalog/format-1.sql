@@ -52,6 +52,8 @@ CREATE TABLE packs (
     id TEXT NOT NULL,
     bytes BIGINT NOT NULL,
     objects BIGINT NOT NULL,
+    -- 0 once damage has been found in the scope. New snapshots then store their own copies.
+    trusted BIGINT NOT NULL DEFAULT 1,
     PRIMARY KEY (scope_id, position)
 ) WITHOUT ROWID;
 

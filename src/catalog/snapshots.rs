@@ -78,7 +78,7 @@ async fn add_packs(
     packs: &[PackRecord],
 ) -> Result<()> {
     for pack in packs {
-        sqlx::query("INSERT INTO packs VALUES ($1, (SELECT COALESCE(MAX(position), 0) + 1 FROM packs WHERE scope_id = $1), $2, $3, $4)")
+        sqlx::query("INSERT INTO packs VALUES ($1, (SELECT COALESCE(MAX(position), 0) + 1 FROM packs WHERE scope_id = $1), $2, $3, $4, 1)")
             .bind(scope_id)
             .bind(&pack.id)
             .bind(pack.bytes as i64)
@@ -164,15 +164,19 @@ impl Catalog {
     /// Read through the writer, like [`Self::head`]: a pack missed here could be deleted as a stray.
     pub async fn packs(&self, scope_id: &str) -> Result<Vec<PackRecord>> {
         let query = sqlx::query_as(
-            "SELECT id, bytes, objects FROM packs WHERE scope_id = $1 ORDER BY position",
+            "SELECT id, bytes, objects, trusted FROM packs WHERE scope_id = $1 ORDER BY position",
         )
         .bind(scope_id);
         Ok(query
             .fetch_all(&self.writer)
             .await?
             .into_iter()
-            .map(|(id, bytes, objects)| PackRecord { id, bytes, objects })
+            .map(|(id, bytes, objects, trusted)| PackRecord { id, bytes, objects, trusted })
             .collect())
+    }
+
+    pub async fn distrust_packs(&self, scope_id: &str) -> Result<()> {
+        Ok(sqlx::query("UPDATE packs SET trusted = 0 WHERE scope_id = $1").bind(scope_id).execute(&self.writer).await.map(drop)?)
     }
 
     /// Points a name at a snapshot, and says whether there is such a snapshot.

@@ -51,6 +51,7 @@ pub struct Link {
     state: Mutex<State>,
     connecting: tokio::sync::Mutex<()>,
     restarted: AtomicBool,
+ engine_crashed: AtomicBool,
     detached: CancellationToken,
 }
 
@@ -79,6 +80,7 @@ impl Link {
             state: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
             restarted: AtomicBool::new(false),
+ engine_crashed: AtomicBool::new(false),
             detached: CancellationToken::new(),
         })
     }
@@ -114,6 +116,11 @@ impl Link {
     /// Whether the container has been started again since this was last asked.
     pub fn take_restarted(&self) -> bool {
         self.restarted.swap(false, SeqCst)
+    }
+
+    /// Whether the engine was found to have gone down under the container, since this was last asked.
+    pub fn take_engine_crashed(&self) -> bool {
+        self.engine_crashed.swap(false, SeqCst)
     }
 
     pub fn is_attached(&self) -> bool {
@@ -201,10 +208,11 @@ impl Link {
                         removed: true,
                     });
                 }
-                ContainerState::Stopped { reason } if revive == Revive::No => {
+                ContainerState::Stopped { reason, .. } if revive == Revive::No => {
                     return Err(Error::SandboxLost { reason, removed: false });
                 }
-                ContainerState::Stopped { .. } => {
+                ContainerState::Stopped { engine_crashed, .. } => {
+                    self.engine_crashed.fetch_or(engine_crashed, SeqCst);
                     self.restarted.store(true, SeqCst);
                     match self.engine.start(&self.name).await {
                         // It may be on its way out, which the next look shows.

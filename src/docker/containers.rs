@@ -49,7 +49,7 @@ pub struct Blueprint<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ContainerState {
     Running { created: Option<SystemTime> },
-    Stopped { reason: String },
+    Stopped { reason: String, engine_crashed: bool },
     Gone,
 }
 
@@ -223,13 +223,15 @@ impl Engine {
             _ if state.running == Some(true) => ContainerState::Running {
                 created: container.created.and_then(|time| humantime::parse_rfc3339(&time).ok()),
             },
-            (_, Some(137)) if state.oom_killed == Some(true) => ContainerState::Stopped {
-                reason: "its container was killed, or ran out of memory".into(),
-            },
-            (_, Some(137)) => ContainerState::Stopped { reason: "its container was killed".into() },
-            (_, code) => ContainerState::Stopped {
-                reason: format!("its container stopped with status {}", code.unwrap_or_default()),
-            },
+            (_, code) => {
+                let reason = match code.unwrap_or_default() {
+                    137 if state.oom_killed == Some(true) => "its container was killed, or ran out of memory".into(),
+                    137 => "its container was killed".into(),
+                    code => format!("its container stopped with status {code}"),
+                };
+                // The status that an engine gives the containers that it finds dead when it starts.
+                ContainerState::Stopped { reason, engine_crashed: code == Some(255) }
+            }
         })
     }
 

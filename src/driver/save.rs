@@ -55,7 +55,8 @@ impl Owner {
 
     /// Stops the processes and then runs `next`, bringing the container back if it dies meanwhile.
     async fn persevere<T>(&mut self, next: impl AsyncFn(&mut Self) -> Result<T>) -> Result<T> {
-        let mut retries = 0;
+        self.require_whole_container().await?;
+ let mut retries = 0;
         loop {
             self.revive().await?;
             let outcome = match self.stop_processes().await {
@@ -118,11 +119,12 @@ impl Owner {
 
     /// Gives the receipt, and whether any process was running.
     async fn snapshot(&mut self, turn: Option<Turn>, origin: Origin) -> Result<(Receipt, bool)> {
-        let capture = match self.capture(turn, origin).await {
+        self.require_whole_container().await?;
+ let capture = match self.capture(turn, origin).await {
             // The container has every file, so damage in the store is no reason to lose them.
             Err(Error::Corrupt(damage)) => {
                 tracing::warn!(damage, "saving every file afresh");
-                self.distrust_store();
+                self.distrust_store().await?;
                 self.capture(turn, origin).await?
             }
             other => other?,

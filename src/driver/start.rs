@@ -30,7 +30,10 @@ impl Owner {
             has.as_deref(),
             request.template.as_deref(),
         )?;
-        let start = match &self.held.container {
+        if unsaved {
+ self.require_whole_container().await?;
+ }
+ let start = match &self.held.container {
             Some(container) if container.in_use => {
                 if !unsaved && container.facts.fingerprint != template.fingerprint() {
                     return Ok(None);
@@ -80,6 +83,23 @@ impl Owner {
         Ok(self.container()?.link.clone())
     }
 
+    /// The lifecycle must hear that the container is gone even if its remains cannot be cleared.
+    async fn forget_lost_container(&mut self) -> Result<()> {
+        match self.remove_container().await {
+            Err(error) if self.held.container.is_none() => tracing::warn!(%error, "what is left of a container is kept for collection"),
+            removed => removed?,
+        }
+        Ok(())
+    }
+
+    /// Fails, and removes it, if the container was never fully restored.
+    pub(super) async fn require_whole_container(&mut self) -> Result<()> {
+        if !self.container()?.in_use {
+            self.forget_lost_container().await?;
+        }
+        self.container().map(drop)
+    }
+
     /// Makes sure that the container runs. If it no longer exists, forgets it and says so.
     pub(super) async fn revive(&mut self) -> Result<()> {
         let revived = self.link()?.revive().await;
@@ -89,9 +109,20 @@ impl Owner {
                     "the scope's container is on another Docker engine, and may hold unsaved work; point DOCKER_HOST at that engine, or give the work up with `holdover discard`".into(),
                 ));
             }
-            self.remove_container().await?;
+                        self.forget_lost_container().await?;
+        }
+        if revived.is_ok() && self.link()?.take_engine_crashed() {
+            self.keep_head_from_before_the_crash().await?;
         }
         revived
+    }
+
+    /// A machine that loses power can leave a container's newest files cut short, which looks like
+    /// any other change. Naming the last snapshot keeps it from ever being collected.
+    async fn keep_head_from_before_the_crash(&mut self) -> Result<()> {
+        let Some(head) = self.head().await? else { return Ok(()) };
+        tracing::warn!(snapshot = head.number, "the engine went down under this container; its last snapshot is named `before-crash`");
+        self.core.catalog.name_snapshot(&self.fence()?.scope_id, "before-crash", head.number).await.map(drop)
     }
 
     async fn start_cold(&mut self, name: &str, template: &Template) -> Result<Start> {
@@ -122,7 +153,11 @@ impl Owner {
             self.container()?.boot(&core).await?;
         }
         if let Some(head) = &head {
-            self.restore(head, !moved && template.snapshot == Coverage::Filesystem).await?;
+            let restored = self.restore(head, !moved && template.snapshot == Coverage::Filesystem).await;
+            if let Err(Error::Corrupt(_)) = &restored {
+                self.distrust_store().await?;
+            }
+            restored?;
         }
         let port = Port::new(link.clone());
         if is_new {

@@ -44,9 +44,10 @@ impl Owner {
         self.held.stored.index = None;
     }
 
-    /// Makes the next save store every file afresh.
-    pub fn distrust_store(&mut self) {
-        self.held.stored.suspect = true;
+    /// Makes the next save store every file afresh, and no later one rely on what is stored now.
+    pub async fn distrust_store(&mut self) -> Result<()> {
+        (self.held.stored.suspect, self.held.stored.index) = (true, None);
+        self.core.catalog.distrust_packs(&self.fence()?.scope_id).await
     }
 
     /// Moves the head to a snapshot whose new packs are durable.

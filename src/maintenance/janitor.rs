@@ -13,12 +13,19 @@ use crate::{Error, Result};
 
 pub(crate) async fn recover_at_start(instance: Arc<Instance>) -> Result<()> {
     instance.core.engine.info().await?;
-    recover(&instance).await
+    recover(&instance, Pace::AllAtOnce).await
+}
+
+#[derive(PartialEq, Eq)]
+enum Pace {
+ AllAtOnce,
+ /// Containers that were stopped to make room must not all come back together.
+ OneByOne,
 }
 
 /// Queues a turn for each scope whose container no live process owns. The turn itself does nothing:
 /// it is claiming a scope that adopts its container and saves it.
-async fn recover(instance: &Arc<Instance>) -> Result<()> {
+async fn recover(instance: &Arc<Instance>, pace: Pace) -> Result<()> {
     let in_use =
         instance.core.catalog.containers().await?.into_iter().filter(|record| record.in_use);
     for scope in in_use.filter_map(|record| record.scope) {
@@ -33,8 +40,10 @@ async fn recover(instance: &Arc<Instance>) -> Result<()> {
                 Err(error) => tracing::warn!(%scope, %error, "could not recover a container"),
             }
         });
-        // Polled once here, so that it is in the queue before anybody can close this instance.
-        if (&mut turn).now_or_never().is_none() {
+        if pace == Pace::OneByOne {
+            turn.await;
+        } else if (&mut turn).now_or_never().is_none() {
+            // It was polled once, so that it is in the queue before anybody can close this instance.
             instance.core.io.detach(turn);
         }
     }
@@ -58,7 +67,7 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
     let passes = async {
         while !interval.is_zero() {
             tokio::time::sleep(interval).await;
-            recover(&instance).await.err().inspect(failed);
+            recover(&instance, Pace::OneByOne).await.err().inspect(failed);
             match super::collect(&instance, Mode::Remove, |summary| scopes::is_due(core, summary))
                 .await
             {

@@ -72,8 +72,12 @@ impl VerifyReport {
         let pin = Pin::open(&instance.core, scope).await?;
         let (has_container, checked) =
             (pin.scope.container.is_some(), problems(&instance.core, &pin).await);
+        let scope_id = pin.scope.id.clone();
         pin.close().await;
         let checked = checked?;
+        if checked.iter().any(|(_, problem)| problem.is_some()) {
+            instance.core.catalog.distrust_packs(&scope_id).await?;
+        }
         let head_is_damaged = checked.first().is_some_and(|(_, problem)| problem.is_some());
         self.scopes += 1;
         self.snapshots += checked.len() as u64;
@@ -84,7 +88,7 @@ impl VerifyReport {
         if head_is_damaged && has_container {
             let save_afresh =
                 async |mut owner: tokio::sync::OwnedMutexGuard<crate::driver::Owner>| {
-                    owner.distrust_store();
+                    owner.distrust_store().await?;
                     owner.save().await
                 };
             match instance

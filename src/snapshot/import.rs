@@ -7,7 +7,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::SystemTime;
 
-use holdover_guest::protocol::{self, BLOCK, Limits, PAGE, WORKSPACE};
+use holdover_guest::protocol::{self, BLOCK, Limits, WORKSPACE, pages_with_data};
 
 use super::Writer;
 use super::tree::{Block, Content, Entries, Leaf, Meta, Node};
@@ -138,10 +138,8 @@ impl Import<'_, '_> {
 
     /// Most tars write holes as zeros, so pages of zeros become holes again.
     fn block(&mut self, (index, bytes): (u64, Vec<u8>)) -> Result<Option<Block>> {
-        let with_data =
-            bytes.chunks(PAGE).enumerate().filter(|(_, page)| **page != [0; PAGE][..page.len()]);
-        let pages = with_data.fold(0, |pages, (number, _)| pages | 1 << number);
-        (pages != 0).then(|| Ok(Block { index, pages, id: self.writer.put(&bytes)? })).transpose()
+        let pages = pages_with_data(&bytes);
+(pages != 0).then(|| Ok(Block { index, pages, id: self.writer.put(&bytes)? })).transpose()
     }
 }
 

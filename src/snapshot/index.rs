@@ -62,8 +62,8 @@ impl Index {
         }));
     }
 
-    pub fn contains(&self, id: ObjectId) -> bool {
-        self.places.contains_key(&key(id))
+    pub fn can_rely_on(&self, id: ObjectId) -> bool {
+        self.places.get(&key(id)).is_some_and(|place| self.packs[place.pack as usize].trusted)
     }
 
     pub fn place(&self, id: ObjectId) -> Result<Place> {

@@ -47,7 +47,7 @@ fn leaf_items(
 ) -> Result<()> {
     let (leaf, file) = match content {
         Content::File { size, blocks, .. } => {
-            (protocol::Leaf::File { size }, Some((size, blocks)).filter(|_| link.is_none()))
+            (protocol::Leaf::File { size }, Some((size, blocks)))
         }
         Content::Symlink(target) => (protocol::Leaf::Symlink { target }, None),
         Content::Fifo => (protocol::Leaf::Fifo, None),

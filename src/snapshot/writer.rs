@@ -96,7 +96,7 @@ impl<'a> Writer<'a> {
     }
 
     pub fn has(&self, id: ObjectId) -> bool {
-        self.existing.contains(id) || self.added.contains(&key(id))
+        self.existing.can_rely_on(id) || self.added.contains(&key(id))
     }
 
     pub fn put(&mut self, plain: &[u8]) -> Result<ObjectId> {
@@ -129,7 +129,7 @@ impl<'a> Writer<'a> {
         self.written.packs.push(PackRecord {
             id: id.clone(),
             bytes: bytes.len() as u64,
-            objects: table.len() as u32,
+            objects: table.len() as u32, trusted: true,
         });
         self.written.tables.push(table);
         self.upload =

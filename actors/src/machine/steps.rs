@@ -148,7 +148,9 @@ impl<E: Failure> Machine<E> {
         self.container_gone(reason);
         if let Err(error) = result {
             self.observe(Happening::CleanupFailed(error.clone()));
-            if matches!(self.turn, Some((Turn::Job(Needs::Removed), _))) {
+            // The next claim finds out what is really there.
+            self.leaving = true;
+            if reason == Ending::Replaced || matches!(self.turn, Some((Turn::Job(Needs::Removed), _))) {
                 self.end_turn(Err(error));
             }
         }

@@ -13,13 +13,19 @@ use crate::{Backend, Scope};
 impl<B: Backend> ScopeRegistry<B> {
     /// Admits the waiters that there is room for, and evicts a sandbox for each of the others.
     pub(super) fn make_room(&mut self) {
-        if self.starved.is_empty() {
+        if self.starved.is_empty() && self.live.len() <= self.bounds.sandboxes {
             return;
         }
         let is_evicting = |scope: &&Scope| {
             self.entries.get(*scope).is_some_and(|entry| entry.current == Some(Turn::Evict))
         };
         let mut evicting: Vec<Scope> = self.live.iter().filter(is_evicting).cloned().collect();
+        // Recovery adopts containers whether or not there is room for them.
+        for _ in self.bounds.sandboxes..self.live.len() {
+            if evicting.pop().is_none() {
+                self.longest_idle(Ticket::MAX, |_| true).into_iter().for_each(|victim| self.evict(&victim));
+            }
+        }
         let mut stuck_tenants = HashSet::new();
         let mut after = 0;
         while let Some((&ticket, scope)) = self.starved.range(after + 1..).next() {
@@ -36,16 +42,17 @@ impl<B: Backend> ScopeRegistry<B> {
             } else if let Some(under_way) = evicting.iter().position(helps) {
                 evicting.swap_remove(under_way);
             } else if let Some(victim) = self.longest_idle(ticket, helps) {
-                self.begin_turn(
-                    &victim,
-                    Admit { work: Work::Evict, deadline: Instant::now(), span: Span::none() },
-                );
-            } else if tenant_is_full {
+                self.evict(&victim);
+} else if tenant_is_full {
                 stuck_tenants.insert(scope.tenant().to_owned());
             } else {
                 break;
             }
         }
+    }
+
+    fn evict(&mut self, scope: &Scope) {
+        self.begin_turn(scope, Admit { work: Work::Evict, deadline: Instant::now(), span: Span::none() });
     }
 
     fn tenant_is_full(&self, tenant: &str) -> bool {

@@ -26,7 +26,7 @@ pub async fn exec(caller: Caller, payload: web::Payload) -> Answer {
     let sandbox = caller.sandbox()?;
     ticket.iter_mut().for_each(Ticket::commit);
     if caller.wants_stream() {
-        return Ok(sse::respond(events(&caller.state, &sandbox, command, encoding).await?));
+        return Ok(sse::respond(events(&caller.state, &sandbox, command, encoding, ticket).await?));
     }
     let run = async move {
         idempotency::outcome(
@@ -49,7 +49,7 @@ pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
     let lease = acquire.await?;
     ticket.iter_mut().for_each(Ticket::commit);
     if caller.wants_stream() {
-        let output = events(&caller.state, &lease, command, encoding).await?;
+        let output = events(&caller.state, &lease, command, encoding, ticket).await?;
         let saved = async move {
             receipt(lease.release().await)
                 .map_or_else(sse::failure, |receipt| sse::event("receipt", &receipt))
@@ -86,8 +86,7 @@ async fn events(
     state: &Arc<State>,
     sandbox: &Sandbox,
     command: Command,
-    encoding: Encoding,
-) -> Answer<impl Stream<Item = Bytes> + use<>> {
+    encoding: Encoding, ticket: Option<Ticket>) -> Answer<impl Stream<Item = Bytes> + use<>> {
     let mut execution = sandbox.stream(command).await?;
     let registered = Ids::add_execution(
         state,
@@ -100,7 +99,7 @@ async fn events(
         if data.is_empty() { Bytes::new() } else { sse::event(name, &wire::Chunk { data }) }
     };
     let output = execution.map(move |event| {
-        let _reachable_while_it_streams = &registered;
+        let _kept_while_it_streams = (&registered, &ticket);
         let last = match event {
             Ok(ExecEvent::Stdout(bytes)) => return chunk("stdout", stdout.push(encoding, &bytes)),
             Ok(ExecEvent::Stderr(bytes)) => return chunk("stderr", stderr.push(encoding, &bytes)),

@@ -1,11 +1,14 @@
 //! Which paths a snapshot covers.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::sync::Mutex;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use super::fault::{Context, Result};
+use super::lock;
 use crate::protocol::{Setup, WORKSPACE};
 
 /// Where the guest keeps the image's listing, so that it survives a restart of the container.
@@ -13,6 +16,9 @@ pub const IMAGE_LISTING: &str = "/.holdover-image";
 
 /// What the engine or the guest puts in a container without mounting it.
 const MANAGED: [&str; 2] = ["/.dockerenv", IMAGE_LISTING];
+
+/// The mounts that are the image's volumes. Moving a directory moves them, and their ids stay.
+static VOLUME_IDS: Mutex<BTreeSet<Vec<u8>>> = Mutex::new(BTreeSet::new());
 
 /// How the root filesystem shows that something under a directory has changed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,16 +46,21 @@ impl Coverage {
         let table = fs::read("/proc/self/mountinfo").context("reading the mount table")?;
         // A volume may be declared through a symlink, as under /var/run.
         let real = |path: &String| fs::canonicalize(path).unwrap_or_else(|_| path.into());
-        let volumes: Vec<PathBuf> = setup.volumes.iter().map(real).collect();
+        let declared: Vec<PathBuf> = setup.volumes.iter().map(real).collect();
+ let (mut volumes, mut volume_ids) = (Vec::new(), lock(&VOLUME_IDS));
         let mut foreign: Vec<PathBuf> = MANAGED.iter().map(PathBuf::from).collect();
         let mut root = RootKind::Other;
         for line in table.split(|byte| *byte == b'\n') {
             let Some(point) = line.split(|byte| *byte == b' ').nth(4).map(unescape) else {
                 continue;
             };
-            if point == Path::new("/") {
+            let id = line.split(|byte| *byte == b' ').next().unwrap_or_default();
+ if point == Path::new("/") {
                 root = root_kind(&String::from_utf8_lossy(line), redirects_off_by_default);
-            } else if point != Path::new(WORKSPACE) && !volumes.contains(&point) {
+            } else if declared.contains(&point) || volume_ids.contains(id) {
+ volume_ids.insert(id.to_vec());
+ volumes.push(point);
+ } else if point != Path::new(WORKSPACE) {
                 foreign.push(point);
             }
         }
@@ -60,6 +71,11 @@ impl Coverage {
     /// The paths that a scan steps over.
     pub fn left_out(&self) -> impl Iterator<Item = &PathBuf> {
         self.foreign.iter().chain(&self.excluded)
+    }
+
+    /// The paths that cannot be removed or replaced.
+    pub fn mounts(&self) -> impl Iterator<Item = &Path> {
+        self.foreign.iter().chain(&self.volumes).map(PathBuf::as_path)
     }
 
     /// Whether a snapshot covers `path`, which has no symlinks in it.

@@ -16,7 +16,7 @@ pub use files::{FileInfo, FileKind, FileRequest, WriteMode};
 pub use processes::{Command, Exit, Launch, ProcessInfo, ProcessRequest, Program};
 pub use snapshots::{
     BLOCK, Batch, Captured, Item, Leaf, Limits, Listing, Meta, PAGE, SYSTEM_ROOT, Time,
-    WORKSPACE_ROOT, data_runs, is_valid_name,
+    WORKSPACE_ROOT, data_runs, is_valid_name, pages_with_data,
 };
 pub use wire::{MAX_LIST, Malformed, Wire};
 

@@ -125,8 +125,8 @@ impl<'a> Upload<'a> {
         if let Some((old, metadata)) = &old {
             self.user.as_root(|| copy_attributes(old, metadata, &content, self.path))?;
         }
-        self.user
-            .as_root(|| set_file_attributes(&content, self.mode, self.modified).at(self.path))?;
+        flush(&content).at(self.path)?;
+ self.user.as_root(|| set_file_attributes(&content, self.mode, self.modified).at(self.path))?;
         // An executable cannot be run while it is open for writing.
         drop(content);
         let _changing = self.guest.changing();
@@ -190,11 +190,17 @@ impl<'a> Upload<'a> {
         let mut writer = io::BufWriter::with_capacity(4 * CHUNK, &mut file);
         let written = io::copy(&mut content, &mut writer).and_then(|_| writer.flush());
         drop(writer.into_parts());
+        let written = written.and_then(|()| flush(&file)).and_then(|()| set_file_attributes(&file, self.mode, self.modified));
         if written.is_err() {
             file.set_len(before.len()).at(self.path)?;
         }
-        written.and_then(|()| set_file_attributes(&file, self.mode, self.modified)).at(self.path)
+        written.at(self.path)
     }
+}
+
+/// Finds the errors that closing the file would.
+fn flush(file: &File) -> io::Result<()> {
+    sys::close(file.try_clone()?)
 }
 
 fn copy_attributes(old: &File, metadata: &Metadata, new: &File, path: &Path) -> Result<()> {

@@ -4,12 +4,12 @@ use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use super::kill::kill;
+
 use super::launch::{Launched, Streams};
 use crate::program::Guest;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, Interest, SIGKILL};
+use crate::program::sys::{self, Interest};
 use crate::protocol::{CHUNK, Exit, Input, Launch, Output, Reply};
 
 /// A command's output pipes. What it left running may still write to them after it has ended.
@@ -64,16 +64,11 @@ pub fn run(
     };
     let outcome = relay.until_exit(guest, &mut launched, deadline);
     if outcome.is_err() {
-        kill_family(&launched)?;
+        launched.family.kill()?;
     }
     let exit = outcome?;
     relay.rest()?;
     Ok(Reply::Exited { exit: Exit { truncated: relay.truncated, ..exit } })
-}
-
-fn kill_family(launched: &Launched) -> Result<()> {
-    launched.family.signal(SIGKILL)?;
-    kill(|all| launched.family.members(all))
 }
 
 struct Relay<'a> {
@@ -99,7 +94,8 @@ impl Relay<'_> {
             }
             self.call.check()?;
             for signal in self.call.take_signals() {
-                launched.family.signal(signal)?;
+                let _not_frozen = guest.changing();
+ launched.family.signal(signal)?;
             }
             self.stdin.feed(self.call).context("writing standard input")?;
 
@@ -123,7 +119,7 @@ impl Relay<'_> {
                 && deadline.take_if(|deadline| *deadline <= Instant::now()).is_some()
             {
                 timed_out = true;
-                kill_family(launched)?;
+                launched.family.kill()?;
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::kill::retry_for;
-use super::table;
+use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, SIGCONT, SIGSTOP};
 use crate::protocol::{Fault, FaultKind};
@@ -19,11 +19,31 @@ pub struct Frozen {
 }
 
 impl Frozen {
+    /// Stops every process with one signal. The families that `is_root` picks are thawed later.
+    pub fn at_once(is_root: impl Fn(&Process) -> bool + Copy) -> Result<Self> {
+        let mut paused = HashSet::new();
+        for process in table::processes()? {
+            if process.is_stopped()? {
+                paused.insert(process.pid);
+            }
+        }
+        sys::signal(-1, SIGSTOP).context("freezing processes")?;
+        let mut stopped = match table::processes() {
+            Ok(all) => table::parents_first(&all, is_root),
+            Err(fault) => return sys::signal(-1, SIGCONT).context("thawing processes").and(Err(fault)),
+        };
+        stopped.retain(|pid| !paused.contains(pid));
+        Ok(Self { stopped, any: true })
+    }
+
+
     /// A parent is stopped before its children and continued after them, so that no shell ever
     /// sees a child stop and takes it for a suspended job.
     pub fn everything() -> Result<Self> {
         let mut frozen = Self { stopped: Vec::new(), any: false };
         let mut signalled = HashSet::new();
+ // A process may finish a fork as it stops, so it takes a second look to be sure.
+ let mut was_still = false;
         let all_stopped = retry_for(FREEZE_TIMEOUT, || {
             let mut running = Vec::new();
             for process in table::processes()? {
@@ -39,7 +59,7 @@ impl Frozen {
                 }
                 sys::signal(process.pid, SIGSTOP).context("freezing a process")?;
             }
-            Ok(running.is_empty())
+            Ok(std::mem::replace(&mut was_still, running.is_empty()) && running.is_empty() || !frozen.any)
         })?;
         if all_stopped {
             Ok(frozen)

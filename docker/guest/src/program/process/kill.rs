@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::freeze::Frozen;
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, SIGCONT, SIGKILL, SIGTERM};
@@ -13,12 +14,15 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Kills everything but the families of `supervisors`.
 pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
-    if supervisors.is_empty() {
-        // One call that no fork can outrun.
-        sys::signal(-1, SIGKILL).context("killing processes")?;
-    }
+    let is_supervisor = |process: &Process| supervisors.contains(&process.pid);
+    // No fork can outrun a signal to everything. Where some must live, that signal is SIGSTOP.
+    let _frozen = if supervisors.is_empty() {
+        sys::signal(-1, SIGKILL).map(|()| None).context("killing processes")?
+    } else {
+        Some(Frozen::at_once(is_supervisor)?)
+    };
     kill(|all| {
-        let spared = table::families(all, |process| supervisors.contains(&process.pid));
+        let spared = table::families(all, is_supervisor);
         all.iter().map(|process| process.pid).filter(|pid| !spared.contains(pid)).collect()
     })
 }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use super::supervisor::{Orders, report};
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, Interest};
+use crate::program::sys::{self, Interest, SIGCONT, SIGKILL};
 use crate::program::users::User;
 use crate::program::{Guest, lock};
 use crate::protocol::{
@@ -55,6 +55,18 @@ impl Family {
         table::families(all, |process| {
             process.parent == self.supervisor || (self.leader > 1 && process.session == self.leader)
         })
+    }
+
+    /// A supervisor that a command has stopped would never report.
+    pub fn wake_supervisor(&self) -> Result<()> {
+        sys::signal(self.supervisor, SIGCONT).context("waking a supervisor")
+    }
+
+    /// Kills every member.
+    pub fn kill(&self) -> Result<()> {
+        self.signal(SIGKILL)?;
+        super::kill::kill(|all| self.members(all))?;
+        self.wake_supervisor()
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {
@@ -95,8 +107,13 @@ impl Launched {
             oom_kills_before,
             exit: None,
         };
+        // Another command's `kill -STOP -1` may have caught the supervisor, or its child.
+        while sys::poll([launched.interest().0], Some(Duration::from_millis(500))).context(starting)? == [false] {
+            launched.family.wake_supervisor()?;
+            launched.family.members(&table::processes()?).into_iter().try_for_each(|pid| sys::signal(pid, SIGCONT)).context(starting)?;
+        }
         launched.read_report()?;
-        if launched.control.is_none() {
+ if launched.control.is_none() {
             return Err(Fault::new(
                 FaultKind::Exhausted,
                 "the command was killed before it could start",

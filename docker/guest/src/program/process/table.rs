@@ -70,13 +70,18 @@ pub fn anything_runs() -> Result<bool> {
 
 /// The ids of the processes that `is_root` picks, and of all their descendants.
 pub fn families(all: &[Process], is_root: impl Fn(&Process) -> bool) -> HashSet<i32> {
-    let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
+    parents_first(all, is_root).into_iter().collect()
+}
+
+/// The same, with each process ahead of its children.
+pub fn parents_first(all: &[Process], is_root: impl Fn(&Process) -> bool) -> Vec<i32> {
+let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
     all.iter().for_each(|process| children.entry(process.parent).or_default().push(process.pid));
     let mut pending: Vec<i32> =
         all.iter().filter(|process| is_root(process)).map(|process| process.pid).collect();
-    let mut members = HashSet::new();
+    let mut members = Vec::new();
     while let Some(pid) = pending.pop() {
-        members.insert(pid);
+        members.push(pid);
         pending.extend(children.remove(&pid).unwrap_or_default());
     }
     members
@@ -94,6 +99,9 @@ pub fn shared_writable_inodes() -> Result<HashSet<u64>> {
                 let mut fields = line.split_ascii_whitespace();
                 if let Some([_, b'w', _, b's']) = fields.nth(1).map(str::as_bytes) {
                     inodes.extend(fields.nth(2).and_then(|inode| inode.parse::<u64>().ok()));
+                    // Before Linux 6.8, an overlay gives another inode here too.
+                    let file = line.find('/').and_then(|start| fs::symlink_metadata(&line[start..]).ok());
+                    inodes.extend(file.map(|file| file.ino()));
                 }
             }
             if !maps.is_empty() {

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use crate::program::sys::{self, Stat};
-use crate::protocol::{BLOCK, PAGE};
+use crate::protocol::{BLOCK, PAGE, pages_with_data};
 
 /// The index and hash of each block of a file that has several, in order.
 pub type BlockHashes = Arc<Vec<(u64, u64)>>;
@@ -34,6 +34,8 @@ pub struct Blocks<'a> {
     file: &'a File,
     size: u64,
     sparse: bool,
+ /// It has holes and its filesystem will not say where, so pages of zeros stand for them.
+ hides_holes: bool,
     /// The stretch of data that is being read, from the first byte not yet in a block.
     data: Range<u64>,
 }
@@ -41,20 +43,34 @@ pub struct Blocks<'a> {
 impl<'a> Blocks<'a> {
     pub fn of(file: &'a File, stat: &Stat) -> Self {
         let sparse = stat.allocated < stat.size;
-        Self { file, size: stat.size, sparse, data: 0..if sparse { 0 } else { stat.size } }
+        Self { file, size: stat.size, sparse, hides_holes: false, data: 0..if sparse { 0 } else { stat.size } }
     }
 
     /// Makes `data` the next stretch, if the last is used up and there is another.
     fn find_data(&mut self) -> io::Result<bool> {
         if self.data.is_empty() && self.sparse && self.data.end < self.size {
             let next = sys::next_data(self.file, self.data.end)?.unwrap_or(self.size..self.size);
-            self.data = next.start.min(self.size)..next.end.min(self.size);
+            self.hides_holes = next == (0..self.size);
+ self.data = next.start.min(self.size)..next.end.min(self.size);
         }
         Ok(!self.data.is_empty())
     }
 
     /// The next block, read into `buffer`.
     pub fn next(&mut self, mut buffer: Vec<u8>) -> io::Result<Option<Block>> {
+        while let Some(mut block) = self.read(buffer)? {
+            if self.hides_holes {
+                block.pages = pages_with_data(&block.bytes);
+            }
+            if block.pages != 0 {
+                return Ok(Some(block));
+            }
+            buffer = block.bytes;
+        }
+        Ok(None)
+    }
+
+    fn read(&mut self, mut buffer: Vec<u8>) -> io::Result<Option<Block>> {
         if !self.find_data()? {
             return Ok(None);
         }

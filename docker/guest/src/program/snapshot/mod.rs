@@ -16,7 +16,7 @@ use super::call::Call;
 use super::fault::{Context, Result, unexpected_input};
 use super::process::{self, Frozen};
 use super::users::User;
-use crate::protocol::{Captured, Input, Output, WORKSPACE};
+use crate::protocol::{Captured, FaultKind, Input, Output, WORKSPACE};
 use blocks::BlockHasher;
 pub use image::Image;
 use index::Node;
@@ -70,16 +70,32 @@ impl Snapshots {
     ) -> Result<()> {
         self.tag = None;
         let written = restore::receive(guest, call, &self.hasher, give_to_user)?;
-        if written.changed_owners {
-            // The files are not those of the snapshot, so the next capture must send them all.
-            return Ok(());
-        }
-        let mut roots = Scan::new(guest, Purpose::Index, Default::default())?.run(&[])?;
+        flush_in_background();
+        // Without a tag, the next capture sends everything.
+        let mut roots = match Scan::new(guest, Purpose::Index, Default::default())?.run(&[]) {
+            _ if written.differs => return Ok(()),
+            // A limit that has been lowered must not keep the owner from going in to clean up.
+            Err(fault) if fault.kind == FaultKind::OverLimit => return Ok(()),
+            scanned => scanned?,
+        };
         roots.retain(|root| written.roots.iter().any(|name| name == root.name.to_bytes()));
         index::name_hard_links(&mut roots);
         index::attach_block_hashes(&mut roots, &written.block_hashes);
         (self.tag, self.roots) = (Some(tag), roots);
         Ok(())
+    }
+}
+
+/// After a power cut the container is taken for the scope's files, so they should reach the disk
+/// soon. The kernel would take half a minute.
+fn flush_in_background() {
+    let flush = || {
+        if let Err(error) = std::fs::File::open(WORKSPACE).and_then(|workspace| super::sys::sync_filesystem(&workspace)) {
+            eprintln!("holdover guest: flushing the workspace: {error}");
+        }
+    };
+    if let Err(error) = std::thread::Builder::new().spawn(flush) {
+        eprintln!("holdover guest: flushing the workspace: {error}");
     }
 }
 

@@ -21,7 +21,8 @@ use crate::protocol::{BLOCK, Input, Item, Leaf, Meta, WORKSPACE, WORKSPACE_ROOT,
 #[derive(Default)]
 pub struct Written {
     pub roots: Vec<Vec<u8>>,
-    pub changed_owners: bool,
+    /// Whether a scan would not find exactly the snapshot.
+ pub differs: bool,
     /// By device and inode.
     pub block_hashes: HashMap<(u32, u64), BlockHashes>,
 }
@@ -99,7 +100,7 @@ impl Restore<'_> {
             _ => false,
         };
         if let (true, Item::Enter { meta, .. } | Item::Leaf { meta, .. }) = (in_workspace, item) {
-            self.written.changed_owners |= (meta.uid, meta.gid) != (user.uid, user.gid);
+            self.written.differs |= (meta.uid, meta.gid) != (user.uid, user.gid);
             (meta.uid, meta.gid) = (user.uid, user.gid);
         }
     }
@@ -136,6 +137,11 @@ impl Restore<'_> {
         Ok(parent.unnamed.remove(name))
     }
 
+    /// Notes an entry that a scan will step over, because the template has changed since.
+    fn note_if_left_out(&mut self) {
+        self.written.differs |= self.coverage.left_out().any(|out| *out == self.path);
+    }
+
     fn is_mounted_over(&self) -> bool {
         self.coverage.foreign.contains(&self.path)
     }
@@ -148,6 +154,7 @@ impl Restore<'_> {
             (Dir::open(c_path)?, true)
         } else {
             let mut existed = self.claim(&name)?;
+ self.note_if_left_out();
             if existed && self.is_mounted_over() {
                 self.passing_over = 1;
                 return Ok(());
@@ -177,16 +184,24 @@ impl Restore<'_> {
         let OpenDir { dir, path, meta, unnamed } = self.open.pop().ok_or(ErrorKind::InvalidData)?;
         for name in unnamed {
             self.path = path.join(component(&name));
-            // The way to a mount must stay, though the snapshot knows nothing of it.
-            let kept = self.path == Path::new(WORKSPACE)
-                || self.coverage.left_out().any(|out| out.starts_with(&self.path));
-            if !kept {
-                remove_all(&dir, &name)?;
-            }
+            self.remove(&dir, &name, &self.path)?;
         }
         self.path = path;
         sys::set_xattrs(dir.file(), &meta.xattrs)?;
         set_meta(&dir, c".", &meta, Kind::Directory)
+    }
+
+    /// Removes what the image has and the snapshot does not, except what snapshots leave alone.
+    fn remove(&self, parent: &Dir, name: &CStr, path: &Path) -> io::Result<()> {
+        let spared = || self.coverage.left_out().map(PathBuf::as_path).chain([Path::new(WORKSPACE)]);
+        if spared().any(|spared| spared == path) {
+            Ok(())
+        } else if spared().chain(self.coverage.mounts()).any(|below| below.starts_with(path)) && parent.stat(name)?.kind() == Kind::Directory {
+            let dir = parent.child(name)?;
+            dir.names()?.iter().try_for_each(|child| self.remove(&dir, child, &path.join(component(child))))
+        } else {
+            remove_all(parent, name)
+        }
     }
 
     fn leaf(
@@ -196,27 +211,31 @@ impl Restore<'_> {
         leaf: Leaf,
         link: Option<Vec<u8>>,
     ) -> io::Result<()> {
-        if self.claim(&name)? {
-            // Removing a directory that holds a mount would empty the host's folder.
-            if self.coverage.foreign.iter().any(|mount| mount.starts_with(&self.path)) {
-                return Ok(());
-            }
+        let existed = self.claim(&name)?;
+        self.note_if_left_out();
+        if existed && self.coverage.mounts().any(|mount| mount.starts_with(&self.path)) {
+            self.written.differs = true;
+            return Ok(());
+        } else if existed {
             remove_all(self.parent()?, &name)?;
         }
-        let parent = self.parent()?;
-        match (link, leaf) {
-            (Some(first), _) => {
-                let (dir, first) = open_parent(&first)?;
-                parent.make_hard_link(&name, &dir, &first)
+        if let Some(first) = link {
+            match open_parent(&first).and_then(|(dir, first)| self.parent()?.make_hard_link(&name, &dir, &first)) {
+                // A mount has taken the first name's place, so this one becomes a copy.
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::CrossesDevices) => self.written.differs = true,
+                linked => return linked,
             }
-            (None, Leaf::Symlink { target }) => {
+        }
+        let parent = self.parent()?;
+        match leaf {
+            Leaf::Symlink { target } => {
                 parent.make_symlink(&name, &CString::new(target)?)?;
                 set_meta(parent, &name, &meta, Kind::Symlink)
             }
-            (None, Leaf::Fifo) => {
+            Leaf::Fifo => {
                 parent.make_fifo(&name).and_then(|()| set_meta(parent, &name, &meta, Kind::Fifo))
             }
-            (None, Leaf::File { size }) => {
+            Leaf::File { size } => {
                 let file = parent.create_file(&name)?;
                 self.file =
                     Some(OpenFile { file, name, meta, size, written_to: 0, hashes: Vec::new() });
@@ -226,7 +245,7 @@ impl Restore<'_> {
     }
 
     fn block(&mut self, index: u64, pages: u16, bytes: &[u8]) -> io::Result<()> {
-        // There is none if a mount has taken the file's place.
+        // There is none if the file is a hard link, or a mount has taken its place.
         let Some(open) = &mut self.file else { return Ok(()) };
         for run in data_runs(pages, bytes.len()) {
             let start = index * BLOCK as u64 + run.start as u64;
@@ -248,7 +267,7 @@ impl Restore<'_> {
         }
         sys::set_xattrs(&file, &meta.xattrs)?;
         // Closed first, because FUSE writes back on close, which would move the mtime.
-        drop(file);
+        sys::close(file)?;
         let parent = self.parent()?;
         set_meta(parent, &name, &meta, Kind::File)?;
         if !hashes.is_empty() {

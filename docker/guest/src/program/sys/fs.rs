@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 
 use super::check;
 use super::libc::{self, Statx, Timespec};
@@ -275,6 +275,21 @@ pub fn remove_xattr(file: &File, name: &[u8]) -> io::Result<()> {
     let name = CString::new(name)?;
     // SAFETY: `name` is a C string.
     check(unsafe { libc::fremovexattr(file.as_raw_fd(), name.as_ptr()) }).map(drop)
+}
+
+/// FUSE writes back on close, so that is where it reports a full disk.
+pub fn close(file: File) -> io::Result<()> {
+    // SAFETY: the descriptor was the file's own, and nothing uses it again.
+    check(unsafe { libc::close(file.into_raw_fd()) }).map(drop)
+}
+
+/// Starts writing a file to the disk, without waiting. A filesystem that cannot will do so later.
+pub fn start_writeback(file: &File) {
+    libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
+}
+
+pub fn sync_filesystem(file: &File) -> io::Result<()> {
+    check(libc::syncfs(file.as_raw_fd())).map(drop)
 }
 
 pub fn free_space(path: &CStr) -> io::Result<u64> {

@@ -1,0 +1,103 @@
+//! A small gateway. It streams an agent's answer out of the user's sandbox, and then mirrors the
+//! transcript and flushes memory in the background, after the response has ended.
+//!
+//! ```sh
+//! cargo run --example gateway
+//! curl -N -H 'X-User: alice' -d 'hello' http://127.0.0.1:7878/chat
+//! ```
+
+use std::time::Duration;
+
+use actix_web::{App, HttpRequest, HttpResponse, HttpServer, error, web};
+use futures_util::TryStreamExt;
+use holdover::web::{LazyLease, Sandboxes};
+use holdover::{CallIds, Command, ExecEvent, Hold, Holdover, Isolation, Scope, Settings};
+use tokio::sync::oneshot;
+
+/// Stands in for a model with tools. The message reaches it as input, never as shell text.
+const AGENT: &str = r#"
+echo "You said: $(cat)"
+echo "Transcript lines: $(cat transcript.jsonl 2>/dev/null | wc -l)"
+echo "Memory: $(cat MEMORY.md 2>/dev/null || echo none)"
+"#;
+
+/// A real gateway takes the user from its own authentication, and not from a header.
+fn scope_of(request: &HttpRequest) -> actix_web::Result<Scope> {
+    let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+    let call = CallIds { agent: "assistant", user: header("x-user"), session: header("x-session") };
+    Isolation::User.resolve(call).map_err(error::ErrorBadRequest)
+}
+
+async fn chat(lease: LazyLease, message: String) -> Result<HttpResponse, holdover::Error> {
+    let lease = lease.get().await?;
+    // Both holds are taken now, so the next call waits for them however soon it comes.
+    let (mut recorder, answer) = Recorder::new();
+    let said = message.clone();
+    lease.spawn("transcript", async move |hold| mirror(hold, said, answer).await).await?;
+    let said = message.clone();
+    lease.spawn("memory-flush", async move |hold| remember(hold, said).await).await?;
+
+    let agent = lease.stream(Command::shell(AGENT).stdin(message)).await?;
+    let body = agent.try_filter_map(move |event| {
+        let text = if let ExecEvent::Stdout(text) = event { Some(text) } else { None };
+        text.iter().for_each(|text| recorder.record(text));
+        std::future::ready(Ok(text))
+    });
+    // The lease is released when this body ends, or when the client goes.
+    Ok(HttpResponse::Ok().content_type("text/plain; charset=utf-8").streaming(body))
+}
+
+async fn mirror(hold: Hold, message: String, answer: oneshot::Receiver<Vec<u8>>) -> holdover::Result<()> {
+    let answer = answer.await.unwrap_or_default();
+    slow_service().await;
+    let line = serde_json::json!({ "user": message, "agent": String::from_utf8_lossy(&answer) });
+    hold.append("transcript.jsonl", format!("{line}\n")).await
+}
+
+async fn remember(hold: Hold, message: String) -> holdover::Result<()> {
+    slow_service().await;
+    hold.write("MEMORY.md", format!("the user last said {message:?}")).await
+}
+
+/// Stands in for a call to a model that summarises or redacts.
+async fn slow_service() {
+    tokio::time::sleep(Duration::from_secs(1)).await;
+}
+
+/// Gathers the answer, and hands over what there is of it when the response ends.
+struct Recorder {
+    text: Vec<u8>,
+    done: Option<oneshot::Sender<Vec<u8>>>,
+}
+
+impl Recorder {
+    fn new() -> (Self, oneshot::Receiver<Vec<u8>>) {
+        let (done, answer) = oneshot::channel();
+        (Self { text: Vec::new(), done: Some(done) }, answer)
+    }
+
+    fn record(&mut self, text: &[u8]) {
+        self.text.extend_from_slice(text);
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.done.take().map(|done| done.send(std::mem::take(&mut self.text)));
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    // A background write that is refused is logged as an error.
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
+    let holdover = Holdover::start(Settings::load()?).await?;
+    let sandboxes = Sandboxes::new(holdover.clone(), scope_of);
+    let server = HttpServer::new(move || App::new().wrap(sandboxes.clone()).route("/chat", web::post().to(chat)))
+        .h1_allow_half_closed(false)
+        .bind(&holdover.settings().listen)?;
+    tracing::info!(url = format!("http://{}", server.addrs()[0]), "listening");
+    server.run().await?;
+    holdover.close().await?;
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! Snapshots of everything outside the workspace, and the images that they rest on.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use holdover::{Holdover, SnapshotRef};
+
+use crate::support::docker::{TestImage, docker_with};
+use crate::support::*;
+
+/// Every entry of a container, as Docker itself reads it.
+async fn as_docker_sees_it(holdover: &Holdover, name: &str) -> BTreeMap<String, String> {
+    let container = container_of(holdover, name).await;
+    let mut entries = BTreeMap::new();
+    // An export leaves volumes out.
+    for tar in [docker_with(&["export", &container], b"").await, docker_with(&["cp", &format!("{container}:/workspace"), "-"], b"").await] {
+        for entry in tar::Archive::new(tar.as_slice()).entries().unwrap() {
+            let (mut entry, mut content) = (entry.unwrap(), Vec::new());
+            entry.read_to_end(&mut content).unwrap();
+            let (header, path) = (entry.header(), String::from_utf8_lossy(&entry.path_bytes()).into_owned());
+            let owner = (header.mode().unwrap(), header.uid().unwrap(), header.gid().unwrap());
+            let description = format!("{:?} {owner:?} {} {:?} {}", header.entry_type(), header.mtime().unwrap(), entry.link_name().unwrap(), blake3::hash(&content));
+            entries.insert(path, description);
+        }
+    }
+    // The engine and the guest make these anew in each container.
+    let managed = [".dockerenv", ".holdover", "dev/", "proc/", "sys/", "etc/hosts", "etc/hostname", "etc/resolv.conf", "etc/mtab"];
+    entries.retain(|path, _| !managed.iter().any(|prefix| path.starts_with(prefix)));
+    entries
+}
+
+#[track_caller]
+fn assert_same(before: &BTreeMap<String, String>, after: &BTreeMap<String, String>, context: &str) {
+    let differing: Vec<_> = before.keys().chain(after.keys()).filter(|path| before.get(*path) != after.get(*path)).map(|path| (path, before.get(path), after.get(path))).collect();
+    assert!(differing.is_empty(), "{differing:#?}\nafter: {context}");
+}
+
+#[tokio::test]
+async fn installed_packages_dotfiles_and_deletions_survive() {
+    let rig = Rig::on(DEBIAN, "").await;
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    let work = r#"cd /tmp; mkdir -p wheel/hello-1.dist-info deb/DEBIAN deb/usr/bin
+        echo 'print("from the wheel")' > wheel/hello.py; cd wheel/hello-1.dist-info; : > RECORD
+        printf 'Metadata-Version: 2.1\nName: hello\nVersion: 1\n' > METADATA
+        printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > WHEEL
+        cd ..; python3 -m zipfile -c ../hello-1-py3-none-any.whl *; cd ..
+        PIP_BREAK_SYSTEM_PACKAGES=1 python3 /usr/share/python-wheels/pip-*.whl/pip install -q --no-index hello-1-py3-none-any.whl
+        printf 'Package: greet\nVersion: 1\nArchitecture: all\nMaintainer: nobody\nDescription: greets\n' > deb/DEBIAN/control
+        printf '#!/bin/sh\necho from the deb\n' > deb/usr/bin/greet; chmod +x deb/usr/bin/greet; dpkg-deb -b deb greet.deb; dpkg -i greet.deb
+        git config --global user.name agent; rm /usr/bin/tac; rm -r /usr/share/doc; echo appended >> /usr/lib/python3/dist-packages/README.txt || true"#;
+    sh(&lease, work).await;
+    let before = as_docker_sees_it(&holdover, "a").await;
+    let receipt = lease.release().await.unwrap();
+    assert!(receipt.bytes_written < 5 << 20, "the image itself is not stored: {receipt:?}");
+
+    let lease = cycle(&holdover, lease).await;
+    assert_same(&before, &as_docker_sees_it(&holdover, "a").await, "installing");
+    assert_eq!(lease.checkpoint().await.unwrap().snapshot, receipt.snapshot, "a restore changes nothing");
+    assert_eq!(sh(&lease, "python3 -m hello; greet; git config user.name; command -v tac || echo gone").await, "from the wheel\nfrom the deb\nagent\ngone");
+    drop(lease);
+    rig.close(holdover).await;
+}
+
+fn random_operation(random: &mut fastrand::Rng) -> String {
+    let mut path = || {
+        let steps: Vec<_> = (0..random.usize(1..=4)).map(|_| *random.choice(&["a", "b", "c", "f", "g"]).unwrap()).collect();
+        format!("{}/{}", random.choice(["/workspace", "/opt", "/opt", "/etc/deep"]).unwrap(), steps.join("/"))
+    };
+    let (one, other, number) = (path(), path(), random.u32(..200_000));
+    match random.u8(..14) {
+        0 => format!("[ -p {one} ] || echo {number} > {one}"),
+        1 => format!("[ -f {one} ] && seq {number} >> {one}"),
+        2 => format!("[ -f {one} ] && truncate -s {number} {one}"),
+        3 => format!("mkdir -p {one}"),
+        4 => format!("rm -rf {one}"),
+        5 | 6 => format!("mv -fT {one} {other}"),
+        7 => format!("ln -f {one} {other}"),
+        8 => format!("ln -sfn {number} {one}"),
+        9 => format!("chmod {:o} {one}", number % 0o7777),
+        10 => format!("chown -h {}:{} {one}", number % 3, number % 5),
+        11 => format!("touch -hc -d @{number} {one}"),
+        12 => format!("rm -rf {one} && mkdir {one}"),
+        _ => format!("mkfifo {one}"),
+    }
+}
+
+#[tokio::test]
+async fn random_changes_come_back_as_docker_exported_them() {
+    let image = TestImage::named();
+    let tree = "for r in /workspace /opt /etc/deep; do for p in a b a/a a/b b/a a/a/a a/b/c b/a/b; do mkdir -p $r/$p; echo $p > $r/$p/f; echo > $r/$p/g; done; done";
+    image.build(&format!("RUN {tree}")).await;
+    let rig = Rig::on(&image.0, "templates.full.full_scan = true").await;
+    let holdover = rig.start().await;
+    for (seed, template) in [(1, "default"), (2, "default"), (3, "full"), (4, "full")] {
+        let (mut random, name, mut history) = (fastrand::Rng::with_seed(seed), seed.to_string(), String::new());
+        let mut lease = holdover.acquire(scope(&name)).template(template).await.unwrap();
+        for _ in 0..3 {
+            // Several saves of one container, so that each rests on the one before.
+            for _ in 0..4 {
+                let script: String = (0..12).map(|_| random_operation(&mut random) + "\n").collect();
+                lease.exec(&script).await.unwrap();
+                lease.checkpoint().await.unwrap();
+                history += &script;
+            }
+            let before = as_docker_sees_it(&holdover, &name).await;
+            lease = cycle(&holdover, lease).await;
+            assert_same(&before, &as_docker_sees_it(&holdover, &name).await, &history);
+        }
+    }
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn a_scope_stays_on_its_image_until_it_is_moved() {
+    let image = TestImage::named();
+    image.build("RUN echo one > /version").await;
+    let mut rig = Rig::on(&image.0, "").await;
+    let holdover = rig.start().await;
+    let names = ["upgraded", "moved", "stranded"];
+    for name in names {
+        turn(&holdover, name, "echo mine > file; echo outside > /etc/outside").await;
+    }
+    rig.close(holdover).await;
+    let old = docker(&["inspect", "-f", "{{.Id}}", &image.0]).await;
+    image.build("RUN echo two > /version").await;
+    assert!(!docker(&["images", "-q", "--no-trunc", "--filter", "dangling=true"]).await.contains(&old), "a prune would remove it");
+
+    let look = "cat /version file; cat /etc/outside 2>/dev/null || true";
+    let holdover = rig.start().await;
+    assert_eq!(turn(&holdover, "upgraded", look).await, "one\nmine\noutside");
+    holdover.upgrade(&scope("upgraded")).await.unwrap();
+    assert_eq!(turn(&holdover, "upgraded", look).await, "two\nmine");
+    holdover.rollback(&scope("upgraded"), 1).await.unwrap();
+    assert_eq!(turn(&holdover, "upgraded", look).await, "one\nmine\noutside");
+    rig.close(holdover).await;
+
+    docker(&["image", "rm", &old]).await;
+    let holdover = rig.start().await;
+    assert!(holdover.acquire(scope("stranded")).await.unwrap_err().to_string().contains("holdover upgrade"));
+    assert_eq!(bytes_of(holdover.read_snapshot(&scope("stranded"), SnapshotRef::Latest, "/etc/outside").await).await, b"outside\n");
+    holdover.upgrade(&scope("stranded")).await.unwrap();
+    assert_eq!(turn(&holdover, "stranded", look).await, "two\nmine");
+    rig.close(holdover).await;
+
+    rig.configure("sandbox.on_image_change = 'move'");
+    assert_eq!(rig.cli(&["run", "moved", "--", "sh", "-c", look]).await, "two\nmine\n");
+}

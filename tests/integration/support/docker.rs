@@ -1,0 +1,100 @@
+//! Docker's own command line, which sees the engine independently of the code under test.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Once;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+/// Static busybox alone: no `CMD`, bash or python.
+pub const BUSYBOX: &str = "holdover-test-busybox";
+
+/// Debian's shell tools, python, git, make, dpkg and curl.
+pub const DEBIAN: &str = "holdover-test-debian";
+
+pub fn ensure_images() {
+    static BUILT: Once = Once::new();
+    BUILT.call_once(|| {
+        let answers = Command::new("docker").arg("info").output().is_ok_and(|output| output.status.success());
+        assert!(answers, "these tests need a running Docker engine and its `docker` command; `docker info` says what is wrong");
+        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/test-images");
+        let built = Command::new(script).arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("images")).status().unwrap();
+        assert!(built.success(), "scripts/test-images could not build the test images");
+    });
+}
+
+pub async fn docker(args: &[&str]) -> String {
+    String::from_utf8_lossy(&docker_with(args, b"").await).trim().to_owned()
+}
+
+pub async fn docker_with(args: &[&str], input: &[u8]) -> Vec<u8> {
+    let mut command = tokio::process::Command::new("docker");
+    let mut child = command.args(args).env("DOCKER_BUILDKIT", "0").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    let (_, output) = tokio::join!(async move { stdin.write_all(input).await }, child.wait_with_output());
+    let output = output.unwrap();
+    assert!(output.status.success(), "docker {args:?}: {}{}", String::from_utf8_lossy(&output.stderr), String::from_utf8_lossy(&output.stdout));
+    output.stdout
+}
+
+/// Cleans up, and does not panic, since a test may be panicking already.
+fn quietly(args: &[&str]) -> Vec<String> {
+    let output = Command::new("docker").args(args).output().map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&output).lines().map(String::from).collect()
+}
+
+pub fn remove_all_of(store_id: &str) {
+    let (label, tags) = (format!("label=holdover.store={store_id}"), format!("holdover-{:.12}", store_id));
+    let kinds: [(&[&str], &[&str]); 4] = [
+        (&["ps", "-aq", "--filter", &label], &["rm", "-fv"]),
+        (&["volume", "ls", "-q", "--filter", &label], &["volume", "rm"]),
+        (&["network", "ls", "-q", "--filter", &label], &["network", "rm"]),
+        (&["images", "--format", "{{.Repository}}:{{.Tag}}", &tags], &["image", "rm"]),
+    ];
+    for (list, remove) in kinds.into_iter().filter(|_| !store_id.is_empty()) {
+        let found = quietly(list);
+        if !found.is_empty() {
+            quietly(&[remove, &found.iter().map(String::as_str).collect::<Vec<_>>()].concat());
+        }
+    }
+}
+
+/// A tag that a test makes, and that is removed with it. Declare it before the rig that uses it.
+pub struct TestImage(pub String);
+
+impl TestImage {
+    pub fn named() -> Self {
+        ensure_images();
+        Self(format!("holdover-test-scratch:{}", fastrand::u64(..)))
+    }
+
+    /// Builds it on the busybox image, or builds it again.
+    pub async fn build(&self, steps: &str) {
+        let dockerfile = format!("FROM {BUSYBOX}\n{steps}\n");
+        docker_with(&["build", "--quiet", "--no-cache", "--force-rm", "--network=none", "--tag", &self.0, "-"], dockerfile.as_bytes()).await;
+    }
+}
+
+impl Drop for TestImage {
+    fn drop(&mut self) {
+        quietly(&["image", "rm", &self.0]);
+    }
+}
+
+pub fn socket() -> PathBuf {
+    let host = std::env::var("DOCKER_HOST").ok().or_else(|| quietly(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).pop());
+    host.as_deref().unwrap_or("unix:///var/run/docker.sock").strip_prefix("unix://").expect("these tests need an engine on a local socket").into()
+}
+
+/// An attachment of the test's own to a container's input and output.
+pub async fn attach(container: &str) -> UnixStream {
+    let mut stream = UnixStream::connect(socket()).await.unwrap();
+    let request = format!("POST /containers/{container}/attach?stream=1&stdin=1&stdout=1 HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n");
+    stream.write_all(request.as_bytes()).await.unwrap();
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        head.push(stream.read_u8().await.unwrap());
+    }
+    stream
+}
