@@ -47,7 +47,11 @@ async fn chat(lease: LazyLease, message: String) -> Result<HttpResponse, holdove
     Ok(HttpResponse::Ok().content_type("text/plain; charset=utf-8").streaming(body))
 }
 
-async fn mirror(hold: Hold, message: String, answer: oneshot::Receiver<Vec<u8>>) -> holdover::Result<()> {
+async fn mirror(
+    hold: Hold,
+    message: String,
+    answer: oneshot::Receiver<Vec<u8>>,
+) -> holdover::Result<()> {
     let answer = answer.await.unwrap_or_default();
     slow_service().await;
     let line = serde_json::json!({ "user": message, "agent": String::from_utf8_lossy(&answer) });
@@ -93,9 +97,11 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
     let holdover = Holdover::start(Settings::load()?).await?;
     let sandboxes = Sandboxes::new(holdover.clone(), scope_of);
-    let server = HttpServer::new(move || App::new().wrap(sandboxes.clone()).route("/chat", web::post().to(chat)))
-        .h1_allow_half_closed(false)
-        .bind(&holdover.settings().listen)?;
+    let server = HttpServer::new(move || {
+        App::new().wrap(sandboxes.clone()).route("/chat", web::post().to(chat))
+    })
+    .h1_allow_half_closed(false)
+    .bind(&holdover.settings().listen)?;
     tracing::info!(url = format!("http://{}", server.addrs()[0]), "listening");
     server.run().await?;
     holdover.close().await?;

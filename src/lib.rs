@@ -48,6 +48,7 @@ mod history;
 mod holdover;
 #[cfg(feature = "server")]
 pub mod http;
+mod image_cache;
 mod instance;
 mod lease;
 mod life;

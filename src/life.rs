@@ -168,7 +168,8 @@ fn run(
         Err(error) => return drop(started.send(Err(no_threads(error)))),
     };
     let (io, tasks) =
-        (Io::new(io_runtime.handle().clone()), Tasks::new(task_runtime.handle().clone()));
+        (Io::new(io_runtime.handle().clone()), Tasks::new(Io::new(task_runtime.handle().clone())));
+    let ended = actors.handle().clone();
     let actors = Mutex::new(Some(actors));
     let system = actix::System::with_tokio_rt(move || {
         lock(&actors).take().expect("the factory is called once")
@@ -176,7 +177,7 @@ fn run(
     let mut started = Some(started);
     let outcome = system.block_on(live(launch, io.clone(), &tasks, closing, &mut started));
     drop(system);
-    io.close();
+    io.close(ended.clone());
     io_runtime.shutdown_timeout(LAST_MOMENT);
 
     let closers_remain = !tasks.all.is_empty();
@@ -184,6 +185,7 @@ fn run(
         publish.send_replace(Some(Closed { report: report.clone(), thread_is_ending: false }));
         task_runtime.block_on(tasks.all.wait());
     }
+    tasks.runtime.close(ended);
     task_runtime.shutdown_timeout(LAST_MOMENT);
     match outcome {
         Ok(report) => drop(publish.send_replace(Some(Closed { report, thread_is_ending: true }))),
@@ -230,8 +232,15 @@ async fn live(
     if !left.is_empty() {
         // Another process may have dealt with a container since this one gave it up.
         let reader = core.clone();
-        if let Ok(Ok(Ok(records))) = tokio::time::timeout(LAST_MOMENT, io.spawn(async move { reader.catalog.containers().await })).await {
-            left.retain(|(scope, _)| records.iter().any(|record| record.in_use && record.scope.as_ref() == Some(scope)));
+        if let Ok(Ok(Ok(records))) = tokio::time::timeout(
+            LAST_MOMENT,
+            io.spawn(async move { reader.catalog.containers().await }),
+        )
+        .await
+        {
+            left.retain(|(scope, _)| {
+                records.iter().any(|record| record.in_use && record.scope.as_ref() == Some(scope))
+            });
         }
     }
     for (scope, left) in left {

@@ -1,6 +1,7 @@
 //! Runs work on Holdover's own threads, whichever runtime the caller is on.
 
 use std::io;
+use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
@@ -18,22 +19,27 @@ use crate::{Error, Result};
 /// A download that nobody reads is given up, since it keeps a thread and may hold off collection.
 const STALLED_READER: Duration = Duration::from_secs(600);
 
-/// The runtime on which Holdover talks to Docker, the store and the catalog. Closing shuts it down,
-/// which cancels and joins all that is on it.
+/// One of Holdover's own runtimes. Closing shuts it down, which cancels and joins all that is on it.
 #[derive(Clone)]
 pub struct Io {
-    handle: Handle,
+    handle: Arc<RwLock<Handle>>,
     closed: CancellationToken,
 }
 
 impl Io {
     pub fn new(handle: Handle) -> Self {
-        Self { handle, closed: CancellationToken::new() }
+        Self { handle: Arc::new(RwLock::new(handle)), closed: CancellationToken::new() }
     }
 
-    /// Ends the waits of blocking work, which shutting down a runtime cannot.
-    pub fn close(&self) {
+    /// Ends the waits of blocking work, which shutting down a runtime cannot, and sends further
+    /// work to `ended`. A handle to the real runtime would keep its descriptors open.
+    pub fn close(&self, ended: Handle) {
         self.closed.cancel();
+        *self.handle.write().unwrap_or_else(PoisonError::into_inner) = ended;
+    }
+
+    fn handle(&self) -> Handle {
+        self.handle.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Starts work that runs until it ends, whatever becomes of the caller.
@@ -41,7 +47,7 @@ impl Io {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> tokio::task::JoinHandle<T> {
-        self.handle.spawn(work.in_current_span())
+        self.handle().spawn(work.in_current_span())
     }
 
     /// Starts work that runs until it ends or the handle is dropped.
@@ -77,7 +83,7 @@ impl Io {
         let bridge = Bridge { io: self.clone(), cancelled: self.closed.child_token() };
         let _cancel_on_drop = bridge.cancelled.clone().drop_guard();
         let span = Span::current();
-        self.handle.spawn_blocking(move || span.in_scope(|| work(&bridge))).await?
+        self.handle().spawn_blocking(move || span.in_scope(|| work(&bridge))).await?
     }
 
     /// The bytes that `produce` sends, at the reader's pace. It runs to its end, so it can clean up.
@@ -145,7 +151,7 @@ pub struct Bridge {
 impl Bridge {
     pub fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.io
-            .handle
+            .handle()
             .block_on(self.cancelled.run_until_cancelled(work))
             .unwrap_or(Err(Error::Closed))
     }
@@ -196,7 +202,10 @@ impl io::Write for BridgedWriter<'_> {
         let send = async {
             self.chunks.send(Bytes::copy_from_slice(bytes)).await.map_err(|_| Error::Closed)
         };
-        self.bridge.wait(within(STALLED_READER, "waiting for the reader of a download", send)).map(|()| bytes.len()).map_err(io::Error::other)
+        self.bridge
+            .wait(within(STALLED_READER, "waiting for the reader of a download", send))
+            .map(|()| bytes.len())
+            .map_err(io::Error::other)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -211,5 +220,5 @@ pub fn random_id() -> String {
 
 /// A panic elsewhere has been reported already, and none of our locks guards a half-made change.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll};
 
 use holdover_actors::ClaimGuard;
-use tokio::runtime::Handle;
+
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -14,7 +14,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::Instrument;
 
 use crate::instance::Sandboxes;
-use crate::runtime::lock;
+use crate::runtime::{Io, lock};
 use crate::{Error, Hold, Result, Sandbox};
 
 tokio::task_local! {
@@ -30,7 +30,7 @@ struct Current {
 
 #[derive(Clone)]
 pub(crate) struct Tasks {
-    runtime: Handle,
+    pub runtime: Io,
     cancel: CancellationToken,
     joined: TaskTracker,
     /// Those too that are closing Holdover.
@@ -38,7 +38,7 @@ pub(crate) struct Tasks {
 }
 
 impl Tasks {
-    pub fn new(runtime: Handle) -> Self {
+    pub fn new(runtime: Io) -> Self {
         Self {
             runtime,
             cancel: CancellationToken::new(),
@@ -120,7 +120,7 @@ impl Sandbox {
             drop(counted);
             outcome
         };
-        Ok(Task(tasks.runtime.spawn(task.instrument(self.lease.span.clone()))))
+        Ok(Task(tasks.runtime.detach(task.instrument(self.lease.span.clone()))))
     }
 }
 

@@ -176,7 +176,11 @@ impl Catalog {
     }
 
     pub async fn distrust_packs(&self, scope_id: &str) -> Result<()> {
-        Ok(sqlx::query("UPDATE packs SET trusted = 0 WHERE scope_id = $1").bind(scope_id).execute(&self.writer).await.map(drop)?)
+        Ok(sqlx::query("UPDATE packs SET trusted = 0 WHERE scope_id = $1")
+            .bind(scope_id)
+            .execute(&self.writer)
+            .await
+            .map(drop)?)
     }
 
     /// Points a name at a snapshot, and says whether there is such a snapshot.

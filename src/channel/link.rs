@@ -14,7 +14,7 @@ use crate::docker::{ContainerState, Engine};
 use crate::runtime::{Io, lock, within};
 use crate::{Ending, Error, Result};
 
-const ATTEMPTS: u32 = 6;
+const ATTEMPTS: u32 = 7;
 
 const WAITING_FOR_GUEST: &str = "waiting for the sandbox's guest";
 
@@ -51,7 +51,8 @@ pub struct Link {
     state: Mutex<State>,
     connecting: tokio::sync::Mutex<()>,
     restarted: AtomicBool,
- engine_crashed: AtomicBool,
+    blocked: AtomicBool,
+    engine_crashed: AtomicBool,
     detached: CancellationToken,
 }
 
@@ -80,7 +81,8 @@ impl Link {
             state: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
             restarted: AtomicBool::new(false),
- engine_crashed: AtomicBool::new(false),
+            blocked: AtomicBool::new(false),
+            engine_crashed: AtomicBool::new(false),
             detached: CancellationToken::new(),
         })
     }
@@ -121,6 +123,11 @@ impl Link {
     /// Whether the engine was found to have gone down under the container, since this was last asked.
     pub fn take_engine_crashed(&self) -> bool {
         self.engine_crashed.swap(false, SeqCst)
+    }
+
+    /// Whether the container's own streams were found blocked, so that the side door is in use.
+    pub fn is_blocked(&self) -> bool {
+        self.blocked.load(SeqCst)
     }
 
     pub fn is_attached(&self) -> bool {
@@ -197,7 +204,7 @@ impl Link {
         if let Some(connection) = self.open_connection() {
             return Ok(connection);
         }
-        let mut stalled_before = false;
+        let mut restarted = false;
         let mut failure = Error::Guest("its container stops as soon as it is started".into());
         for attempt in 0..ATTEMPTS {
             let created = match self.engine.state(&self.name).await? {
@@ -213,6 +220,7 @@ impl Link {
                 }
                 ContainerState::Stopped { engine_crashed, .. } => {
                     self.engine_crashed.fetch_or(engine_crashed, SeqCst);
+                    self.blocked.store(false, SeqCst);
                     self.restarted.store(true, SeqCst);
                     match self.engine.start(&self.name).await {
                         // It may be on its way out, which the next look shows.
@@ -229,20 +237,25 @@ impl Link {
                 Err(dropped @ Error::ConnectionLost(_)) => {
                     failure = self.pause(attempt, dropped).await
                 }
-                // Another attachment that never reads stalls them all, and only a restart ends it.
-                Err(Error::TimedOut { doing: WAITING_FOR_GUEST, .. }) if !stalled_before => {
-                    // Unless it is in fact dying, which makes an attachment hang too.
-                    if matches!(
-                        self.engine.state(&self.name).await?,
-                        ContainerState::Running { .. }
-                    ) {
-                        tracing::warn!(
-                            container = self.name,
-                            "the guest does not answer; restarting its container"
-                        );
-                        self.engine.stop(&self.name).await?;
-                        (stalled_before, revive) = (true, Revive::Yes);
-                    }
+                // Another attachment that never reads stalls them all.
+                Err(Error::TimedOut { doing: WAITING_FOR_GUEST, .. })
+                    if !restarted && !self.is_blocked() =>
+                {
+                    tracing::warn!(
+                        container = self.name,
+                        "the guest does not answer; trying a second way in"
+                    );
+                    self.blocked.store(true, SeqCst);
+                }
+                Err(Error::TimedOut { doing: WAITING_FOR_GUEST, .. } | Error::Engine { .. })
+                    if !restarted && self.is_blocked() =>
+                {
+                    tracing::warn!(
+                        container = self.name,
+                        "the guest still does not answer; restarting its container"
+                    );
+                    self.engine.stop(&self.name).await?;
+                    (restarted, revive) = (true, Revive::Yes);
                 }
                 Err(other) => return Err(other),
             }
@@ -256,17 +269,19 @@ impl Link {
     }
 
     async fn attach(self: &Arc<Self>, created: Option<SystemTime>) -> Result<Arc<Connection>> {
-        let attachment = self
-            .engine
-            .attach(&self.name)
-            .await?
-            .ok_or_else(|| Error::ConnectionLost("the container has gone".into()))?;
+        let patience = self.engine.timeout / 2;
+        let attachment = if self.is_blocked() {
+            self.restarted.store(true, SeqCst);
+            self.engine.attach_by_side_door(&self.name).await?
+        } else {
+            // The engine does not even accept an attachment while another one is stalled.
+            within(patience, WAITING_FOR_GUEST, self.engine.attach(&self.name)).await?
+        };
         let made = created
             .filter(|_| self.may_prune)
             .and_then(|created| (created - CLOCK_TICK).duration_since(UNIX_EPOCH).ok());
         let setup =
             Setup { prune_before: made.map(|made| made.as_nanos() as i64), ..self.setup.clone() };
-        let patience = self.engine.timeout / 2;
         let pump = tokio::select! {
             greeted = within(patience, WAITING_FOR_GUEST, Pump::greet(attachment, setup)) => greeted?,
             () = self.stopped() => return Err(Error::ConnectionLost("the container has stopped".into())),

@@ -1,26 +1,24 @@
-//! Makes, attaches to and removes containers.
+//! Makes, starts and removes containers.
 
 use std::collections::HashMap;
-use std::pin::Pin;
+
 use std::time::{Duration, SystemTime};
 
-use bollard::container::LogOutput;
 use bollard::models::{
     ContainerCreateBody, ContainerStateStatusEnum, HealthConfig, HostConfig, HostConfigLogConfig,
     Mount, MountType, MountVolumeOptions, NetworkCreateRequest,
 };
 use bollard::query_parameters::{
-    AttachContainerOptions, CreateContainerOptions, ListContainersOptions, ListVolumesOptions,
-    RemoveContainerOptions, RemoveVolumeOptions, StopContainerOptions,
+    CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions,
+    RemoveVolumeOptions, StopContainerOptions,
 };
-use futures_util::StreamExt;
+
 use holdover_guest::protocol::{GUEST_PATH, WORKSPACE};
-use tokio::io::AsyncWrite;
 
 use super::{CONTAINER_LABEL, Engine, Image};
-use crate::error::printable;
-use crate::runtime::{ByteStream, random_id, within};
-use crate::{Error, Network, Result, Scope, Template};
+
+use crate::runtime::{random_id, within};
+use crate::{Network, Result, Scope, Template};
 
 /// Commands keep these. The guest also has the last two, and drops them from each child.
 const CAPABILITIES: [&str; 9] = [
@@ -51,12 +49,6 @@ pub enum ContainerState {
     Running { created: Option<SystemTime> },
     Stopped { reason: String, engine_crashed: bool },
     Gone,
-}
-
-/// The guest's standard output and input.
-pub struct Attachment {
-    pub output: ByteStream,
-    pub input: Pin<Box<dyn AsyncWrite + Send>>,
 }
 
 impl Engine {
@@ -225,7 +217,9 @@ impl Engine {
             },
             (_, code) => {
                 let reason = match code.unwrap_or_default() {
-                    137 if state.oom_killed == Some(true) => "its container was killed, or ran out of memory".into(),
+                    137 if state.oom_killed == Some(true) => {
+                        "its container was killed, or ran out of memory".into()
+                    }
                     137 => "its container was killed".into(),
                     code => format!("its container stopped with status {code}"),
                 };
@@ -233,45 +227,6 @@ impl Engine {
                 ContainerState::Stopped { reason, engine_crashed: code == Some(255) }
             }
         })
-    }
-
-    /// `None` if the container has gone meanwhile.
-    pub async fn attach(&self, name: &str) -> Result<Option<Attachment>> {
-        let options = AttachContainerOptions {
-            stream: true,
-            stdin: true,
-            stdout: true,
-            stderr: true,
-            ..Default::default()
-        };
-        let docker = self.docker().await?;
-        let attached = self
-            .ask_unless(
-                &[NOT_FOUND],
-                "attaching to the container",
-                docker.attach_container(name, Some(options)),
-            )
-            .await?;
-        Ok(attached.map(|attached| {
-            let output = attached.output.filter_map(|chunk| {
-                std::future::ready(match chunk {
-                    Ok(LogOutput::StdOut { message }) => Some(Ok(message)),
-                    Ok(LogOutput::StdErr { message }) => {
-                        let text = String::from_utf8_lossy(&message[..message.len().min(1024)]);
-                        tracing::warn!(text = printable(text.trim()), "the guest complained");
-                        None
-                    }
-                    // A frame that was cut short shows up as console output.
-                    Ok(_) => Some(Err(Error::ConnectionLost(
-                        "the stream ended in the middle of a frame".into(),
-                    ))),
-                    Err(error) => {
-                        Some(Err(Error::ConnectionLost(crate::error::root_cause(&error))))
-                    }
-                })
-            });
-            Attachment { output: output.boxed(), input: attached.input }
-        }))
     }
 
     /// Removes the container and its volumes, or what is left of them.

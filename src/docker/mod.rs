@@ -1,12 +1,14 @@
 //! The Docker engine. Nothing outside this module knows of bollard.
 
+mod attach;
 mod containers;
 mod engine;
 mod guest_volume;
 mod images;
 mod starter;
 
-pub use containers::{Attachment, Blueprint, ContainerState};
+pub use attach::Attachment;
+pub use containers::{Blueprint, ContainerState};
 pub use engine::{Engine, EngineInfo};
 pub use guest_volume::guest_hash;
 pub use images::{Image, ImageRef};

@@ -1,6 +1,5 @@
 //! Brings up a container in which nothing has run.
 
-use std::io::ErrorKind;
 use std::sync::Arc;
 
 use holdover_guest::protocol::{Output, Request, Setup};
@@ -9,14 +8,15 @@ use tokio::time::Instant;
 use crate::catalog::ContainerFacts;
 use crate::channel::{Incoming, Link};
 use crate::docker::{Blueprint, Image};
+use crate::image_cache::Cached;
 use crate::instance::Core;
-use crate::{Coverage, Error, Result, Scope, Template, data_dir};
+use crate::{Coverage, Error, Result, Scope, Template};
 
 /// Held while the guest's volume is filled, which takes a container that the catalog does not list.
 pub const GUEST_LOCK: &str = "guest volume";
 
-/// Eight bytes for each entry of an image.
-const MAX_LISTING: usize = 128 << 20;
+/// Enough for the paths of an image with several million entries.
+const MAX_LISTING: usize = 512 << 20;
 
 pub struct Container {
     pub link: Arc<Link>,
@@ -106,39 +106,31 @@ impl Container {
         self.prepare(core).await
     }
 
-    /// The listing is remembered, because making it means walking the whole image. It can be
-    /// trusted, because no user's code has run in the container that it comes from.
+    /// The listing is remembered, because making it means walking the whole image.
     async fn prepare(&self, core: &Core) -> Result<()> {
-        let folder = core.settings.data_dir.join("images");
-        let key = blake3::hash(
-            format!("{} {}", self.facts.engine_id, self.facts.image.reference.id).as_bytes(),
+        let (folder, image) = (&core.settings.data_dir, &self.facts.image.reference.id);
+        let (fingerprints, paths) = (
+            Cached::fingerprints(folder, &self.facts.engine_id, image),
+            Cached::paths(folder, image),
         );
-        let path = folder.join(&key.to_hex()[..32]);
-        let known = match tokio::fs::read(&path).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            read => read.map_err(|error| data_dir::unusable(&path, &error))?,
-        };
+        let has_paths = paths.exists();
+        let known = if has_paths { fingerprints.read().await? } else { Vec::new() };
         let mut call = self.link.open(Request::Prepare).await?;
         let known_length = known.len();
         call.input().send_all(futures_util::stream::iter([Ok(known.into())])).await?;
-        let mut missing = Vec::new();
+        let (mut missing, mut listed) = (Vec::new(), Vec::new());
         while let Incoming::Output(output) = call.next().await? {
             match output {
                 Output::Data { bytes } if missing.len() < MAX_LISTING => missing.extend(bytes),
+                Output::Paths { bytes } if listed.len() < MAX_LISTING => listed.extend(bytes),
                 _ => return Err(Error::unexpected_answer()),
             }
         }
-        // Much is missing when the image is new, or has been pulled again.
-        if missing.len() > known_length / 2 {
-            let write = move || {
-                data_dir::private_dir(&folder)
-                    .and_then(|()| data_dir::replace_file(&path, &missing))
-            };
-            if let Err(error) = tokio::task::spawn_blocking(write).await? {
-                tracing::warn!(%error, "could not remember an image's listing, so its containers start more slowly");
-            }
+        if !has_paths && !listed.is_empty() {
+            paths.write(listed).await?;
         }
-        Ok(())
+        // Much is missing when the image is new, or has been pulled again.
+        if missing.len() > known_length / 2 { fingerprints.write(missing).await } else { Ok(()) }
     }
 }
 

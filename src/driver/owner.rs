@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use holdover_actors::machine::{Claimed, Services};
 use holdover_actors::{Notice, Notices};
@@ -15,7 +16,10 @@ use super::stored::Stored;
 use crate::catalog::{Fence, Owned, ScopeRecord};
 use crate::channel::LinkEvent;
 use crate::instance::Core;
+use crate::runtime::within;
 use crate::{Error, EventKind, Result, Scope, Template};
+
+const BLOCKED_REMOVAL: Duration = Duration::from_secs(3);
 
 /// What the owner of one scope knows, and the only way to change the scope.
 pub struct Owner {
@@ -153,13 +157,24 @@ impl Owner {
         let (Ok(fence), Some(container)) = (self.fence(), &mut self.held.container) else {
             return Ok(());
         };
-        let name = container.link.name.clone();
+        let (name, blocked) = (container.link.name.clone(), container.link.is_blocked());
         if container.in_use {
             // First, so that a half-removed container is never taken for the scope's files.
             self.core.catalog.assign_container(&fence, &name, &container.facts, false).await?;
         }
         self.held.container = None;
-        discard_container(&self.core, &name).await
+        let removal = discard_container(&self.core, &name);
+        // The engine cannot finish until whoever blocks the container's output lets go.
+        if blocked {
+            within(
+                BLOCKED_REMOVAL,
+                "removing a container that something else is attached to",
+                removal,
+            )
+            .await
+        } else {
+            removal.await
+        }
     }
 
     /// Stops an unsaved container, which keeps its files.
@@ -178,8 +193,25 @@ impl Owner {
 
     /// Keeps a scope within its retention even if no long-lived process ever sees it.
     async fn tidy(&mut self) -> Result<()> {
-        if self.held.record.is_none() {
-            return Ok(());
+        let Ok(fence) = self.fence() else { return Ok(()) };
+        // Their removal failed earlier, and nobody else may try while the scope is owned.
+        for container in self
+            .core
+            .catalog
+            .containers_of(&fence.scope_id)
+            .await?
+            .iter()
+            .filter(|container| !container.in_use)
+        {
+            if let Err(error) = within(
+                BLOCKED_REMOVAL,
+                "removing an old container",
+                discard_container(&self.core, &container.name),
+            )
+            .await
+            {
+                tracing::warn!(%error, "an old container is left for collection");
+            }
         }
         match self.core.catalog.scope(&self.scope).await? {
             // Its first start or import failed, and should leave no trace.

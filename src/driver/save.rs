@@ -56,7 +56,7 @@ impl Owner {
     /// Stops the processes and then runs `next`, bringing the container back if it dies meanwhile.
     async fn persevere<T>(&mut self, next: impl AsyncFn(&mut Self) -> Result<T>) -> Result<T> {
         self.require_whole_container().await?;
- let mut retries = 0;
+        let mut retries = 0;
         loop {
             self.revive().await?;
             let outcome = match self.stop_processes().await {
@@ -120,7 +120,7 @@ impl Owner {
     /// Gives the receipt, and whether any process was running.
     async fn snapshot(&mut self, turn: Option<Turn>, origin: Origin) -> Result<(Receipt, bool)> {
         self.require_whole_container().await?;
- let capture = match self.capture(turn, origin).await {
+        let capture = match self.capture(turn, origin).await {
             // The container has every file, so damage in the store is no reason to lose them.
             Err(Error::Corrupt(damage)) => {
                 tracing::warn!(damage, "saving every file afresh");

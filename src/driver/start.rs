@@ -31,9 +31,9 @@ impl Owner {
             request.template.as_deref(),
         )?;
         if unsaved {
- self.require_whole_container().await?;
- }
- let start = match &self.held.container {
+            self.require_whole_container().await?;
+        }
+        let start = match &self.held.container {
             Some(container) if container.in_use => {
                 if !unsaved && container.facts.fingerprint != template.fingerprint() {
                     return Ok(None);
@@ -86,7 +86,9 @@ impl Owner {
     /// The lifecycle must hear that the container is gone even if its remains cannot be cleared.
     async fn forget_lost_container(&mut self) -> Result<()> {
         match self.remove_container().await {
-            Err(error) if self.held.container.is_none() => tracing::warn!(%error, "what is left of a container is kept for collection"),
+            Err(error) if self.held.container.is_none() => {
+                tracing::warn!(%error, "what is left of a container is kept for collection")
+            }
             removed => removed?,
         }
         Ok(())
@@ -109,7 +111,7 @@ impl Owner {
                     "the scope's container is on another Docker engine, and may hold unsaved work; point DOCKER_HOST at that engine, or give the work up with `holdover discard`".into(),
                 ));
             }
-                        self.forget_lost_container().await?;
+            self.forget_lost_container().await?;
         }
         if revived.is_ok() && self.link()?.take_engine_crashed() {
             self.keep_head_from_before_the_crash().await?;
@@ -121,8 +123,15 @@ impl Owner {
     /// any other change. Naming the last snapshot keeps it from ever being collected.
     async fn keep_head_from_before_the_crash(&mut self) -> Result<()> {
         let Some(head) = self.head().await? else { return Ok(()) };
-        tracing::warn!(snapshot = head.number, "the engine went down under this container; its last snapshot is named `before-crash`");
-        self.core.catalog.name_snapshot(&self.fence()?.scope_id, "before-crash", head.number).await.map(drop)
+        tracing::warn!(
+            snapshot = head.number,
+            "the engine went down under this container; its last snapshot is named `before-crash`"
+        );
+        self.core
+            .catalog
+            .name_snapshot(&self.fence()?.scope_id, "before-crash", head.number)
+            .await
+            .map(drop)
     }
 
     async fn start_cold(&mut self, name: &str, template: &Template) -> Result<Start> {
@@ -153,7 +162,8 @@ impl Owner {
             self.container()?.boot(&core).await?;
         }
         if let Some(head) = &head {
-            let restored = self.restore(head, !moved && template.snapshot == Coverage::Filesystem).await;
+            let restored =
+                self.restore(head, !moved && template.snapshot == Coverage::Filesystem).await;
             if let Err(Error::Corrupt(_)) = &restored {
                 self.distrust_store().await?;
             }

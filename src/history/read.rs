@@ -7,10 +7,11 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::{Pinned, check_name};
-use crate::catalog::ScopeSummary;
+use crate::catalog::{ScopeSummary, SnapshotRecord};
+use crate::image_cache::Cached;
 use crate::instance::Core;
 use crate::runtime::Bridge;
-use crate::snapshot::{self, Access, Node, Reader, Root};
+use crate::snapshot::{self, Access, ImagePaths, Node, Reader, Root, Side};
 use crate::{
     ByteStream, Change, Error, FileErrorKind, FileInfo, Holdover, Result, Scope, Snapshot,
     SnapshotRef,
@@ -19,6 +20,13 @@ use crate::{
 async fn existing(core: &Core, scope: &Scope) -> Result<ScopeSummary> {
     scope.validate()?;
     core.catalog.scope(scope).await?.ok_or_else(|| Error::ScopeNotFound(scope.to_string()))
+}
+
+async fn image_paths(core: &Core, snapshot: &SnapshotRecord) -> Result<Vec<u8>> {
+    match &snapshot.content.image {
+        Some(image) => Cached::paths(&core.settings.data_dir, &image.id).read().await,
+        None => Ok(Vec::new()),
+    }
 }
 
 /// Runs `read` on a pinned snapshot.
@@ -111,11 +119,23 @@ impl Holdover {
                 .snapshots()
                 .await
                 .and_then(|snapshots| from.map(|from| from.pick(snapshots)).transpose());
+            let images = async {
+                let earlier =
+                    from.as_ref().ok().and_then(Option::as_ref).unwrap_or(&pinned.snapshot);
+                Ok::<_, Error>([
+                    image_paths(&core, earlier).await?,
+                    image_paths(&core, &pinned.snapshot).await?,
+                ])
+            };
+            let images = images.await;
             reading(&core, pinned, Access::Sparse, move |_, reader, to| {
                 let from =
                     from?.map_or(Ok(Root::default()), |from| reader.root(from.content.root))?;
-                let mut changes = Vec::new();
-                snapshot::diff(reader, &from, &to, &mut |change| changes.push(change))?;
+                let (mut changes, [before, after]) =
+                    (Vec::new(), images?.map(|list| ImagePaths::parse(&list)));
+                let (from, to) =
+                    (Side { root: &from, image: &before }, Side { root: &to, image: &after });
+                snapshot::diff(reader, from, to, &mut |change| changes.push(change))?;
                 Ok(changes)
             })
             .await

@@ -18,9 +18,9 @@ pub(crate) async fn recover_at_start(instance: Arc<Instance>) -> Result<()> {
 
 #[derive(PartialEq, Eq)]
 enum Pace {
- AllAtOnce,
- /// Containers that were stopped to make room must not all come back together.
- OneByOne,
+    AllAtOnce,
+    /// Containers that were stopped to make room must not all come back together.
+    OneByOne,
 }
 
 /// Queues a turn for each scope whose container no live process owns. The turn itself does nothing:
@@ -56,12 +56,16 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
         core.metrics.failed("gc", error);
         tracing::warn!(%error, "collection failed, and will be tried again");
     };
-    // Not cancelled by closing, so that even the shortest run clears what a crash has left.
-    engine::containers(core, Mode::Remove)
-        .await
-        .and(scopes::erase_deleted(core, Mode::Remove).await)
-        .err()
-        .inspect(failed);
+    let first_sweep = async {
+        engine::containers(core, Mode::Remove)
+            .await
+            .and(scopes::erase_deleted(core, Mode::Remove).await)
+    };
+    tokio::select! {
+        swept = first_sweep => drop(swept.inspect_err(failed)),
+        // Closing waits a little, so that even the shortest run clears what a crash has left.
+        () = closing.cancelled().then(|()| tokio::time::sleep(Duration::from_secs(5))) => {}
+    }
 
     let interval = core.settings.gc_interval;
     let passes = async {

@@ -142,6 +142,12 @@ fn overrides(
     Ok(overrides)
 }
 
+#[derive(serde::Deserialize)]
+struct DefaultTemplate {
+    #[serde(rename = "sandbox")]
+    _template: super::Template,
+}
+
 fn build(text: &str, overrides: Vec<(String, String)>) -> Result<Settings, ConfigError> {
     let mut builder = Config::builder()
         .add_source(File::from_str(DEFAULTS, FileFormat::Toml))
@@ -151,7 +157,7 @@ fn build(text: &str, overrides: Vec<(String, String)>) -> Result<Settings, Confi
     }
     let mut config = builder.build()?;
     // Checked alone first, so that its mistakes are not blamed on a template that inherits them.
-    config.get::<super::Template>("sandbox")?;
+    config.clone().try_deserialize::<DefaultTemplate>()?;
     let sandbox = config.get_table("sandbox")?;
     if let ValueKind::Table(root) = &mut config.cache.kind
         && let Some(Value { kind: ValueKind::Table(templates), .. }) = root.get_mut("templates")

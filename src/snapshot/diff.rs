@@ -1,6 +1,6 @@
 //! Compares two snapshots, reading only the directories that differ.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -23,10 +23,7 @@ pub struct Change {
     pub is_directory: bool,
 }
 
-/// How a path differs.
-///
-/// A snapshot does not list the inside of an image's directory until something in it changes. So
-/// the first change there shows an edited file as added, and a deletion as a modified directory.
+/// How a path differs. A change to the mode or owner of a directory of the image is not listed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ChangeKind {
     /// Only the later snapshot has it.
@@ -37,77 +34,130 @@ pub enum ChangeKind {
     Removed,
 }
 
-pub fn diff(
-    reader: &mut Reader,
-    from: &Root,
-    to: &Root,
-    found: &mut impl FnMut(Change),
-) -> Result<()> {
-    for (path, from, to) in
-        [("/", from.system(), to.system()), (WORKSPACE, from.workspace(), to.workspace())]
-    {
-        children(
-            reader,
-            Path::new(path),
-            from.and_then(Node::as_directory),
-            to.and_then(Node::as_directory),
-            found,
-        )?;
+/// The entries of each of an image's directories, and whether each is a directory.
+#[derive(Default)]
+pub struct ImagePaths(HashMap<PathBuf, BTreeMap<Vec<u8>, bool>>);
+
+impl ImagePaths {
+    /// Reads paths that each end in NUL, and a directory's in `/` first.
+    pub fn parse(list: &[u8]) -> Self {
+        let mut image = Self::default();
+        for bytes in list.split(|byte| *byte == 0) {
+            let path = Path::new(OsStr::from_bytes(bytes));
+            if let (Some(parent), Some(name)) = (path.parent(), path.file_name()) {
+                image
+                    .0
+                    .entry(parent.to_owned())
+                    .or_default()
+                    .insert(name.as_bytes().to_vec(), bytes.ends_with(b"/"));
+            }
+        }
+        image
     }
-    Ok(())
+
+    fn is_directory(&self, path: &Path) -> bool {
+        let found = || self.0.get(path.parent()?)?.get(path.file_name()?.as_bytes());
+        found() == Some(&true)
+    }
 }
 
-/// How many files differ.
+/// A snapshot, with the image that it is a difference from. Where the image's paths are not known,
+/// the first edit of one of its files shows as an addition, and the first deletion does not show.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub root: &'a Root,
+    pub image: &'a ImagePaths,
+}
+
+impl Side<'_> {
+    fn entries(&self, reader: &mut Reader, path: &Path, node: Option<&Node>) -> Result<Entries> {
+        match node {
+            Some(Node::Directory(directory)) => reader.entries(directory),
+            Some(Node::Inherited) => Ok(self
+                .image
+                .0
+                .get(path)
+                .into_iter()
+                .flatten()
+                .map(|(name, _)| (name.clone(), Node::Inherited))
+                .collect()),
+            _ => Ok(Entries::new()),
+        }
+    }
+
+    fn is_directory(&self, path: &Path, node: Option<&Node>) -> bool {
+        node.is_some_and(|node| {
+            node.as_directory().is_some()
+                || (*node == Node::Inherited && self.image.is_directory(path))
+        })
+    }
+}
+
+pub fn diff(
+    reader: &mut Reader,
+    from: Side,
+    to: Side,
+    found: &mut impl FnMut(Change),
+) -> Result<()> {
+    let [old, new] = [from, to].map(|side| side.root.system().or(Some(&Node::Inherited)));
+    children(reader, Path::new("/"), (from, old), (to, new), found)?;
+    children(
+        reader,
+        Path::new(WORKSPACE),
+        (from, from.root.workspace()),
+        (to, to.root.workspace()),
+        found,
+    )
+}
+
+/// How many stored files differ.
 pub fn count_changes(reader: &mut Reader, from: &Root, to: &Root) -> Result<u64> {
-    let mut count = 0;
-    diff(reader, from, to, &mut |change| count += u64::from(!change.is_directory))?;
+    let (mut count, image) = (0, &ImagePaths::default());
+    diff(reader, Side { root: from, image }, Side { root: to, image }, &mut |change| {
+        count += u64::from(!change.is_directory)
+    })?;
     Ok(count)
 }
+
+type Position<'a> = (Side<'a>, Option<&'a Node>);
 
 fn children(
     reader: &mut Reader,
     path: &Path,
-    from: Option<&Directory>,
-    to: Option<&Directory>,
+    (from, was): Position,
+    (to, is): Position,
     found: &mut impl FnMut(Change),
 ) -> Result<()> {
-    if from.map(|directory| &directory.pages) == to.map(|directory| &directory.pages) {
-        return Ok(());
-    }
-    let both_listed = from.is_some() && to.is_some();
-    let mut entries = |directory: Option<&Directory>| {
-        directory.map_or(Ok(Entries::new()), |directory| reader.entries(directory))
-    };
-    let (from, to) = (entries(from)?, entries(to)?);
-    for name in from.keys().chain(to.keys()).collect::<BTreeSet<_>>() {
-        let (old, new) = (from.get(name), to.get(name));
-        if old == new {
-            continue;
-        }
+    let (before, after) = (from.entries(reader, path, was)?, to.entries(reader, path, is)?);
+    for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
+        let (old, new) = (before.get(name), after.get(name));
         let path = path.join(OsStr::from_bytes(name));
+        let (was_directory, is_directory) =
+            (from.is_directory(&path, old), to.is_directory(&path, new));
         let kind = match (old, new) {
-            (Some(Node::Inherited), None) | (None, Some(Node::Inherited)) if !both_listed => None,
+            _ if old == new => continue,
+            // The image's own listing leaves out what the engine mounts.
+            (Some(Node::Inherited), None) if is == Some(&Node::Inherited) => continue,
+            (None, Some(Node::Inherited)) if was == Some(&Node::Inherited) => continue,
             (None, _) => Some(ChangeKind::Added),
             (_, None) => Some(ChangeKind::Removed),
             (Some(Node::Directory(old)), Some(Node::Directory(new))) => {
-                let attributes = |directory: &Directory| {
-                    (
-                        directory.meta.mode,
-                        directory.meta.uid,
-                        directory.meta.gid,
-                        directory.meta.xattrs.clone(),
-                    )
-                };
                 (attributes(old) != attributes(new)).then_some(ChangeKind::Modified)
             }
-            _ => Some(ChangeKind::Modified),
+            _ => (!was_directory || !is_directory).then_some(ChangeKind::Modified),
         };
-        let (old, is_directory) =
-            (old.and_then(Node::as_directory), new.or(old).and_then(Node::as_directory).is_some());
         if let Some(kind) = kind {
-            found(Change { path: path.clone(), kind, is_directory });
+            found(Change {
+                path: path.clone(),
+                kind,
+                is_directory: if new.is_some() { is_directory } else { was_directory },
+            });
         }
-        children(reader, &path, old, new.and_then(Node::as_directory), found)?;
+        children(reader, &path, (from, old), (to, new), found)?;
     }
     Ok(())
+}
+
+fn attributes(Directory { meta, .. }: &Directory) -> impl PartialEq {
+    (meta.mode, meta.uid, meta.gid, &meta.xattrs)
 }

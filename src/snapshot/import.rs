@@ -139,7 +139,7 @@ impl Import<'_, '_> {
     /// Most tars write holes as zeros, so pages of zeros become holes again.
     fn block(&mut self, (index, bytes): (u64, Vec<u8>)) -> Result<Option<Block>> {
         let pages = pages_with_data(&bytes);
-(pages != 0).then(|| Ok(Block { index, pages, id: self.writer.put(&bytes)? })).transpose()
+        (pages != 0).then(|| Ok(Block { index, pages, id: self.writer.put(&bytes)? })).transpose()
     }
 }
 

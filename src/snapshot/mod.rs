@@ -22,7 +22,7 @@ mod writer;
 pub use browse::{export, find, list, read_file};
 pub use builder::Builder;
 pub use collect::{Plan, compact, plan};
-pub use diff::{Change, ChangeKind, count_changes, diff};
+pub use diff::{Change, ChangeKind, ImagePaths, Side, count_changes, diff};
 pub use import::import;
 pub use index::Index;
 pub use pack::PackRecord;

@@ -28,8 +28,8 @@ pub struct PackRecord {
     pub id: String,
     pub bytes: u64,
     pub objects: u32,
- /// Whether a new snapshot may rely on its objects without reading them.
- pub trusted: bool,
+    /// Whether a new snapshot may rely on its objects without reading them.
+    pub trusted: bool,
 }
 
 impl PackRecord {

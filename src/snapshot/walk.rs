@@ -46,9 +46,7 @@ fn leaf_items(
     sink: &mut impl FnMut(Item) -> Result<()>,
 ) -> Result<()> {
     let (leaf, file) = match content {
-        Content::File { size, blocks, .. } => {
-            (protocol::Leaf::File { size }, Some((size, blocks)))
-        }
+        Content::File { size, blocks, .. } => (protocol::Leaf::File { size }, Some((size, blocks))),
         Content::Symlink(target) => (protocol::Leaf::Symlink { target }, None),
         Content::Fifo => (protocol::Leaf::Fifo, None),
     };

@@ -129,7 +129,8 @@ impl<'a> Writer<'a> {
         self.written.packs.push(PackRecord {
             id: id.clone(),
             bytes: bytes.len() as u64,
-            objects: table.len() as u32, trusted: true,
+            objects: table.len() as u32,
+            trusted: true,
         });
         self.written.tables.push(table);
         self.upload =

@@ -16,12 +16,27 @@ async fn fifty_cycles_on_an_image_with_a_volume_and_a_delete_leave_nothing() {
     let rig = Rig::on(&image.0, "sandbox.idle_timeout = 0").await;
     let holdover = rig.start().await;
     for cycle in 1..=50 {
-        assert_eq!(turn(&holdover, "a", "cd /var/lib/db; rm -f b; echo >> a; wc -l < a; ls; ls /workspace").await, format!("{}\na", cycle + 1));
+        assert_eq!(
+            turn(
+                &holdover,
+                "a",
+                "cd /var/lib/db; rm -f b; echo >> a; wc -l < a; ls; ls /workspace"
+            )
+            .await,
+            format!("{}\na", cycle + 1)
+        );
     }
     holdover.delete(&scope("a")).await.unwrap();
     rig.assert_nothing_left().await;
-    assert_eq!(std::fs::read_dir(rig.path("data/store")).unwrap().count(), 1, "only its `format` file");
-    assert_eq!((code(holdover.status(&scope("a")).await), code(holdover.delete(&scope("a")).await)), ("scope_not_found", "scope_not_found"));
+    assert_eq!(
+        std::fs::read_dir(rig.path("data/store")).unwrap().count(),
+        1,
+        "only its `format` file"
+    );
+    assert_eq!(
+        (code(holdover.status(&scope("a")).await), code(holdover.delete(&scope("a")).await)),
+        ("scope_not_found", "scope_not_found")
+    );
     assert_eq!(turn(&holdover, "a", "cat /var/lib/db/*").await, "supplied\ndoomed");
     rig.close(holdover).await;
 }
@@ -31,22 +46,47 @@ async fn a_dry_run_lists_exactly_what_collection_then_removes() {
     let (rig, bystander) = (Rig::new("sandbox.keep_snapshots = 2").await, Rig::new("").await);
     let holdover = rig.start().await;
     for _ in 0..6 {
-        turn(&holdover, "a", "[ -e constant ] || echo constant > constant; head -c 500000 /dev/urandom > file").await;
+        turn(
+            &holdover,
+            "a",
+            "[ -e constant ] || echo constant > constant; head -c 500000 /dev/urandom > file",
+        )
+        .await;
     }
     holdover.name_snapshot(&scope("a"), 2, "keep").await.unwrap();
     std::fs::write(rig.packs()[0].with_file_name("half-written.pack#1"), "junk").unwrap();
     for owner in [&rig, &bystander] {
         let label = format!("holdover.store={}", owner.store_id);
         docker(&["create", "--label", &label, BUSYBOX, "true"]).await;
-        docker(&["volume", "create", "--label", &label, &format!("holdover-{}-guest-old", owner.store_id)]).await;
+        docker(&[
+            "volume",
+            "create",
+            "--label",
+            &label,
+            &format!("holdover-{}-guest-old", owner.store_id),
+        ])
+        .await;
     }
 
     let (files, listed) = (rig.packs(), holdover.gc_dry_run().await.unwrap());
     assert_eq!((rig.packs(), rig.containers().await.len()), (files, 2));
     let report = holdover.gc().await.unwrap();
-    assert!(report.removed == listed.removed && report.skipped.is_empty(), "{listed:?}\n{report:?}");
+    assert!(
+        report.removed == listed.removed && report.skipped.is_empty(),
+        "{listed:?}\n{report:?}"
+    );
     let count = |kind| report.removed.iter().filter(|garbage| garbage.kind == kind).count();
-    assert_eq!([GarbageKind::Snapshot, GarbageKind::Pack, GarbageKind::StrayFile, GarbageKind::Container, GarbageKind::Volume].map(count), [3, 3, 1, 1, 1]);
+    assert_eq!(
+        [
+            GarbageKind::Snapshot,
+            GarbageKind::Pack,
+            GarbageKind::StrayFile,
+            GarbageKind::Container,
+            GarbageKind::Volume
+        ]
+        .map(count),
+        [3, 3, 1, 1, 1]
+    );
     assert_eq!(holdover.gc_dry_run().await.unwrap().removed, []);
     assert_eq!(numbers(&holdover, "a").await, [6, 5, 2]);
     assert!(holdover.status(&scope("a")).await.unwrap().stored_bytes < 1_600_000);
@@ -56,20 +96,29 @@ async fn a_dry_run_lists_exactly_what_collection_then_removes() {
     assert_eq!(turn(&holdover, "a", "cp constant copy; cat constant").await, "constant");
     assert_eq!(holdover.verify(None).await.unwrap().damaged, []);
     holdover.delete(&scope("a")).await.unwrap();
-    assert_eq!(holdover.gc().await.unwrap().removed.iter().map(|garbage| garbage.kind).collect::<Vec<_>>(), [GarbageKind::ImageTag]);
+    assert_eq!(
+        holdover.gc().await.unwrap().removed.iter().map(|garbage| garbage.kind).collect::<Vec<_>>(),
+        [GarbageKind::ImageTag]
+    );
     rig.close(holdover).await;
 }
 
 #[tokio::test]
 async fn collection_runs_by_itself_merges_small_packs_and_expires_unused_scopes() {
-    let rig = Rig::new("gc_interval = '100ms'\nsandbox.keep_snapshots = 2\ntemplates.brief.expire_after = '1s'").await;
+    let rig = Rig::new(
+        "gc_interval = '100ms'\nsandbox.keep_snapshots = 2\ntemplates.brief.expire_after = '1s'",
+    )
+    .await;
     let holdover = rig.start().await;
     drop(acquire_as(&holdover, "brief").await);
     for number in 0..80 {
         turn(&holdover, "a", &format!("head -c 20000 /dev/urandom > {number}")).await;
     }
     until("only two are kept", async || numbers(&holdover, "a").await == [80, 79]).await;
-    until("the packs are merged", async || std::fs::read_dir(rig.path("data/store")).unwrap().count() == 2 && rig.packs().len() <= 35).await;
+    until("the packs are merged", async || {
+        std::fs::read_dir(rig.path("data/store")).unwrap().count() == 2 && rig.packs().len() <= 35
+    })
+    .await;
     assert_eq!(code(holdover.status(&scope("brief")).await), "scope_not_found");
     until_state(&holdover, "a", ScopeState::Idle).await;
     assert_eq!(holdover.verify(None).await.unwrap().damaged, []);
@@ -82,7 +131,8 @@ async fn a_scope_that_only_short_runs_touch_stays_bounded() {
     for _ in 0..5 {
         rig.cli(&["run", "a", "--", "sh", "-c", "head -c 100000 /dev/urandom > file"]).await;
     }
-    assert_eq!((rig.cli(&["log", "a"]).await.lines().count(), rig.packs().len()), (3, 2));
+    assert_eq!(rig.cli(&["log", "a"]).await.lines().skip(1).count(), 2);
+    assert!(rig.packs().iter().map(|pack| pack.metadata().unwrap().len()).sum::<u64>() < 210_000);
 }
 
 #[tokio::test]

@@ -14,8 +14,12 @@ async fn a_timeout_reaches_every_descendant_and_no_other_command() {
     as_each_user(DEBIAN, "", async |_, lease| {
         sh(&lease, "sleep 600 &").await;
         let stubborn = "echo hi; trap '' TERM; (setsid sleep 603 &); setsid sleep 601 & sleep 602";
-        let output = lease.exec(Command::shell(stubborn).timeout(Duration::from_secs(1))).await.unwrap();
-        assert_eq!((output.stdout_text().as_ref(), output.status.timed_out, output.status.code), ("hi\n", true, None));
+        let output =
+            lease.exec(Command::shell(stubborn).timeout(Duration::from_secs(1))).await.unwrap();
+        assert_eq!(
+            (output.stdout_text().as_ref(), output.status.timed_out, output.status.code),
+            ("hi\n", true, None)
+        );
         assert_eq!(sh(&lease, "pgrep -a sleep | cut -d' ' -f2-").await, "sleep 600");
     })
     .await;
@@ -32,7 +36,10 @@ async fn what_a_command_leaves_running_lives_until_the_release_and_no_longer() {
         let (scope, receipt) = (lease.scope().clone(), lease.release().await.unwrap());
         let saved = bytes_of(holdover.read_snapshot(&scope, receipt.snapshot, "ticks").await).await;
         let next = holdover.acquire(scope).await.unwrap();
-        assert_eq!((sh(&next, SLEEPERS).await.as_str(), next.read("ticks").await.unwrap()), ("0", saved));
+        assert_eq!(
+            (sh(&next, SLEEPERS).await.as_str(), next.read("ticks").await.unwrap()),
+            ("0", saved)
+        );
     })
     .await;
 }
@@ -41,8 +48,16 @@ async fn what_a_command_leaves_running_lives_until_the_release_and_no_longer() {
 async fn killing_everything_leaves_the_sandbox_working() {
     as_each_user(DEBIAN, "", async |holdover, lease| {
         lease.write("file", "kept").await.unwrap();
-        assert_eq!(sh(&lease, "pkill -f MARMALADE || echo survived MARMALADE").await, "survived MARMALADE");
-        for massacre in ["kill -9 -1", "pkill -9 guest", "pkill -f holdover", "kill -TERM 1; kill -SEGV 1; kill -STOP 1"] {
+        assert_eq!(
+            sh(&lease, "pkill -f MARMALADE || echo survived MARMALADE").await,
+            "survived MARMALADE"
+        );
+        for massacre in [
+            "kill -9 -1",
+            "pkill -9 guest",
+            "pkill -f holdover",
+            "kill -TERM 1; kill -USR1 1; kill -SEGV 1; kill -STOP 1",
+        ] {
             let output = lease.exec(format!("{massacre}; exit 7")).await.unwrap();
             assert_eq!(output.status.code, Some(7), "{massacre}");
         }
@@ -54,18 +69,35 @@ async fn killing_everything_leaves_the_sandbox_working() {
 #[tokio::test]
 async fn output_is_exact_capped_when_buffered_and_whole_when_streamed() {
     as_each_user(DEBIAN, "sandbox.max_output = '1MiB'", async |_, lease| {
-        let output = lease.exec(r"printf '\377\000\303'; sleep 0.1; printf '\251'; echo hi >/dev/stderr").await.unwrap();
-        assert_eq!((output.stdout.as_slice(), output.stdout_text().as_ref()), (&b"\xff\0\xc3\xa9"[..], "\u{fffd}\0é"));
+        let output = lease
+            .exec(r"printf '\377\000\303'; sleep 0.1; printf '\251'; echo hi >/dev/stderr")
+            .await
+            .unwrap();
+        assert_eq!(
+            (output.stdout.as_slice(), output.stdout_text().as_ref()),
+            (&b"\xff\0\xc3\xa9"[..], "\u{fffd}\0é")
+        );
         assert_eq!(output.stderr, b"hi\n");
 
         let flood = "head -c 2000000000 /dev/zero";
         let output = lease.exec(flood).await.unwrap();
-        assert_eq!((output.stdout.len(), output.status.truncated, output.status.code), (1 << 20, true, Some(0)));
+        assert_eq!(
+            (output.stdout.len(), output.status.truncated, output.status.code),
+            (1 << 20, true, Some(0))
+        );
 
-        let mut execution = lease.stream("head -c 100000000 /dev/zero; touch finished").await.unwrap();
-        let Some(Ok(ExecEvent::Stdout(first))) = execution.next().await else { panic!("no output") };
-        assert!(lease.stat("finished").await.unwrap_err().is_not_found(), "a stalled reader slows its own command, and no other");
-        let count = async |count, event| Ok(if let ExecEvent::Stdout(bytes) = event { count + bytes.len() } else { count });
+        let mut execution =
+            lease.stream("head -c 100000000 /dev/zero; touch finished").await.unwrap();
+        let Some(Ok(ExecEvent::Stdout(first))) = execution.next().await else {
+            panic!("no output")
+        };
+        assert!(
+            lease.stat("finished").await.unwrap_err().is_not_found(),
+            "a stalled reader slows its own command, and no other"
+        );
+        let count = async |count, event| {
+            Ok(if let ExecEvent::Stdout(bytes) = event { count + bytes.len() } else { count })
+        };
         assert_eq!(execution.try_fold(first.len(), count).await.unwrap(), 100_000_000);
     })
     .await;
@@ -76,7 +108,10 @@ async fn standard_input_is_empty_exact_or_ignored() {
     as_each_user(BUSYBOX, "", async |_, lease| {
         assert_eq!(sh(&lease, "cat").await, "");
         let large = || vec![b'x'; 10_000_000];
-        assert_eq!(lease.exec(Command::argv(["wc", "-c"]).stdin(large())).await.unwrap().stdout, b"10000000\n");
+        assert_eq!(
+            lease.exec(Command::argv(["wc", "-c"]).stdin(large())).await.unwrap().stdout,
+            b"10000000\n"
+        );
         assert!(lease.exec(Command::argv(["true"]).stdin(large())).await.unwrap().status.success());
 
         let mut cat = lease.stream(Command::shell("cat /dev/stdin").piped_stdin()).await.unwrap();
@@ -92,7 +127,9 @@ async fn standard_input_is_empty_exact_or_ignored() {
 #[tokio::test]
 async fn an_exit_a_signal_and_a_lost_container_are_three_results() {
     as_each_user(BUSYBOX, "", async |holdover, lease| {
-        let status = async |command: Command| lease.exec(command).await.map(|output| (output.status.code, output.status.signal));
+        let status = async |command: Command| {
+            lease.exec(command).await.map(|output| (output.status.code, output.status.signal))
+        };
         assert_eq!(status("exit 137".into()).await.unwrap(), (Some(137), None));
         assert_eq!(status("kill -9 $$".into()).await.unwrap(), (None, Some(9)));
         assert_eq!(status(Command::argv(["no-such-program"])).await.unwrap(), (Some(127), None));
@@ -101,7 +138,10 @@ async fn an_exit_a_signal_and_a_lost_container_are_three_results() {
             until_exists(&lease, "running").await;
             docker(&["rm", "-f", &container_of(holdover, lease.scope().name()).await]).await;
         };
-        assert_eq!(code(tokio::join!(status("touch running; sleep 600".into()), remove).0), "sandbox_lost");
+        assert_eq!(
+            code(tokio::join!(status("touch running; sleep 600".into()), remove).0),
+            "sandbox_lost"
+        );
     })
     .await;
 }
@@ -109,8 +149,11 @@ async fn an_exit_a_signal_and_a_lost_container_are_three_results() {
 #[tokio::test]
 async fn commands_run_at_once() {
     as_each_user(BUSYBOX, "", async |_, lease| {
-        let after = |needed: &str, made: &str| lease.exec(format!("until [ -e {needed} ]; do sleep 0.01; done; touch {made}"));
-        let (a, b, c) = tokio::try_join!(after("b", "a"), after("c", "b"), after(".", "c")).unwrap();
+        let after = |needed: &str, made: &str| {
+            lease.exec(format!("until [ -e {needed} ]; do sleep 0.01; done; touch {made}"))
+        };
+        let (a, b, c) =
+            tokio::try_join!(after("b", "a"), after("c", "b"), after(".", "c")).unwrap();
         assert!([a, b, c].iter().all(|output| output.status.success()));
     })
     .await;
@@ -140,15 +183,29 @@ async fn a_command_gets_its_folder_variables_and_user() {
     let holdover = rig.start().await;
     let lease = holdover.acquire(scope("a")).env("SECRET", "hunter2").await.unwrap();
     lease.mkdir("sub/folder").await.unwrap();
-    let command = Command::shell("echo $PWD $FROM_TEMPLATE $SECRET $OWN $HOME $(id -u)").cwd("sub/folder").env("OWN", "$(o w n)").user("agent");
-    assert_eq!(lease.exec(command).await.unwrap().stdout_text(), "/workspace/sub/folder t hunter2 $(o w n) /home/agent 1000\n");
+    let command = Command::shell("echo $PWD $FROM_TEMPLATE $SECRET $OWN $HOME $(id -u)")
+        .cwd("sub/folder")
+        .env("OWN", "$(o w n)")
+        .user("agent");
+    assert_eq!(
+        lease.exec(command).await.unwrap().stdout_text(),
+        "/workspace/sub/folder t hunter2 $(o w n) /home/agent 1000\n"
+    );
     assert_eq!(sh(&lease, &format!("# {}\necho long", "x".repeat(500_000))).await, "long");
 
     assert_eq!(code(lease.exec(Command::shell("true").cwd("missing")).await), "file_not_found");
-    for bad in [Command::shell("true").user("nobody"), Command::shell("true").env("A=B", ""), Command::argv([""; 0]), Command::shell("a\0b"), Command::shell(vec![b'#'; 2 << 20])] {
+    for bad in [
+        Command::shell("true").user("nobody"),
+        Command::shell("true").env("A=B", ""),
+        Command::argv([""; 0]),
+        Command::shell("a\0b"),
+        Command::shell(vec![b'#'; 2 << 20]),
+    ] {
         assert_eq!(code(lease.exec(bad).await), "invalid_request");
     }
-    assert!(!docker(&["inspect", &container_of(&holdover, "a").await]).await.contains("FROM_TEMPLATE"));
+    assert!(
+        !docker(&["inspect", &container_of(&holdover, "a").await]).await.contains("FROM_TEMPLATE")
+    );
     drop(lease);
     assert_eq!(turn(&holdover, "a", "echo \"[$SECRET]\"").await, "[]");
     rig.close(holdover).await;
@@ -171,16 +228,32 @@ async fn the_defaults_are_safe() {
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
     // CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
-    let privileges = sh(&lease, "grep -E '^(CapEff|CapBnd|CapInh|NoNewPrivs)' /proc/self/status | cut -f2").await;
+    let privileges =
+        sh(&lease, "grep -E '^(CapEff|CapBnd|CapInh|NoNewPrivs)' /proc/self/status | cut -f2")
+            .await;
     assert_eq!(privileges, "0000000000000000\n00000000000000fb\n00000000000000fb\n1");
-    assert_eq!(sh(&lease, "ip -o link | grep -w UP | cut -d' ' -f2; cat /proc/self/oom_score_adj").await, "lo:\n1000");
-    for forbidden in ["echo x > /proc/1/fd/1", "cat /proc/1/environ", "touch /.holdover/x", "head -c1 /proc/$PPID/maps"] {
+    assert_eq!(
+        sh(&lease, "ip -o link | grep -w UP | cut -d' ' -f2; cat /proc/self/oom_score_adj").await,
+        "lo:\n1000"
+    );
+    for forbidden in [
+        "echo x > /proc/1/fd/1",
+        "cat /proc/1/environ",
+        "touch /.holdover/x",
+        "head -c1 /proc/$PPID/maps",
+    ] {
         assert!(!lease.exec(forbidden).await.unwrap().status.success(), "{forbidden}");
     }
     assert_eq!(code(lease.read("/proc/self/environ").await), "permission_denied");
     let limits = "{{.HostConfig.Memory}} {{.HostConfig.PidsLimit}} {{.HostConfig.LogConfig.Type}}";
-    assert_eq!(docker(&["inspect", "-f", limits, &container_of(&holdover, "a").await]).await, "2147483648 512 none");
-    assert_eq!(std::os::unix::fs::MetadataExt::mode(&rig.path("data").metadata().unwrap()) & 0o777, 0o700);
+    assert_eq!(
+        docker(&["inspect", "-f", limits, &container_of(&holdover, "a").await]).await,
+        "2147483648 512 none"
+    );
+    assert_eq!(
+        std::os::unix::fs::MetadataExt::mode(&rig.path("data").metadata().unwrap()) & 0o777,
+        0o700
+    );
     drop(lease);
     rig.close(holdover).await;
 }

@@ -45,7 +45,10 @@ async fn a_store_that_refuses_writes_costs_nothing_once_it_recovers() {
 
     // To free its slot it is stopped, and not removed.
     let other = acquire(&holdover, "other").await;
-    assert_eq!(docker(&["inspect", "-f", "{{.State.Running}}", &status.container.unwrap()]).await, "false");
+    assert_eq!(
+        docker(&["inspect", "-f", "{{.State.Running}}", &status.container.unwrap()]).await,
+        "false"
+    );
     assert_eq!(holdover.status(&scope("a")).await.unwrap().state, ScopeState::Unsaved);
     drop(other);
     let lease = acquire(&holdover, "a").await;
@@ -54,7 +57,10 @@ async fn a_store_that_refuses_writes_costs_nothing_once_it_recovers() {
 
     store.heal();
     until_state(&holdover, "a", ScopeState::Gone).await;
-    assert_eq!(bytes_of(holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "file").await).await, b"precious");
+    assert_eq!(
+        bytes_of(holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "file").await).await,
+        b"precious"
+    );
     holdover.discard(&scope("other")).await.unwrap();
     rig.close(holdover).await;
 }
@@ -72,10 +78,20 @@ async fn a_snapshot_that_cannot_be_read_is_an_error_and_never_an_empty_sandbox()
     let pack = rig.packs().pop().unwrap();
     let whole = std::fs::read(&pack).unwrap();
     let flipped = |at: usize| [&whole[..at], &[!whole[at]], &whole[at + 1..]].concat();
-    for damaged in [Some(flipped(2_000_000)), Some(flipped(whole.len() - 50)), Some(whole[..1000].to_vec()), None] {
-        damaged.map_or_else(|| std::fs::remove_file(&pack), |bytes| std::fs::write(&pack, bytes)).unwrap();
+    for damaged in [
+        Some(flipped(2_000_000)),
+        Some(flipped(whole.len() - 50)),
+        Some(whole[..1000].to_vec()),
+        None,
+    ] {
+        damaged
+            .map_or_else(|| std::fs::remove_file(&pack), |bytes| std::fs::write(&pack, bytes))
+            .unwrap();
         let error = holdover.acquire(scope("a")).await.unwrap_err();
-        assert!(matches!(&error, Error::Corrupt(what) if what.contains(pack.file_name().unwrap().to_str().unwrap())), "{error}");
+        assert!(
+            matches!(&error, Error::Corrupt(what) if what.contains(pack.file_name().unwrap().to_str().unwrap())),
+            "{error}"
+        );
         rig.assert_nothing_left().await;
         assert_eq!(holdover.verify(None).await.unwrap().damaged.len(), 1);
     }
@@ -89,7 +105,7 @@ async fn a_snapshot_that_cannot_be_read_is_an_error_and_never_an_empty_sandbox()
 async fn damage_under_a_live_container_is_mended_from_it() {
     let rig = Rig::new("").await;
     let holdover = rig.start().await;
-    let sum = turn(&holdover, "a", "head -c 300000 /dev/urandom > file; cksum file").await;
+    let sum = turn(&holdover, "a", "head -c 300000 /dev/urandom > file; md5sum file").await;
     rig.packs().into_iter().for_each(|pack| std::fs::remove_file(pack).unwrap());
     turn(&holdover, "a", "touch another").await;
 
@@ -99,7 +115,7 @@ async fn damage_under_a_live_container_is_mended_from_it() {
     std::fs::write(pack, bytes).unwrap();
     assert_eq!(holdover.verify(None).await.unwrap().repaired, [scope("a")]);
     holdover.stop(&scope("a")).await.unwrap();
-    assert_eq!(turn(&holdover, "a", "cksum file").await, sum);
+    assert_eq!(turn(&holdover, "a", "md5sum file").await, sum);
     rig.close(holdover).await;
 }
 
@@ -110,9 +126,15 @@ async fn a_killed_container_is_noticed_at_once_and_its_files_are_saved() {
     let (mut events, lease) = (holdover.events(), acquire(&holdover, "a").await);
     lease.write("file", "kept").await.unwrap();
     docker(&["kill", &container_of(&holdover, "a").await]).await;
-    let death = next_event(&mut events, |kind| if let EventKind::ContainerDied(error) = kind { Some(error) } else { None }).await;
+    let death = next_event(&mut events, |kind| {
+        if let EventKind::ContainerDied(error) = kind { Some(error) } else { None }
+    })
+    .await;
     assert!(death.to_string().contains("was killed"), "{death}");
-    next_event(&mut events, |kind| matches!(kind, EventKind::LeaseEnded { reason: Ending::Lost, .. }).then_some(())).await;
+    next_event(&mut events, |kind| {
+        matches!(kind, EventKind::LeaseEnded { reason: Ending::Lost, .. }).then_some(())
+    })
+    .await;
     assert_eq!(code(lease.exec("true").await), "sandbox_lost");
     assert_eq!(lease.release().await.unwrap().changed_files, 1);
     assert_eq!(turn(&holdover, "a", "cat file").await, "kept");
@@ -132,7 +154,11 @@ async fn a_container_removed_from_outside_gives_way_to_the_last_snapshot() {
     assert_eq!(turn(&holdover, "a", "cat file").await, "saved");
 
     docker(&["rm", "-f", &container_of(&holdover, "a").await]).await;
-    assert_eq!(acquire(&holdover, "a").await.start(), Start::Restored, "nobody need hear of an idle one's loss");
+    assert_eq!(
+        acquire(&holdover, "a").await.start(),
+        Start::Restored,
+        "nobody need hear of an idle one's loss"
+    );
     rig.close(holdover).await;
 }
 
@@ -146,14 +172,20 @@ async fn a_dropped_stream_fails_the_calls_in_flight_and_never_repeats_them() {
         until_exists(&lease, "runs").await;
         proxy.cut();
     };
-    assert_eq!(code(tokio::join!(lease.exec("echo once >> runs; sleep 600"), cut).0), "connection_lost");
+    assert_eq!(
+        code(tokio::join!(lease.exec("echo once >> runs; sleep 600"), cut).0),
+        "connection_lost"
+    );
     assert_eq!(sh(&lease, "cat runs").await, "once");
 
     proxy.go_down();
     assert_eq!(code(lease.release().await), "engine_unavailable");
     proxy.heal();
     until_state(&holdover, "a", ScopeState::Idle).await;
-    assert_eq!(bytes_of(holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "runs").await).await, b"once\n");
+    assert_eq!(
+        bytes_of(holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "runs").await).await,
+        b"once\n"
+    );
     rig.close(holdover).await;
 }
 
@@ -173,11 +205,16 @@ async fn a_silent_engine_or_guest_is_a_timed_error_and_status_still_answers() {
         holdover.delete(&scope("doomed")).await.unwrap();
         assert_eq!(code(holdover.health(Duration::from_millis(100)).await.engine), "timed_out");
     };
-    assert_eq!(code(tokio::join!(holdover.acquire(scope("a")).into_future(), meanwhile).0), "timed_out");
+    assert_eq!(
+        code(tokio::join!(holdover.acquire(scope("a")).into_future(), meanwhile).0),
+        "timed_out"
+    );
     proxy.heal();
 
     proxy.deafen_guests();
-    assert!(holdover.acquire(scope("a")).await.unwrap_err().to_string().contains("guest timed out"));
+    assert!(
+        holdover.acquire(scope("a")).await.unwrap_err().to_string().contains("guest timed out")
+    );
     rig.assert_nothing_left().await;
     proxy.heal();
     assert_eq!(turn(&holdover, "a", "cat file").await, "kept");
@@ -188,12 +225,19 @@ async fn a_silent_engine_or_guest_is_a_timed_error_and_status_still_answers() {
 async fn a_sandbox_past_a_limit_stays_until_it_is_cleaned_up_or_discarded() {
     let rig = Rig::new("sandbox.max_snapshot_bytes = '1MiB'\nsandbox.max_snapshot_entries = 1000\nsandbox.max_snapshot_depth = 8").await;
     let holdover = rig.start().await;
-    let excesses = [("head -c 2000000 /dev/zero > x/big", "bytes"), ("cd x; seq 1001 | xargs touch", "entries"), ("mkdir -p x/2/3/4/5/6/7/8/9", "depth")];
+    let excesses = [
+        ("head -c 2000000 /dev/zero > x/big", "bytes"),
+        ("cd x; seq 1001 | xargs touch", "entries"),
+        ("mkdir -p x/2/3/4/5/6/7/8/9", "depth"),
+    ];
     for (excess, limit) in excesses {
         let lease = acquire(&holdover, "a").await;
         sh(&lease, &format!("echo {limit} >> kept; mkdir x; {excess}")).await;
         let error = lease.release().await.unwrap_err();
-        assert!(matches!(&error, Error::OverLimit(why) if why.contains(&format!("max_snapshot_{limit}"))), "{error}");
+        assert!(
+            matches!(&error, Error::OverLimit(why) if why.contains(&format!("max_snapshot_{limit}"))),
+            "{error}"
+        );
         assert!(acquire(&holdover, "a").await.unsaved());
         turn(&holdover, "a", "rm -r x").await;
     }
@@ -213,8 +257,20 @@ async fn a_sandbox_that_keeps_filling_the_disk_is_stopped_and_can_be_cleaned_up(
     // Bounded, in case the guard does not work.
     let fill = "for n in $(seq 2000); do head -c 1000000 /dev/zero >&3; sleep 0.02; done";
     for open in ["exec 3>filler", "exec 3>hidden; rm hidden"] {
-        assert_eq!(lease.exec(format!("{open}; {fill}")).await.unwrap().status.signal, Some(9), "{open}");
-        assert!(next_event(&mut events, |kind| if let EventKind::DiskFilled { used } = kind { Some(used) } else { None }).await > 16 << 20);
+        assert_eq!(
+            lease.exec(format!("{open}; {fill}")).await.unwrap().status.signal,
+            Some(9),
+            "{open}"
+        );
+        assert!(
+            next_event(&mut events, |kind| if let EventKind::DiskFilled { used } = kind {
+                Some(used)
+            } else {
+                None
+            })
+            .await
+                > 16 << 20
+        );
     }
     sh(&lease, "sleep 1; rm filler").await;
     lease.release().await.unwrap();

@@ -31,7 +31,7 @@ async fn modes_owners_and_holes_are_kept_and_sockets_are_counted() {
     as_each_user(DEBIAN, "", async |holdover, lease| {
         let make = "touch a b c d; chmod 666 a; chmod 775 b; chown 1000:50 c; chmod 4755 c d
             truncate -s 1G sparse; printf x | dd of=sparse bs=1 seek=500000000 conv=notrunc; head -c 200000 /dev/zero > zeros
-            python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(\"socket\")'";
+            python3 -Bc 'import socket; socket.socket(socket.AF_UNIX).bind(\"socket\")'";
         assert!(lease.exec(Command::shell(make).user("root")).await.unwrap().status.success());
         let look = "sync; stat -c '%n %a %u:%g %s %b' a b c d sparse zeros; dd if=sparse bs=1 skip=499999999 count=3 2>/dev/null | od -c";
         let before = sh(&lease, look).await;
@@ -89,16 +89,26 @@ async fn files_go_in_and_out_whole() {
     as_each_user(BUSYBOX, "", async |holdover, lease| {
         let sizes = [0, 1, 65_536, 200_000, 30_000_000];
         for size in sizes {
-            lease.write_stream(format!("deep/{size}"), noise(size, size), WriteOptions::default()).await.unwrap();
+            lease
+                .write_stream(format!("deep/{size}"), noise(size, size), WriteOptions::default())
+                .await
+                .unwrap();
         }
         let lease = cycle(holdover, lease).await;
         for size in sizes {
-            assert_eq!(hash(lease.open(format!("deep/{size}")).await.unwrap()).await, hash(noise(size, size)).await, "{size}");
+            assert_eq!(
+                hash(lease.open(format!("deep/{size}")).await.unwrap()).await,
+                hash(noise(size, size)).await,
+                "{size}"
+            );
         }
         lease.append("deep/30000000", "one more line\n").await.unwrap();
         sh(&lease, "cp deep/200000 copy").await;
         let receipt = lease.release().await.unwrap();
-        assert!(receipt.bytes_written <= 64 << 10 && receipt.changed_files == 2, "the first turn after a restore is incremental: {receipt:?}");
+        assert!(
+            receipt.bytes_written <= 64 << 10 && receipt.changed_files == 2,
+            "the first turn after a restore is incremental: {receipt:?}"
+        );
     })
     .await;
 }
@@ -128,10 +138,24 @@ async fn the_other_file_calls_work_and_name_what_is_wrong() {
     lease.write("a/file", "0123456789").await.unwrap();
     lease.rename("a/file", "b/moved").await.unwrap();
     sh(&lease, "mkfifo b/pipe; ln -s loop b/loop; touch b/sealed; chmod 444 b/sealed").await;
-    let listed: Vec<_> = lease.list("b").await.unwrap().into_iter().map(|file| (file.name.into_string().unwrap(), file.kind)).collect();
-    let expected = [("loop", FileKind::Symlink), ("moved", FileKind::File), ("pipe", FileKind::Other), ("sealed", FileKind::File)];
+    let listed: Vec<_> = lease
+        .list("b")
+        .await
+        .unwrap()
+        .into_iter()
+        .map(|file| (file.name.into_string().unwrap(), file.kind))
+        .collect();
+    let expected = [
+        ("loop", FileKind::Symlink),
+        ("moved", FileKind::File),
+        ("pipe", FileKind::Other),
+        ("sealed", FileKind::File),
+    ];
     assert_eq!(listed, expected.map(|(name, kind)| (name.to_owned(), kind)));
-    assert_eq!(hash(lease.open_range("b/moved", 7, Some(99)).await.unwrap()).await, blake3::hash(b"789"));
+    assert_eq!(
+        hash(lease.open_range("b/moved", 7, Some(99)).await.unwrap()).await,
+        blake3::hash(b"789")
+    );
 
     assert_eq!(code(lease.read("missing").await), "file_not_found");
     assert_eq!(code(lease.read("b").await), "wrong_file_kind");
@@ -151,9 +175,14 @@ async fn the_other_file_calls_work_and_name_what_is_wrong() {
 
 #[tokio::test]
 async fn a_write_that_no_snapshot_would_cover_is_refused() {
-    let rig = Rig::new("sandbox.exclude = ['/workspace/cache']\ntemplates.lean.snapshot = 'workspace'").await;
+    let rig =
+        Rig::new("sandbox.exclude = ['/workspace/cache']\ntemplates.lean.snapshot = 'workspace'")
+            .await;
     let holdover = rig.start().await;
-    for (template, paths) in [("default", ["/dev/shm/x", "cache/x", "/etc/hosts", "out/x"]), ("lean", ["/tmp/x", "../x", "/new/x", "out/x"])] {
+    for (template, paths) in [
+        ("default", ["/dev/shm/x", "cache/x", "/etc/hosts", "out/x"]),
+        ("lean", ["/tmp/x", "../x", "/new/x", "out/x"]),
+    ] {
         let lease = acquire_as(&holdover, template).await;
         sh(&lease, "ln -s /dev/shm out; touch here").await;
         for path in paths {
@@ -174,7 +203,11 @@ async fn a_change_in_a_huge_or_deep_folder_stores_little() {
     let make = "import os\nfor n in range(12000): open(f'file-{n}', 'w').write(str(n))\nfor n in range(300): os.mkdir('d' * 40); os.chdir('d' * 40)\nopen('end', 'w').write('deep'); os.link('end', 'also')";
     assert!(lease.exec(Command::argv(["python3", "-c", make])).await.unwrap().status.success());
     let lease = cycle(&holdover, lease).await;
-    assert_eq!(sh(&lease, "echo x >> file-7; rm file-9; find . -name also -links 2 -execdir cat {} +").await, "deep");
+    assert_eq!(
+        sh(&lease, "echo x >> file-7; rm file-9; find . -name also -links 2 -execdir cat {} +")
+            .await,
+        "deep"
+    );
     let receipt = lease.release().await.unwrap();
     assert!(receipt.bytes_written < 32 << 10 && receipt.changed_files == 2, "{receipt:?}");
     rig.close(holdover).await;

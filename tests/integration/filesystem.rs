@@ -13,25 +13,50 @@ async fn as_docker_sees_it(holdover: &Holdover, name: &str) -> BTreeMap<String, 
     let container = container_of(holdover, name).await;
     let mut entries = BTreeMap::new();
     // An export leaves volumes out.
-    for tar in [docker_with(&["export", &container], b"").await, docker_with(&["cp", &format!("{container}:/workspace"), "-"], b"").await] {
+    for tar in [
+        docker_with(&["export", &container], b"").await,
+        docker_with(&["cp", &format!("{container}:/workspace"), "-"], b"").await,
+    ] {
         for entry in tar::Archive::new(tar.as_slice()).entries().unwrap() {
             let (mut entry, mut content) = (entry.unwrap(), Vec::new());
             entry.read_to_end(&mut content).unwrap();
-            let (header, path) = (entry.header(), String::from_utf8_lossy(&entry.path_bytes()).into_owned());
+            let (header, path) =
+                (entry.header(), String::from_utf8_lossy(&entry.path_bytes()).into_owned());
             let owner = (header.mode().unwrap(), header.uid().unwrap(), header.gid().unwrap());
-            let description = format!("{:?} {owner:?} {} {:?} {}", header.entry_type(), header.mtime().unwrap(), entry.link_name().unwrap(), blake3::hash(&content));
+            let description = format!(
+                "{:?} {owner:?} {} {:?} {}",
+                header.entry_type(),
+                header.mtime().unwrap(),
+                entry.link_name().unwrap(),
+                blake3::hash(&content)
+            );
             entries.insert(path, description);
         }
     }
     // The engine and the guest make these anew in each container.
-    let managed = [".dockerenv", ".holdover", "dev/", "proc/", "sys/", "etc/hosts", "etc/hostname", "etc/resolv.conf", "etc/mtab"];
+    let managed = [
+        ".dockerenv",
+        ".holdover",
+        "dev/",
+        "proc/",
+        "sys/",
+        "etc/hosts",
+        "etc/hostname",
+        "etc/resolv.conf",
+        "etc/mtab",
+    ];
     entries.retain(|path, _| !managed.iter().any(|prefix| path.starts_with(prefix)));
     entries
 }
 
 #[track_caller]
 fn assert_same(before: &BTreeMap<String, String>, after: &BTreeMap<String, String>, context: &str) {
-    let differing: Vec<_> = before.keys().chain(after.keys()).filter(|path| before.get(*path) != after.get(*path)).map(|path| (path, before.get(path), after.get(path))).collect();
+    let differing: Vec<_> = before
+        .keys()
+        .chain(after.keys())
+        .filter(|path| before.get(*path) != after.get(*path))
+        .map(|path| (path, before.get(path), after.get(path)))
+        .collect();
     assert!(differing.is_empty(), "{differing:#?}\nafter: {context}");
 }
 
@@ -45,10 +70,10 @@ async fn installed_packages_dotfiles_and_deletions_survive() {
         printf 'Metadata-Version: 2.1\nName: hello\nVersion: 1\n' > METADATA
         printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > WHEEL
         cd ..; python3 -m zipfile -c ../hello-1-py3-none-any.whl *; cd ..
-        PIP_BREAK_SYSTEM_PACKAGES=1 python3 /usr/share/python-wheels/pip-*.whl/pip install -q --no-index hello-1-py3-none-any.whl
+        PIP_BREAK_SYSTEM_PACKAGES=1 python3 $(echo /usr/share/python-wheels/pip-*.whl)/pip install -q --no-index hello-1-py3-none-any.whl
         printf 'Package: greet\nVersion: 1\nArchitecture: all\nMaintainer: nobody\nDescription: greets\n' > deb/DEBIAN/control
         printf '#!/bin/sh\necho from the deb\n' > deb/usr/bin/greet; chmod +x deb/usr/bin/greet; dpkg-deb -b deb greet.deb; dpkg -i greet.deb
-        git config --global user.name agent; rm /usr/bin/tac; rm -r /usr/share/doc; echo appended >> /usr/lib/python3/dist-packages/README.txt || true"#;
+        git config --global user.name agent; rm /usr/bin/tac; rm -r /usr/share/doc; echo '# mine' >> /etc/bash.bashrc; truncate -s 30M /var/sparse"#;
     sh(&lease, work).await;
     let before = as_docker_sees_it(&holdover, "a").await;
     let receipt = lease.release().await.unwrap();
@@ -56,16 +81,33 @@ async fn installed_packages_dotfiles_and_deletions_survive() {
 
     let lease = cycle(&holdover, lease).await;
     assert_same(&before, &as_docker_sees_it(&holdover, "a").await, "installing");
-    assert_eq!(lease.checkpoint().await.unwrap().snapshot, receipt.snapshot, "a restore changes nothing");
-    assert_eq!(sh(&lease, "python3 -m hello; greet; git config user.name; command -v tac || echo gone").await, "from the wheel\nfrom the deb\nagent\ngone");
+    assert_eq!(
+        lease.checkpoint().await.unwrap().snapshot,
+        receipt.snapshot,
+        "a restore changes nothing"
+    );
+    assert_eq!(
+        sh(
+            &lease,
+            "python3 -m hello; greet; git config user.name; command -v tac || du -k /var/sparse"
+        )
+        .await,
+        "from the wheel\nfrom the deb\nagent\n0\t/var/sparse"
+    );
     drop(lease);
     rig.close(holdover).await;
 }
 
 fn random_operation(random: &mut fastrand::Rng) -> String {
     let mut path = || {
-        let steps: Vec<_> = (0..random.usize(1..=4)).map(|_| *random.choice(&["a", "b", "c", "f", "g"]).unwrap()).collect();
-        format!("{}/{}", random.choice(["/workspace", "/opt", "/opt", "/etc/deep"]).unwrap(), steps.join("/"))
+        let steps: Vec<_> = (0..random.usize(1..=4))
+            .map(|_| *random.choice(&["a", "b", "c", "f", "g"]).unwrap())
+            .collect();
+        format!(
+            "{}/{}",
+            random.choice(["/workspace", "/opt", "/opt", "/etc/deep"]).unwrap(),
+            steps.join("/")
+        )
     };
     let (one, other, number) = (path(), path(), random.u32(..200_000));
     match random.u8(..14) {
@@ -93,12 +135,14 @@ async fn random_changes_come_back_as_docker_exported_them() {
     let rig = Rig::on(&image.0, "templates.full.full_scan = true").await;
     let holdover = rig.start().await;
     for (seed, template) in [(1, "default"), (2, "default"), (3, "full"), (4, "full")] {
-        let (mut random, name, mut history) = (fastrand::Rng::with_seed(seed), seed.to_string(), String::new());
+        let (mut random, name, mut history) =
+            (fastrand::Rng::with_seed(seed), seed.to_string(), String::new());
         let mut lease = holdover.acquire(scope(&name)).template(template).await.unwrap();
         for _ in 0..3 {
             // Several saves of one container, so that each rests on the one before.
             for _ in 0..4 {
-                let script: String = (0..12).map(|_| random_operation(&mut random) + "\n").collect();
+                let script: String =
+                    (0..12).map(|_| random_operation(&mut random) + "\n").collect();
                 lease.exec(&script).await.unwrap();
                 lease.checkpoint().await.unwrap();
                 history += &script;
@@ -124,7 +168,10 @@ async fn a_scope_stays_on_its_image_until_it_is_moved() {
     rig.close(holdover).await;
     let old = docker(&["inspect", "-f", "{{.Id}}", &image.0]).await;
     image.build("RUN echo two > /version").await;
-    assert!(!docker(&["images", "-q", "--no-trunc", "--filter", "dangling=true"]).await.contains(&old), "a prune would remove it");
+    assert!(
+        !docker(&["images", "-q", "--no-trunc", "--filter", "dangling=true"]).await.contains(&old),
+        "a prune would remove it"
+    );
 
     let look = "cat /version file; cat /etc/outside 2>/dev/null || true";
     let holdover = rig.start().await;
@@ -137,8 +184,21 @@ async fn a_scope_stays_on_its_image_until_it_is_moved() {
 
     docker(&["image", "rm", &old]).await;
     let holdover = rig.start().await;
-    assert!(holdover.acquire(scope("stranded")).await.unwrap_err().to_string().contains("holdover upgrade"));
-    assert_eq!(bytes_of(holdover.read_snapshot(&scope("stranded"), SnapshotRef::Latest, "/etc/outside").await).await, b"outside\n");
+    assert!(
+        holdover
+            .acquire(scope("stranded"))
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("holdover upgrade")
+    );
+    assert_eq!(
+        bytes_of(
+            holdover.read_snapshot(&scope("stranded"), SnapshotRef::Latest, "/etc/outside").await
+        )
+        .await,
+        b"outside\n"
+    );
     holdover.upgrade(&scope("stranded")).await.unwrap();
     assert_eq!(turn(&holdover, "stranded", look).await, "two\nmine");
     rig.close(holdover).await;

@@ -13,7 +13,9 @@ use crate::support::*;
 async fn crash_in_mid_turn(rig: &Rig) -> String {
     let server = Server::start(rig).await;
     let lease = server.acquire("a").await;
-    server.sh(&lease, "echo unsaved > file; head -c 20000000 /dev/urandom > large; sleep 600 &").await;
+    server
+        .sh(&lease, "echo unsaved > file; head -c 20000000 /dev/urandom > large; sleep 600 &")
+        .await;
     server.kill().await;
     lease
 }
@@ -28,8 +30,14 @@ async fn a_restart_saves_its_own_crashed_turn_and_leaves_another_stores_alone() 
 
     let server = Server::start(&rig).await;
     server.until_status("a", "snapshot", 1).await;
-    assert_eq!(server.get("/v1/scopes/a/snapshots/1/files?path=file").await.expect(200), "unsaved\n");
-    server.post(&format!("{old_lease}/exec"), json!({"command": "true"})).await.refused(410, "lease_ended");
+    assert_eq!(
+        server.get("/v1/scopes/a/snapshots/1/files?path=file").await.expect(200),
+        "unsaved\n"
+    );
+    server
+        .post(&format!("{old_lease}/exec"), json!({"command": "true"}))
+        .await
+        .refused(410, "lease_ended");
     assert_eq!(server.sh("/v1/scopes/a", "pidof sleep || echo none").await, "none");
     server.stop(&rig).await;
     assert_eq!(sh(&untouched, "pidof sleep > /dev/null; cat file").await, "theirs");
@@ -43,18 +51,29 @@ async fn a_container_that_a_reboot_stopped_is_saved_while_other_scopes_are_serve
     crash_in_mid_turn(&rig).await;
     let container = rig.containers().await.remove(0);
     docker(&["stop", &container]).await;
-    assert_eq!(docker(&["inspect", "-f", "{{.State.ExitCode}}", &container]).await, "0", "the guest obeys the engine's SIGTERM");
+    assert_eq!(
+        docker(&["inspect", "-f", "{{.State.ExitCode}}", &container]).await,
+        "0",
+        "the guest obeys the engine's SIGTERM"
+    );
 
     let store = FaultyStore::at(&rig.path("data/store"));
     store.gate(&[Op::Put]);
-    let holdover = Holdover::builder(rig.settings()).store(std::sync::Arc::new(store.clone())).start().await.unwrap();
+    let holdover = Holdover::builder(rig.settings())
+        .store(std::sync::Arc::new(store.clone()))
+        .start()
+        .await
+        .unwrap();
     store.until_gated().await;
     let recovered = tokio::spawn(holdover.acquire(scope("a")).into_future());
     let other = acquire(&holdover, "other").await;
     assert!(!recovered.is_finished());
     store.heal();
     let lease = recovered.await.unwrap().unwrap();
-    assert_eq!((lease.snapshot(), lease.unsaved(), sh(&lease, "cat file").await.as_str()), (Some(1), false, "unsaved"));
+    assert_eq!(
+        (lease.snapshot(), lease.unsaved(), sh(&lease, "cat file").await.as_str()),
+        (Some(1), false, "unsaved")
+    );
     drop((lease, other));
     rig.close(holdover).await;
 }
@@ -65,12 +84,20 @@ async fn the_next_owner_gets_past_half_a_frame() {
     crash_in_mid_turn(&rig).await;
     let container = rig.containers().await.remove(0);
     let started = docker(&["inspect", "-f", "{{.State.StartedAt}}", &container]).await;
-    let long = frame::encode(7, &ToGuest::Input { call: 1, input: Input::Data { bytes: vec![1; 900_000] } }).unwrap();
+    let long = frame::encode(
+        7,
+        &ToGuest::Input { call: 1, input: Input::Data { bytes: vec![1; 900_000] } },
+    )
+    .unwrap();
     docker::attach(&container).await.write_all(&long[..1000]).await.unwrap();
 
     let holdover = rig.start().await;
     assert_eq!(turn(&holdover, "a", "cat file").await, "unsaved");
-    assert_eq!(docker(&["inspect", "-f", "{{.State.StartedAt}}", &container]).await, started, "it took no restart");
+    assert_eq!(
+        docker(&["inspect", "-f", "{{.State.StartedAt}}", &container]).await,
+        started,
+        "it took no restart"
+    );
     rig.close(holdover).await;
 }
 
@@ -78,12 +105,18 @@ async fn the_next_owner_gets_past_half_a_frame() {
 async fn the_next_owner_gets_past_an_attachment_that_never_reads() {
     let mut rig = Rig::new("").await;
     crash_in_mid_turn(&rig).await;
-    let _deaf = docker::attach(&rig.containers().await[0]).await;
+    let deaf = docker::attach(&rig.containers().await[0]).await;
     rig.configure("engine_timeout = '8s'");
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
-    assert_eq!((lease.unsaved(), sh(&lease, "cat file; wc -c < large").await.as_str()), (false, "unsaved\n20000000"));
-    drop(lease);
+    assert_eq!(
+        (lease.unsaved(), sh(&lease, "cat file; wc -c < large").await.as_str()),
+        (false, "unsaved\n20000000")
+    );
+    assert_eq!(sh(&lease, "pidof sleep || echo none; echo more >> file").await, "none");
+    lease.release().await.unwrap();
+    assert_eq!(turn(&holdover, "a", "cat file").await, "unsaved\nmore");
+    drop(deaf);
     rig.close(holdover).await;
 }
 
@@ -106,16 +139,33 @@ async fn a_container_that_was_only_half_restored_is_never_saved() {
 /// number of its head. Every snapshot in it must be whole, before and after collection.
 async fn head_after_a_crash_now(data: &Path, seed_of_head: impl Fn(u64) -> u64) -> u64 {
     let copy = tempfile::tempdir().unwrap();
-    assert!(tokio::process::Command::new("cp").arg("-a").arg(data.join(".")).arg(copy.path()).status().await.unwrap().success());
+    assert!(
+        tokio::process::Command::new("cp")
+            .arg("-a")
+            .arg(data.join("."))
+            .arg(copy.path())
+            .status()
+            .await
+            .unwrap()
+            .success()
+    );
     // The copy has the same label, so it must not reach the engine.
-    let settings = Settings::from_toml(&format!("data_dir = {:?}\ndocker_host = 'unix:///nonexistent'\nsandbox.keep_snapshots = 1", copy.path())).unwrap();
+    let settings = Settings::from_toml(&format!(
+        "data_dir = {:?}\ndocker_host = 'unix:///nonexistent'\nsandbox.keep_snapshots = 1",
+        copy.path()
+    ))
+    .unwrap();
     let holdover = Holdover::builder(settings).on_demand().start().await.unwrap();
     let head = holdover.snapshots(&scope("a")).await.unwrap()[0].number;
     for _ in 0..2 {
-        let content = holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "file").await.unwrap();
+        let content =
+            holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "file").await.unwrap();
         assert_eq!(hash(content).await, hash(noise(seed_of_head(head), 20 << 20)).await);
         let report = holdover.verify(None).await.unwrap();
-        assert!(report.damaged.is_empty() && report.skipped.is_empty() && report.snapshots > 0, "{report:?}");
+        assert!(
+            report.damaged.is_empty() && report.skipped.is_empty() && report.snapshots > 0,
+            "{report:?}"
+        );
         holdover.gc().await.unwrap();
     }
     drop(holdover.close().await);
@@ -154,7 +204,11 @@ async fn a_crash_at_any_step_of_a_save_or_a_compaction_leaves_the_head_whole() {
     write(1).await.release().await.unwrap();
     let lease = write(2).await;
     let heads = crash_at_each_step(&rig, &store, async { lease.release().await.unwrap() }).await;
-    assert_eq!(heads, [1, 1, 1, 1, 1, 1, 2], "before and after each of three packs, and then the commit");
+    assert_eq!(
+        heads,
+        [1, 1, 1, 1, 1, 1, 2],
+        "before and after each of three packs, and then the commit"
+    );
 
     let heads = crash_at_each_step(&rig, &store, async { holdover.gc().await.unwrap() }).await;
     assert_eq!(heads, [2; 6], "two dead packs go, a new one is written, and the sparse one goes");
@@ -171,8 +225,12 @@ async fn data_of_a_newer_format_is_refused_untouched() {
     std::fs::write(rig.path("data/store/format"), "1\n").unwrap();
 
     let catalog = rig.path("data/catalog.db");
-    let database = sqlx::SqlitePool::connect(&format!("sqlite://{}", catalog.display())).await.unwrap();
-    sqlx::query("UPDATE meta SET value = '99' WHERE key = 'format'").execute(&database).await.unwrap();
+    let database =
+        sqlx::SqlitePool::connect(&format!("sqlite://{}", catalog.display())).await.unwrap();
+    sqlx::query("UPDATE meta SET value = '99' WHERE key = 'format'")
+        .execute(&database)
+        .await
+        .unwrap();
     database.close().await;
     let before = std::fs::read(&catalog).unwrap();
     assert_eq!(code(Holdover::start(rig.settings()).await), "newer_format");

@@ -19,8 +19,18 @@ async fn dictate(container: &str, word: &str) {
 #[tokio::test]
 async fn a_background_process_can_be_read_fed_signalled_and_awaited() {
     as_each_user(BUSYBOX, "", async |holdover, lease| {
-        lease.start_process("echo", "while read line; do echo got $line; done; echo bye >&2; exit 3", Lifetime::Lease).await.unwrap();
-        assert_eq!(code(lease.start_process("echo", "true", Lifetime::Lease).await), "process_exists");
+        lease
+            .start_process(
+                "echo",
+                "while read line; do echo got $line; done; echo bye >&2; exit 3",
+                Lifetime::Lease,
+            )
+            .await
+            .unwrap();
+        assert_eq!(
+            code(lease.start_process("echo", "true", Lifetime::Lease).await),
+            "process_exists"
+        );
         let (echo, sleeper) = (lease.process("echo"), lease.process("sleeper"));
         let mut followed = echo.follow(0).await.unwrap();
         echo.write_stdin("one\n").await.unwrap();
@@ -28,22 +38,37 @@ async fn a_background_process_can_be_read_fed_signalled_and_awaited() {
         assert!(echo.wait(Duration::from_millis(10)).await.unwrap().running);
         echo.close_stdin().await.unwrap();
         assert_eq!(echo.wait(None).await.unwrap().status.unwrap().code, Some(3));
-        assert_eq!((echo.output(4).await.unwrap().bytes, followed.count().await), ("one\nbye\n".into(), 1));
+        assert_eq!(
+            (echo.output(4).await.unwrap().bytes, followed.count().await),
+            ("one\nbye\n".into(), 1)
+        );
 
         assert_eq!(code(sleeper.info().await), "process_not_found");
-        lease.start_process("sleeper", Command::argv(["sleep", "600"]), Lifetime::Lease).await.unwrap();
+        lease
+            .start_process("sleeper", Command::argv(["sleep", "600"]), Lifetime::Lease)
+            .await
+            .unwrap();
         sleeper.signal(15).await.unwrap();
         assert_eq!(sleeper.wait(None).await.unwrap().status.unwrap().signal, Some(15));
 
-        lease.start_process("chatty", "head -c 5000000 /dev/zero; sleep 600", Lifetime::Lease).await.unwrap();
-        until("it has said it all", async || lease.process("chatty").info().await.unwrap().output_bytes == 5_000_000).await;
+        lease
+            .start_process("chatty", "head -c 5000000 /dev/zero; sleep 600", Lifetime::Lease)
+            .await
+            .unwrap();
+        until("it has said it all", async || {
+            lease.process("chatty").info().await.unwrap().output_bytes == 5_000_000
+        })
+        .await;
         let tail = lease.process("chatty").output(0).await.unwrap();
         assert_eq!((tail.bytes.len(), tail.end()), (1 << 20, 5_000_000));
 
         let following = lease.process("chatty").follow(tail.end()).await.unwrap();
         assert!(!lease.release().await.unwrap().forced, "following is no hold");
         assert_eq!(code(following.into_future().await.0.unwrap()), "lease_ended");
-        assert_eq!(holdover.acquire(lease.scope().clone()).await.unwrap().processes().await.unwrap(), []);
+        assert_eq!(
+            holdover.acquire(lease.scope().clone()).await.unwrap().processes().await.unwrap(),
+            []
+        );
     })
     .await;
 }
@@ -60,10 +85,21 @@ async fn a_service_outlives_leases_is_saved_meanwhile_and_returns_after_a_restor
     lease.release().await.unwrap();
 
     dictate(&container_of(&holdover, "a").await, "between").await;
-    let saved_log = async || String::from_utf8(bytes_of(holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "log").await).await).unwrap();
+    let saved_log = async || {
+        String::from_utf8(
+            bytes_of(holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "log").await).await,
+        )
+        .unwrap()
+    };
     until("it is saved with no lease", async || saved_log().await == "start\nbetween\n").await;
     let lease = acquire(&holdover, "a").await;
-    assert_eq!((lease.process("scribe").info().await.unwrap().pid, sh(&lease, "pidof sleep || echo none").await.as_str()), (pid, "none"));
+    assert_eq!(
+        (
+            lease.process("scribe").info().await.unwrap().pid,
+            sh(&lease, "pidof sleep || echo none").await.as_str()
+        ),
+        (pid, "none")
+    );
 
     let lease = cycle(&holdover, lease).await;
     assert_eq!(saved_log().await, "start\nbetween\nterm\n");
@@ -81,7 +117,10 @@ async fn a_service_that_ignores_sigterm_is_killed_when_its_timeout_ends_the_sand
     let rig = Rig::new("sandbox.service_timeout = '300ms'\nsandbox.service_grace = '200ms'").await;
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
-    lease.start_process("stubborn", "trap '' TERM; touch up; sleep 600", Lifetime::Workspace).await.unwrap();
+    lease
+        .start_process("stubborn", "trap '' TERM; touch up; sleep 600", Lifetime::Workspace)
+        .await
+        .unwrap();
     until_exists(&lease, "up").await;
     drop(lease);
     until_state(&holdover, "a", ScopeState::Gone).await;
@@ -94,8 +133,15 @@ async fn a_capture_freezes_writers_and_thaws_only_what_it_froze() {
     let (holdover, store) = rig.start_with_faulty_store().await;
     let lease = acquire(&holdover, "a").await;
     // `z` is never behind `a`, nor more than a line ahead, and a capture reads 30 MB between them.
-    lease.start_process("pair", "while :; do echo >> z; echo >> a; done", Lifetime::Workspace).await.unwrap();
-    let paused = lease.start_process("paused", Command::argv(["sleep", "600"]), Lifetime::Lease).await.unwrap().pid;
+    lease
+        .start_process("pair", "while :; do echo >> z; echo >> a; done", Lifetime::Workspace)
+        .await
+        .unwrap();
+    let paused = lease
+        .start_process("paused", Command::argv(["sleep", "600"]), Lifetime::Lease)
+        .await
+        .unwrap()
+        .pid;
     sh(&lease, &format!("kill -STOP {paused}; head -c 30000000 /dev/urandom > m")).await;
     store.fail(Op::Put);
     assert_eq!(code(lease.checkpoint().await), "store_failed");
@@ -125,8 +171,14 @@ async fn a_service_runs_on_through_the_end_of_a_command_and_a_crash() {
     dictate(&container, "orphaned").await;
     let server = Server::start(&rig).await;
     let lease = server.acquire("a").await;
-    assert_eq!(server.get("/v1/scopes/a/snapshots/latest/files?path=log").await.expect(200), "start\nalone\norphaned\n");
-    assert_eq!(server.get(&format!("{lease}/processes/scribe/output")).await.expect(200), json!({"offset": 0, "next_offset": 6, "data": "ready\n"}));
+    assert_eq!(
+        server.get("/v1/scopes/a/snapshots/latest/files?path=log").await.expect(200),
+        "start\nalone\norphaned\n"
+    );
+    assert_eq!(
+        server.get(&format!("{lease}/processes/scribe/output")).await.expect(200),
+        json!({"offset": 0, "next_offset": 6, "data": "ready\n"})
+    );
     server.release(&lease).await;
     assert!(server.terminate().await.success());
 
@@ -143,10 +195,14 @@ async fn a_service_that_cannot_start_again_locks_nobody_out() {
     let holdover = rig.start().await;
     let (mut events, lease) = (holdover.events(), acquire(&holdover, "a").await);
     lease.mkdir("app").await.unwrap();
-    lease.start_process("web", Command::argv(["sleep", "600"]).cwd("app"), Lifetime::Workspace).await.unwrap();
+    lease
+        .start_process("web", Command::argv(["sleep", "600"]).cwd("app"), Lifetime::Workspace)
+        .await
+        .unwrap();
     lease.remove("app").await.unwrap();
     let lease = cycle(&holdover, lease).await;
-    next_event(&mut events, |kind| matches!(kind, EventKind::ServiceFailed { .. }).then_some(())).await;
+    next_event(&mut events, |kind| matches!(kind, EventKind::ServiceFailed { .. }).then_some(()))
+        .await;
     drop(lease);
     rig.close(holdover).await;
 }

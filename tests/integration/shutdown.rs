@@ -28,7 +28,14 @@ async fn closing_fails_waiters_lets_leases_and_holds_finish_and_saves() {
     };
     let (first, second, last_event) = tokio::join!(holdover.close(), holdover.close(), meanwhile);
     assert!(first.is_ok() && second.is_ok() && holdover.close().await.is_ok());
-    assert_eq!((code(last_event), code(lease.exec("true").await), code(holdover.status(&scope("a")).await)), ("closed", "lease_ended", "closed"));
+    assert_eq!(
+        (
+            code(last_event),
+            code(lease.exec("true").await),
+            code(holdover.status(&scope("a")).await)
+        ),
+        ("closed", "lease_ended", "closed")
+    );
     assert_eq!(code(holdover.export(&scope("a"), SnapshotRef::Latest, "").await), "closed");
     assert_eq!(lease.release().await.unwrap().snapshot, 1);
     rig.assert_nothing_left().await;
@@ -51,7 +58,11 @@ async fn closing_cancels_and_joins_what_outlasts_its_budget_but_not_the_callers_
     until_exists(&lease, "file").await;
 
     holdover.close().await.unwrap();
-    assert_eq!(dropped.try_recv(), Err(oneshot::error::TryRecvError::Closed), "the task was joined");
+    assert_eq!(
+        dropped.try_recv(),
+        Err(oneshot::error::TryRecvError::Closed),
+        "the task was joined"
+    );
     assert_eq!((code(task.await), own.is_finished()), ("closed", false));
     assert_eq!(code(execution.collect::<Vec<_>>().await.pop().unwrap()), "lease_ended");
     assert_eq!(lease.release().await.unwrap().abandoned_holds, ["stuck"]);
@@ -82,8 +93,12 @@ async fn what_misses_the_cap_is_reported_and_saved_by_the_next_start() {
     lease.write("file", "kept").await.unwrap();
     store.gate(&[Op::Put]);
     let release = lease.release();
-    let Err(Error::NotAllSaved(report)) = holdover.close().await else { panic!("the unsaved scope was not reported") };
-    assert!(matches!(&report.unsaved[..], [(name, Error::ShutdownTimedOut)] if *name == scope("a")));
+    let Err(Error::NotAllSaved(report)) = holdover.close().await else {
+        panic!("the unsaved scope was not reported")
+    };
+    assert!(
+        matches!(&report.unsaved[..], [(name, Error::ShutdownTimedOut)] if *name == scope("a"))
+    );
     assert_eq!((code(release.await), rig.containers().await.len()), ("shutdown_timed_out", 1));
 
     let mut settings = rig.settings();
@@ -116,7 +131,8 @@ async fn the_server_saves_on_sigterm_and_exits_with_failure_if_it_cannot() {
         let mut server = Server::start(&rig).await;
         let lease = server.acquire("a").await;
         signal(&server.process, "TERM").await;
-        until("it is closing", async || server.get("/healthz").await.body["status"] == "closing").await;
+        until("it is closing", async || server.get("/healthz").await.body["status"] == "closing")
+            .await;
         server.post("/v1/leases", json!({"scope": "b"})).await.refused(503, "closed");
         server.put(&format!("{lease}/files?path=file"), vec![b'x'; size]).await.expect(204);
         server.post(&format!("{lease}/release"), json!({})).await.expect(202);
@@ -136,11 +152,23 @@ async fn closing_leaves_no_thread_descriptor_or_signal_handler() {
     const ALONE: &str = "TEST_RUNS_ALONE";
     if std::env::var_os(ALONE).is_none() {
         let mut again = tokio::process::Command::new(std::env::current_exe().unwrap());
-        let output = again.args(["--exact", "shutdown::closing_leaves_no_thread_descriptor_or_signal_handler"]).env(ALONE, "1").output().await.unwrap();
+        let output = again
+            .args(["--exact", "shutdown::closing_leaves_no_thread_descriptor_or_signal_handler"])
+            .env(ALONE, "1")
+            .output()
+            .await
+            .unwrap();
         let stdout = String::from_utf8_lossy(&output.stdout);
         return assert!(stdout.contains("1 passed"), "{stdout}");
     }
-    let handlers = || std::fs::read_to_string("/proc/self/status").unwrap().lines().find(|line| line.starts_with("SigCgt")).unwrap().to_owned();
+    let handlers = || {
+        std::fs::read_to_string("/proc/self/status")
+            .unwrap()
+            .lines()
+            .find(|line| line.starts_with("SigCgt"))
+            .unwrap()
+            .to_owned()
+    };
     let count = |folder| std::fs::read_dir(folder).unwrap().count();
     let census = || (count("/proc/self/task"), count("/proc/self/fd"), handlers());
     let before = census();

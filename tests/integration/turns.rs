@@ -31,10 +31,16 @@ async fn a_write_through_a_hold_is_in_the_receipts_snapshot_and_the_next_turn() 
 
     let receipt = release.await.unwrap();
     assert_eq!((receipt.forced, receipt.changed_files), (false, 1));
-    assert_eq!(bytes_of(holdover.read_snapshot(&scope("a"), receipt.snapshot, "memory").await).await, b"kept");
+    assert_eq!(
+        bytes_of(holdover.read_snapshot(&scope("a"), receipt.snapshot, "memory").await).await,
+        b"kept"
+    );
     let next = next.await.unwrap().unwrap();
     assert_eq!(code(outlived.write("late", "x").await), "lease_ended");
-    assert_eq!((next.start(), sh(&next, "ls; cat memory").await.as_str()), (Start::Warm, "memory\nkept"));
+    assert_eq!(
+        (next.start(), sh(&next, "ls; cat memory").await.as_str()),
+        (Start::Warm, "memory\nkept")
+    );
     drop(next);
     rig.close(holdover).await;
 }
@@ -44,8 +50,12 @@ async fn a_write_in_flight_at_release_completes_and_is_saved() {
     let rig = Rig::new("").await;
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
-    let release_halfway = stream::once(async { drop(lease.release()) }).flat_map(|()| noise(2, 20 << 20));
-    lease.write_stream("large", noise(1, 20 << 20).chain(release_halfway), WriteOptions::default()).await.unwrap();
+    let release_halfway =
+        stream::once(async { drop(lease.release()) }).flat_map(|()| noise(2, 20 << 20));
+    lease
+        .write_stream("large", noise(1, 20 << 20).chain(release_halfway), WriteOptions::default())
+        .await
+        .unwrap();
     let receipt = lease.release().await.unwrap();
     assert!(!receipt.forced);
     let saved = holdover.read_snapshot(&scope("a"), receipt.snapshot, "large").await.unwrap();
@@ -84,11 +94,16 @@ async fn the_deadline_in_mid_upload_leaves_the_old_file_whole() {
     for options in [WriteOptions::default(), WriteOptions::default().append()] {
         let lease = acquire(&holdover, "a").await;
         lease.write("file", "old").await.unwrap();
-        let release_and_stall = stream::once(async { drop(lease.release()) }).flat_map(|()| stream::pending());
-        let written = lease.write_stream("file", noise(1, 8 << 20).chain(release_and_stall), options).await;
+        let release_and_stall =
+            stream::once(async { drop(lease.release()) }).flat_map(|()| stream::pending());
+        let written =
+            lease.write_stream("file", noise(1, 8 << 20).chain(release_and_stall), options).await;
         assert!(matches!(written, Err(Error::LeaseEnded(Ending::Forced))), "{written:?}");
         assert!(lease.release().await.unwrap().forced);
-        assert_eq!(holdover.list_snapshot(&scope("a"), SnapshotRef::Latest, "").await.unwrap().len(), 1);
+        assert_eq!(
+            holdover.list_snapshot(&scope("a"), SnapshotRef::Latest, "").await.unwrap().len(),
+            1
+        );
         assert_eq!(turn(&holdover, "a", "ls -A; cat file").await, "file\nold");
     }
     rig.close(holdover).await;
@@ -113,11 +128,19 @@ async fn releasing_again_saves_once_and_gives_the_same_receipt() {
     assert_eq!(next.snapshot(), Some(1), "it was served after the save");
 
     releases.push(lease.release());
-    let receipts: Vec<_> = join_all(releases.into_iter().map(IntoFuture::into_future)).await.into_iter().map(Result::unwrap).collect();
+    let receipts: Vec<_> = join_all(releases.into_iter().map(IntoFuture::into_future))
+        .await
+        .into_iter()
+        .map(Result::unwrap)
+        .collect();
     assert!(receipts.iter().all(|receipt| *receipt == receipts[0]));
     assert!(holdover.metrics().await.unwrap().contains("holdover_save_seconds_count 1\n"));
     next.renew().await.expect("an old lease's release is not the new one's");
-    assert_eq!(next.release().await.unwrap().snapshot, 1, "a turn that changed nothing adds no snapshot");
+    assert_eq!(
+        next.release().await.unwrap().snapshot,
+        1,
+        "a turn that changed nothing adds no snapshot"
+    );
     rig.close(holdover).await;
 }
 
@@ -128,7 +151,10 @@ async fn a_task_that_panics_or_is_aborted_gives_back_what_it_had() {
     let lease = acquire(&holdover, "a").await;
     let (outcome, hold) = (lease.outcome(), lease.hold("aborted").await.unwrap());
     let (go, told) = oneshot::channel::<()>();
-    let panics = lease.spawn("panics", async move |_hold| told.await.map(|()| panic!("on purpose"))).await.unwrap();
+    let panics = lease
+        .spawn("panics", async move |_hold| told.await.map(|()| panic!("on purpose")))
+        .await
+        .unwrap();
     let aborted = [tokio::spawn(keep(lease)), tokio::spawn(keep(hold))];
     go.send(()).unwrap();
     assert_eq!(code(panics.await), "internal");
@@ -153,14 +179,22 @@ async fn concurrent_turns_on_one_scope_never_overlap_and_come_in_order() {
         turns.push(tokio::spawn(async move {
             let lease = acquire.await.unwrap();
             let count: usize = lease.read_to_string("counter").await.unwrap().parse().unwrap();
-            lease.spawn("add", async move |hold| hold.write("counter", (count + 1).to_string()).await).await.unwrap();
+            lease
+                .spawn("add", async move |hold| {
+                    hold.write("counter", (count + 1).to_string()).await
+                })
+                .await
+                .unwrap();
             count
         }));
         until_waiting(&holdover, "a", place + 1).await;
     }
     assert_eq!(code(holdover.acquire(scope("a")).wait(Duration::ZERO).await), "scope_busy");
     drop(first);
-    assert_eq!(join_all(turns).await.into_iter().map(Result::unwrap).collect::<Vec<_>>(), (0..20).collect::<Vec<_>>());
+    assert_eq!(
+        join_all(turns).await.into_iter().map(Result::unwrap).collect::<Vec<_>>(),
+        (0..20).collect::<Vec<_>>()
+    );
     assert_eq!(turn(&holdover, "a", "cat counter").await, "20");
     rig.close(holdover).await;
 }
@@ -202,7 +236,10 @@ async fn five_cycles_keep_five_lines_though_one_ends_by_expiry() {
         lease.append("lines", format!("{line}\n")).await.unwrap();
         let release = if line == 3 { lease.outcome() } else { lease.release() };
         assert_eq!(release.await.unwrap().snapshot, line);
-        let reason = next_event(&mut events, |kind| if let EventKind::LeaseEnded { reason, .. } = kind { Some(reason) } else { None }).await;
+        let reason = next_event(&mut events, |kind| {
+            if let EventKind::LeaseEnded { reason, .. } = kind { Some(reason) } else { None }
+        })
+        .await;
         assert_eq!(reason, if line == 3 { Ending::Expired } else { Ending::Released });
     }
     assert_eq!(turn(&holdover, "a", "cat lines").await, "1\n2\n3\n4\n5");
@@ -233,7 +270,10 @@ async fn at_the_bound_the_longest_idle_sandbox_is_saved_and_makes_room() {
     }
     let leases = (acquire(&holdover, "c").await, acquire(&holdover, "b").await);
     assert_eq!((leases.1.start(), rig.containers().await.len()), (Start::Warm, 2));
-    assert_eq!(code(holdover.acquire(scope("a")).wait(Duration::from_millis(50)).await), "scope_busy");
+    assert_eq!(
+        code(holdover.acquire(scope("a")).wait(Duration::from_millis(50)).await),
+        "scope_busy"
+    );
     drop(leases);
     assert_eq!(turn(&holdover, "a", "cat name").await, "a");
     rig.close(holdover).await;

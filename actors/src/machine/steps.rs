@@ -150,7 +150,9 @@ impl<E: Failure> Machine<E> {
             self.observe(Happening::CleanupFailed(error.clone()));
             // The next claim finds out what is really there.
             self.leaving = true;
-            if reason == Ending::Replaced || matches!(self.turn, Some((Turn::Job(Needs::Removed), _))) {
+            if reason == Ending::Replaced
+                || matches!(self.turn, Some((Turn::Job(Needs::Removed), _)))
+            {
                 self.end_turn(Err(error));
             }
         }

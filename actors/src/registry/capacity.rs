@@ -23,7 +23,9 @@ impl<B: Backend> ScopeRegistry<B> {
         // Recovery adopts containers whether or not there is room for them.
         for _ in self.bounds.sandboxes..self.live.len() {
             if evicting.pop().is_none() {
-                self.longest_idle(Ticket::MAX, |_| true).into_iter().for_each(|victim| self.evict(&victim));
+                self.longest_idle(Ticket::MAX, |_| true)
+                    .into_iter()
+                    .for_each(|victim| self.evict(&victim));
             }
         }
         let mut stuck_tenants = HashSet::new();
@@ -43,7 +45,7 @@ impl<B: Backend> ScopeRegistry<B> {
                 evicting.swap_remove(under_way);
             } else if let Some(victim) = self.longest_idle(ticket, helps) {
                 self.evict(&victim);
-} else if tenant_is_full {
+            } else if tenant_is_full {
                 stuck_tenants.insert(scope.tenant().to_owned());
             } else {
                 break;
@@ -52,7 +54,10 @@ impl<B: Backend> ScopeRegistry<B> {
     }
 
     fn evict(&mut self, scope: &Scope) {
-        self.begin_turn(scope, Admit { work: Work::Evict, deadline: Instant::now(), span: Span::none() });
+        self.begin_turn(
+            scope,
+            Admit { work: Work::Evict, deadline: Instant::now(), span: Span::none() },
+        );
     }
 
     fn tenant_is_full(&self, tenant: &str) -> bool {

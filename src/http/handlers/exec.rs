@@ -86,7 +86,9 @@ async fn events(
     state: &Arc<State>,
     sandbox: &Sandbox,
     command: Command,
-    encoding: Encoding, ticket: Option<Ticket>) -> Answer<impl Stream<Item = Bytes> + use<>> {
+    encoding: Encoding,
+    ticket: Option<Ticket>,
+) -> Answer<impl Stream<Item = Bytes> + use<>> {
     let mut execution = sandbox.stream(command).await?;
     let registered = Ids::add_execution(
         state,

@@ -30,22 +30,37 @@ pub async fn docker(args: &[&str]) -> String {
 
 pub async fn docker_with(args: &[&str], input: &[u8]) -> Vec<u8> {
     let mut command = tokio::process::Command::new("docker");
-    let mut child = command.args(args).env("DOCKER_BUILDKIT", "0").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .args(args)
+        .env("DOCKER_BUILDKIT", "0")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut stdin = child.stdin.take().unwrap();
-    let (_, output) = tokio::join!(async move { stdin.write_all(input).await }, child.wait_with_output());
+    let (_, output) =
+        tokio::join!(async move { stdin.write_all(input).await }, child.wait_with_output());
     let output = output.unwrap();
-    assert!(output.status.success(), "docker {args:?}: {}{}", String::from_utf8_lossy(&output.stderr), String::from_utf8_lossy(&output.stdout));
+    assert!(
+        output.status.success(),
+        "docker {args:?}: {}{}",
+        String::from_utf8_lossy(&output.stderr),
+        String::from_utf8_lossy(&output.stdout)
+    );
     output.stdout
 }
 
 /// Cleans up, and does not panic, since a test may be panicking already.
 fn quietly(args: &[&str]) -> Vec<String> {
-    let output = Command::new("docker").args(args).output().map(|output| output.stdout).unwrap_or_default();
+    let output =
+        Command::new("docker").args(args).output().map(|output| output.stdout).unwrap_or_default();
     String::from_utf8_lossy(&output).lines().map(String::from).collect()
 }
 
 pub fn remove_all_of(store_id: &str) {
-    let (label, tags) = (format!("label=holdover.store={store_id}"), format!("holdover-{:.12}", store_id));
+    let (label, tags) =
+        (format!("label=holdover.store={store_id}"), format!("holdover-{:.12}", store_id));
     let kinds: [(&[&str], &[&str]); 4] = [
         (&["ps", "-aq", "--filter", &label], &["rm", "-fv"]),
         (&["volume", "ls", "-q", "--filter", &label], &["volume", "rm"]),
@@ -72,7 +87,20 @@ impl TestImage {
     /// Builds it on the busybox image, or builds it again.
     pub async fn build(&self, steps: &str) {
         let dockerfile = format!("FROM {BUSYBOX}\n{steps}\n");
-        docker_with(&["build", "--quiet", "--no-cache", "--force-rm", "--network=none", "--tag", &self.0, "-"], dockerfile.as_bytes()).await;
+        docker_with(
+            &[
+                "build",
+                "--quiet",
+                "--no-cache",
+                "--force-rm",
+                "--network=none",
+                "--tag",
+                &self.0,
+                "-",
+            ],
+            dockerfile.as_bytes(),
+        )
+        .await;
     }
 }
 
@@ -83,14 +111,22 @@ impl Drop for TestImage {
 }
 
 pub fn socket() -> PathBuf {
-    let host = std::env::var("DOCKER_HOST").ok().or_else(|| quietly(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).pop());
-    host.as_deref().unwrap_or("unix:///var/run/docker.sock").strip_prefix("unix://").expect("these tests need an engine on a local socket").into()
+    let host = std::env::var("DOCKER_HOST").ok().or_else(|| {
+        quietly(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).pop()
+    });
+    host.as_deref()
+        .unwrap_or("unix:///var/run/docker.sock")
+        .strip_prefix("unix://")
+        .expect("these tests need an engine on a local socket")
+        .into()
 }
 
 /// An attachment of the test's own to a container's input and output.
 pub async fn attach(container: &str) -> UnixStream {
     let mut stream = UnixStream::connect(socket()).await.unwrap();
-    let request = format!("POST /containers/{container}/attach?stream=1&stdin=1&stdout=1 HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n");
+    let request = format!(
+        "POST /containers/{container}/attach?stream=1&stdin=1&stdout=1 HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"
+    );
     stream.write_all(request.as_bytes()).await.unwrap();
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {

@@ -39,7 +39,12 @@ impl Rig {
     /// `extra` is TOML with dotted keys, such as `sandbox.max_defer = 0`.
     pub async fn on(image: &str, extra: &str) -> Self {
         docker::ensure_images();
-        let mut rig = Self { folder: tempfile::tempdir().unwrap(), store_id: String::new(), image: image.into(), extra: String::new() };
+        let mut rig = Self {
+            folder: tempfile::tempdir().unwrap(),
+            store_id: String::new(),
+            image: image.into(),
+            extra: String::new(),
+        };
         rig.configure(extra);
         let holdover = Holdover::builder(rig.settings()).on_demand().start().await.unwrap();
         rig.store_id = holdover.store_id().to_owned();
@@ -53,9 +58,25 @@ impl Rig {
     }
 
     fn toml(&self) -> String {
-        let unless_set = |key: &str, value: &str| if self.extra.contains(&format!("{key} ")) { String::new() } else { format!("{key} = {value}\n") };
-        let defaults = [("sandbox.image", format!("{:?}", self.image)), ("sandbox.pool", "0".into()), ("templates.agent.user", "'1000'".into()), ("listen", "'127.0.0.1:0'".into())];
-        format!("data_dir = {:?}\n{}{}", self.path("data"), defaults.map(|(key, value)| unless_set(key, &value)).concat(), self.extra)
+        let unless_set = |key: &str, value: &str| {
+            if self.extra.contains(&format!("{key} ")) {
+                String::new()
+            } else {
+                format!("{key} = {value}\n")
+            }
+        };
+        let defaults = [
+            ("sandbox.image", format!("{:?}", self.image)),
+            ("sandbox.pool", "0".into()),
+            ("templates.agent.user", "'1000'".into()),
+            ("listen", "'127.0.0.1:0'".into()),
+        ];
+        format!(
+            "data_dir = {:?}\n{}{}",
+            self.path("data"),
+            defaults.map(|(key, value)| unless_set(key, &value)).concat(),
+            self.extra
+        )
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -72,13 +93,24 @@ impl Rig {
 
     pub async fn start_with_faulty_store(&self) -> (Holdover, FaultyStore) {
         let store = FaultyStore::at(&self.path("data/store"));
-        (Holdover::builder(self.settings()).store(std::sync::Arc::new(store.clone())).start().await.unwrap(), store)
+        (
+            Holdover::builder(self.settings())
+                .store(std::sync::Arc::new(store.clone()))
+                .start()
+                .await
+                .unwrap(),
+            store,
+        )
     }
 
     /// Routes this rig's Docker requests through a proxy.
     pub fn behind_proxy(&mut self) -> Proxy {
         let proxy = Proxy::listen(self.path("docker.sock"));
-        self.configure(&format!("docker_host = 'unix://{}'\n{}", self.path("docker.sock").display(), self.extra));
+        self.configure(&format!(
+            "docker_host = 'unix://{}'\n{}",
+            self.path("docker.sock").display(),
+            self.extra
+        ));
         proxy
     }
 
@@ -91,7 +123,11 @@ impl Rig {
     }
 
     async fn on_engine(&self, list: &[&str]) -> Vec<String> {
-        docker(&[list, &["--filter", &self.label()]].concat()).await.lines().map(String::from).collect()
+        docker(&[list, &["--filter", &self.label()]].concat())
+            .await
+            .lines()
+            .map(String::from)
+            .collect()
     }
 
     pub fn label(&self) -> String {
@@ -100,7 +136,9 @@ impl Rig {
 
     /// Every file of every scope in the store.
     pub fn packs(&self) -> Vec<PathBuf> {
-        let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+        let entries = |folder: PathBuf| {
+            std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path())
+        };
         let mut packs: Vec<PathBuf> = entries(self.path("data/store")).flat_map(entries).collect();
         packs.sort_by_key(|pack| pack.metadata().unwrap().modified().unwrap());
         packs
@@ -114,15 +152,28 @@ impl Rig {
 
     pub async fn assert_nothing_left(&self) {
         assert_eq!(self.containers().await, [""; 0]);
-        assert_eq!(self.volumes().await.into_iter().filter(|name| !name.contains("-guest-")).collect::<Vec<_>>(), [""; 0]);
+        assert_eq!(
+            self.volumes()
+                .await
+                .into_iter()
+                .filter(|name| !name.contains("-guest-"))
+                .collect::<Vec<_>>(),
+            [""; 0]
+        );
     }
 
     /// One of this package's programs, on this rig's settings and with none from the environment.
     pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> tokio::process::Command {
         let mut command = tokio::process::Command::new(program);
-        std::env::vars().filter(|(name, _)| name.starts_with("HOLDOVER_")).for_each(|(name, _)| drop(command.env_remove(name)));
+        std::env::vars()
+            .filter(|(name, _)| name.starts_with("HOLDOVER_"))
+            .fold(&mut command, |command, (name, _)| command.env_remove(name));
         command.env("HOLDOVER_CONFIG", self.path("holdover.toml")).current_dir(self.folder.path());
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
         command
     }
 
@@ -135,7 +186,11 @@ impl Rig {
     /// Runs `holdover`, which must succeed, and gives its output.
     pub async fn cli(&self, args: &[&str]) -> String {
         let output = self.command(args).output().await.unwrap();
-        assert!(output.status.success(), "holdover {args:?}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "holdover {args:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8_lossy(&output.stdout).into_owned()
     }
 }
@@ -172,7 +227,13 @@ pub async fn as_each_user(image: &str, settings: &str, case: impl AsyncFn(&Holdo
 /// Runs shell text, which must succeed, and gives its output without the last newline.
 pub async fn sh(sandbox: &Sandbox, text: &str) -> String {
     let output = sandbox.exec(format!("set -e; {text}")).await.unwrap();
-    assert!(output.status.success(), "{text}: {}: {}{}", output.status, output.stdout_text(), output.stderr_text());
+    assert!(
+        output.status.success(),
+        "{text}: {}: {}{}",
+        output.status,
+        output.stdout_text(),
+        output.stderr_text()
+    );
     output.stdout_text().trim_end().to_owned()
 }
 
@@ -204,15 +265,23 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("it never came about that {what}"));
+    tokio::time::timeout(PATIENCE, poll)
+        .await
+        .unwrap_or_else(|_| panic!("it never came about that {what}"));
 }
 
 pub async fn until_state(holdover: &Holdover, name: &str, state: ScopeState) {
-    until(&format!("{name} is {state}"), async || holdover.status(&scope(name)).await.is_ok_and(|status| status.state == state)).await;
+    until(&format!("{name} is {state}"), async || {
+        holdover.status(&scope(name)).await.is_ok_and(|status| status.state == state)
+    })
+    .await;
 }
 
 pub async fn until_waiting(holdover: &Holdover, name: &str, count: usize) {
-    until("the queue has its length", async || holdover.status(&scope(name)).await.unwrap().waiting == count).await;
+    until("the queue has its length", async || {
+        holdover.status(&scope(name)).await.unwrap().waiting == count
+    })
+    .await;
 }
 
 pub async fn until_exists(sandbox: &Sandbox, path: &str) {
@@ -238,7 +307,10 @@ pub fn code<T>(result: holdover::Result<T>) -> &'static str {
 }
 
 /// Bytes that do not compress and do not repeat.
-pub fn noise(seed: u64, length: u64) -> impl Stream<Item = std::io::Result<bytes::Bytes>> + Send + Unpin {
+pub fn noise(
+    seed: u64,
+    length: u64,
+) -> impl Stream<Item = std::io::Result<bytes::Bytes>> + Send + Unpin {
     let mut source = blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof();
     futures_util::stream::iter((0..length).step_by(1 << 18).map(move |start| {
         let mut chunk = vec![0; (length - start).min(1 << 18) as usize];
@@ -247,8 +319,12 @@ pub fn noise(seed: u64, length: u64) -> impl Stream<Item = std::io::Result<bytes
     }))
 }
 
-pub async fn hash<E: std::fmt::Debug>(chunks: impl Stream<Item = Result<bytes::Bytes, E>>) -> blake3::Hash {
-    let add = async |mut hasher: blake3::Hasher, chunk: Result<bytes::Bytes, E>| hasher.update(&chunk.unwrap()).clone();
+pub async fn hash<E: std::fmt::Debug>(
+    chunks: impl Stream<Item = Result<bytes::Bytes, E>>,
+) -> blake3::Hash {
+    let add = async |mut hasher: blake3::Hasher, chunk: Result<bytes::Bytes, E>| {
+        hasher.update(&chunk.unwrap()).clone()
+    };
     chunks.fold(blake3::Hasher::new(), add).await.finalize()
 }
 
@@ -262,5 +338,7 @@ pub fn once(bytes: impl Into<bytes::Bytes>) -> impl Stream<Item = std::io::Resul
 
 pub async fn signal(process: &tokio::process::Child, name: &str) {
     let kill = format!("kill -{name} {}", process.id().unwrap());
-    assert!(tokio::process::Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+    assert!(
+        tokio::process::Command::new("sh").args(["-c", &kill]).status().await.unwrap().success()
+    );
 }

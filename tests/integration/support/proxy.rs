@@ -14,6 +14,8 @@ struct Rules {
     stalled: Option<&'static str>,
     /// A request that holds this text gets an error.
     refused: Option<&'static str>,
+    /// A request that holds this text is told that there is no such thing.
+    hidden: Option<&'static str>,
     /// What is written to a container never reaches it.
     deaf: bool,
     down: bool,
@@ -26,17 +28,28 @@ struct Shared {
     stalls: watch::Sender<usize>,
 }
 
-pub struct Proxy(Arc<Shared>, #[expect(dead_code, reason = "it listens until it is dropped")] AbortOnDropHandle<()>);
+pub struct Proxy(
+    Arc<Shared>,
+    #[expect(dead_code, reason = "it listens until it is dropped")] AbortOnDropHandle<()>,
+);
 
 impl Proxy {
     pub fn listen(path: PathBuf) -> Self {
-        let (listener, shared, engine) = (UnixListener::bind(path).unwrap(), Arc::new(Shared::default()), super::docker::socket());
+        let (listener, shared, engine) = (
+            UnixListener::bind(path).unwrap(),
+            Arc::new(Shared::default()),
+            super::docker::socket(),
+        );
         let state = shared.clone();
         let accept = async move {
             loop {
                 let (client, _) = listener.accept().await.unwrap();
                 if !state.rules.borrow().down {
-                    tokio::spawn(relay(client, UnixStream::connect(&engine).await.unwrap(), state.clone()));
+                    tokio::spawn(relay(
+                        client,
+                        UnixStream::connect(&engine).await.unwrap(),
+                        state.clone(),
+                    ));
                 }
             }
         };
@@ -53,6 +66,10 @@ impl Proxy {
 
     pub fn refuse(&self, text: &'static str) {
         self.0.rules.send_modify(|rules| rules.refused = Some(text));
+    }
+
+    pub fn hide(&self, text: &'static str) {
+        self.0.rules.send_modify(|rules| rules.hidden = Some(text));
     }
 
     pub fn deafen_guests(&self) {
@@ -78,34 +95,44 @@ impl Proxy {
 
 async fn relay(mut client: UnixStream, mut engine: UnixStream, shared: Arc<Shared>) {
     let mut cuts = shared.cuts.subscribe();
-    let ((mut from_client, mut to_client), (mut from_engine, mut to_engine)) = (client.split(), engine.split());
+    let ((mut from_client, mut to_client), (mut from_engine, mut to_engine)) =
+        (client.split(), engine.split());
     let requests = async {
         let (mut buffer, mut attached) = (vec![0; 1 << 16], false);
         while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
-            let line = if attached { "".into() } else { String::from_utf8_lossy(&buffer[..length.min(300)]) };
+            let line = if attached {
+                "".into()
+            } else {
+                String::from_utf8_lossy(&buffer[..length.min(300)])
+            };
             let matches = |rule: Option<&str>| rule.is_some_and(|text| line.contains(text));
             if matches(shared.rules.borrow().refused) {
-                return true;
+                return Some("500 Internal Server Error");
+            } else if matches(shared.rules.borrow().hidden) {
+                return Some("404 Not Found");
             } else if matches(shared.rules.borrow().stalled) {
                 shared.stalls.send_modify(|stalls| *stalls += 1);
                 shared.rules.subscribe().wait_for(|rules| !matches(rules.stalled)).await.unwrap();
             }
             let swallowed = attached && shared.rules.borrow().deaf;
-            attached |= line.contains("/attach");
+            attached |= line.contains("/attach") || line.contains("/exec/");
             if !swallowed && to_engine.write_all(&buffer[..length]).await.is_err() {
                 break;
             }
         }
-        false
+        None
     };
     let refused = tokio::select! {
         refused = requests => refused,
-        _ = tokio::io::copy(&mut from_engine, &mut to_client) => false,
-        _ = cuts.changed() => false,
+        _ = tokio::io::copy(&mut from_engine, &mut to_client) => None,
+        _ = cuts.changed() => None,
     };
-    if refused {
+    if let Some(status) = refused {
         let body = r#"{"message":"refused by the test"}"#;
-        let answer = format!("HTTP/1.1 500 Internal Server Error\r\nContent-Type: application/json\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        let answer = format!(
+            "HTTP/1.1 {status}\r\nContent-Type: application/json\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
         drop(to_client.write_all(answer.as_bytes()).await);
     }
 }

@@ -44,7 +44,12 @@ impl Answer {
     /// Checks that it is this problem, and gives its detail.
     #[track_caller]
     pub fn refused(self, status: u16, code: &str) -> String {
-        assert_eq!((self.status, self.body["code"].as_str()), (status, Some(code)), "{}", self.body);
+        assert_eq!(
+            (self.status, self.body["code"].as_str()),
+            (status, Some(code)),
+            "{}",
+            self.body
+        );
         self.body["detail"].as_str().unwrap().to_owned()
     }
 }
@@ -66,7 +71,13 @@ impl Server {
                 sender.send_modify(|log| log.extend([&line, "\n"]));
             }
         });
-        let mut server = Self { process, url: String::new(), token: String::new(), client: reqwest::Client::builder().no_proxy().build().unwrap(), log };
+        let mut server = Self {
+            process,
+            url: String::new(),
+            token: String::new(),
+            client: reqwest::Client::builder().no_proxy().build().unwrap(),
+            log,
+        };
         let log = server.until_logged("http://").await;
         server.url = log[log.find("http://").unwrap()..].split('"').next().unwrap().to_owned();
         server
@@ -78,7 +89,9 @@ impl Server {
 
     pub async fn until_logged(&self, text: &str) -> String {
         let mut log = self.log.clone();
-        let found = tokio::time::timeout(PATIENCE, log.wait_for(|log| log.contains(text))).await.is_ok_and(|found| found.is_ok());
+        let found = tokio::time::timeout(PATIENCE, log.wait_for(|log| log.contains(text)))
+            .await
+            .is_ok_and(|found| found.is_ok());
         assert!(found, "{text:?} was never logged: {}", self.log());
         self.log()
     }
@@ -109,12 +122,22 @@ impl Server {
 
     /// Gives the lease's path.
     pub async fn acquire(&self, scope: &str) -> String {
-        format!("/v1/leases/{}", self.post("/v1/leases", json!({"scope": scope})).await.expect(201)["id"].as_str().unwrap())
+        format!(
+            "/v1/leases/{}",
+            self.post("/v1/leases", json!({"scope": scope})).await.expect(201)["id"]
+                .as_str()
+                .unwrap()
+        )
     }
 
     /// Gives the hold's path.
     pub async fn hold(&self, lease: &str, label: &str) -> String {
-        format!("/v1/holds/{}", self.post(&format!("{lease}/holds"), json!({"label": label})).await.expect(201)["id"].as_str().unwrap())
+        format!(
+            "/v1/holds/{}",
+            self.post(&format!("{lease}/holds"), json!({"label": label})).await.expect(201)["id"]
+                .as_str()
+                .unwrap()
+        )
     }
 
     pub async fn release(&self, lease: &str) -> Value {
@@ -123,14 +146,18 @@ impl Server {
 
     /// Runs shell text through a lease, a hold or a scope. It must succeed.
     pub async fn sh(&self, through: &str, text: &str) -> String {
-        let answer = self.post(&format!("{through}/exec"), json!({"command": text})).await.expect(200);
+        let answer =
+            self.post(&format!("{through}/exec"), json!({"command": text})).await.expect(200);
         assert_eq!(answer["exit_code"], 0, "{text}: {answer}");
         answer["stdout"].as_str().unwrap().trim_end().to_owned()
     }
 
     pub async fn until_status(&self, scope: &str, field: &str, value: impl Into<Value>) {
         let value = value.into();
-        super::until(&format!("{scope} has {field} {value}"), async || self.get(&format!("/v1/scopes/{scope}")).await.body[field] == value).await;
+        super::until(&format!("{scope} has {field} {value}"), async || {
+            self.get(&format!("/v1/scopes/{scope}")).await.body[field] == value
+        })
+        .await;
     }
 
     pub async fn terminate(mut self) -> ExitStatus {
@@ -152,14 +179,28 @@ impl Server {
 
 /// A number from a process's `/proc/PID/status`, such as `VmHWM` in KiB.
 pub fn proc_status(status: &str, field: &str) -> u64 {
-    status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok()).unwrap()
+    status
+        .lines()
+        .find_map(|line| {
+            line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok()
+        })
+        .unwrap()
 }
 
 pub struct Sse(Response, Vec<u8>);
 
 impl Sse {
     pub async fn open(request: RequestBuilder) -> Self {
-        Self(request.header("accept", "text/event-stream").send().await.unwrap().error_for_status().unwrap(), Vec::new())
+        Self(
+            request
+                .header("accept", "text/event-stream")
+                .send()
+                .await
+                .unwrap()
+                .error_for_status()
+                .unwrap(),
+            Vec::new(),
+        )
     }
 
     pub async fn next(&mut self) -> Option<(String, Value)> {
@@ -169,7 +210,9 @@ impl Sse {
                 continue;
             };
             let event = String::from_utf8(self.1.drain(..end + 2).collect()).unwrap();
-            if let Some((name, data)) = event.strip_prefix("event: ").and_then(|rest| rest.split_once("\ndata: ")) {
+            if let Some((name, data)) =
+                event.strip_prefix("event: ").and_then(|rest| rest.split_once("\ndata: "))
+            {
                 return Some((name.to_owned(), serde_json::from_str(data).unwrap()));
             }
         }
@@ -178,7 +221,8 @@ impl Sse {
     /// The data of the next event of this name.
     pub async fn until(&mut self, name: &str) -> Value {
         loop {
-            let (found, data) = self.next().await.unwrap_or_else(|| panic!("the stream ended before `{name}`"));
+            let (found, data) =
+                self.next().await.unwrap_or_else(|| panic!("the stream ended before `{name}`"));
             if found == name {
                 return data;
             }

@@ -8,7 +8,8 @@ use futures_util::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{
-    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
+    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
+    PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
 use tokio::sync::watch;
 
@@ -38,7 +39,10 @@ pub struct FaultyStore {
 
 impl FaultyStore {
     pub fn at(folder: &std::path::Path) -> Self {
-        Self { real: Arc::new(LocalFileSystem::new_with_prefix(folder).unwrap()), faults: Default::default() }
+        Self {
+            real: Arc::new(LocalFileSystem::new_with_prefix(folder).unwrap()),
+            faults: Default::default(),
+        }
     }
 
     pub fn fail(&self, op: Op) {
@@ -58,7 +62,10 @@ impl FaultyStore {
     }
 
     pub fn heal(&self) {
-        self.faults.send_modify(|faults| *faults = Faults { arrived: faults.arrived, admitted: faults.arrived, ..Default::default() });
+        self.faults.send_modify(|faults| {
+            *faults =
+                Faults { arrived: faults.arrived, admitted: faults.arrived, ..Default::default() }
+        });
     }
 
     async fn pass(&self, op: Op) -> Result<()> {
@@ -69,8 +76,21 @@ impl FaultyStore {
                 place = faults.arrived;
             }
         });
-        let failing = self.faults.subscribe().wait_for(|faults| faults.admitted >= place).await.unwrap().failing;
-        if failing == Some(op) { Err(object_store::Error::Generic { store: "test", source: "no space left in the test".into() }) } else { Ok(()) }
+        let failing = self
+            .faults
+            .subscribe()
+            .wait_for(|faults| faults.admitted >= place)
+            .await
+            .unwrap()
+            .failing;
+        if failing == Some(op) {
+            Err(object_store::Error::Generic {
+                store: "test",
+                source: "no space left in the test".into(),
+            })
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -82,13 +102,22 @@ impl fmt::Display for FaultyStore {
 
 #[async_trait::async_trait]
 impl ObjectStore for FaultyStore {
-    async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
+    async fn put_opts(
+        &self,
+        location: &Path,
+        payload: PutPayload,
+        options: PutOptions,
+    ) -> Result<PutResult> {
         self.pass(Op::Put).await?;
         let result = self.real.put_opts(location, payload, options).await?;
         self.pass(Op::AfterPut).await.map(|()| result)
     }
 
-    async fn put_multipart_opts(&self, location: &Path, options: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
+    async fn put_multipart_opts(
+        &self,
+        location: &Path,
+        options: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
         self.real.put_multipart_opts(location, options).await
     }
 
@@ -97,7 +126,10 @@ impl ObjectStore for FaultyStore {
         self.real.get_opts(location, options).await
     }
 
-    fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+    fn delete_stream(
+        &self,
+        locations: BoxStream<'static, Result<Path>>,
+    ) -> BoxStream<'static, Result<Path>> {
         let store = self.clone();
         let admitted = locations.and_then(move |location| {
             let store = store.clone();

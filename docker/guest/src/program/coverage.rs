@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::sync::Mutex;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use super::fault::{Context, Result};
 use super::lock;
@@ -47,7 +47,7 @@ impl Coverage {
         // A volume may be declared through a symlink, as under /var/run.
         let real = |path: &String| fs::canonicalize(path).unwrap_or_else(|_| path.into());
         let declared: Vec<PathBuf> = setup.volumes.iter().map(real).collect();
- let (mut volumes, mut volume_ids) = (Vec::new(), lock(&VOLUME_IDS));
+        let (mut volumes, mut volume_ids) = (Vec::new(), lock(&VOLUME_IDS));
         let mut foreign: Vec<PathBuf> = MANAGED.iter().map(PathBuf::from).collect();
         let mut root = RootKind::Other;
         for line in table.split(|byte| *byte == b'\n') {
@@ -55,12 +55,12 @@ impl Coverage {
                 continue;
             };
             let id = line.split(|byte| *byte == b' ').next().unwrap_or_default();
- if point == Path::new("/") {
+            if point == Path::new("/") {
                 root = root_kind(&String::from_utf8_lossy(line), redirects_off_by_default);
             } else if declared.contains(&point) || volume_ids.contains(id) {
- volume_ids.insert(id.to_vec());
- volumes.push(point);
- } else if point != Path::new(WORKSPACE) {
+                volume_ids.insert(id.to_vec());
+                volumes.push(point);
+            } else if point != Path::new(WORKSPACE) {
                 foreign.push(point);
             }
         }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::sys::{self, Received};
-use super::{Guest, lock, process};
+use super::{Guest, lock, process, side_door};
 
 /// Shorter than the ten seconds after which `docker stop` kills.
 const GRACE: Duration = Duration::from_secs(5);
@@ -43,6 +43,11 @@ pub fn run(guest: &Guest) -> io::Result<()> {
                 let _still = guest.still();
                 return process::terminate_all(GRACE)
                     .map_err(|fault| io::Error::other(fault.message));
+            }
+            Received::Knock { pid } => {
+                if let Err(error) = side_door::answer(pid) {
+                    eprintln!("holdover guest: opening the side door: {error}");
+                }
             }
             Received::Other => {}
         }

@@ -13,6 +13,7 @@ mod files;
 mod init;
 mod keeper;
 mod process;
+mod side_door;
 mod snapshot;
 mod sys;
 mod users;
@@ -21,7 +22,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 
-use crate::protocol::Setup;
+use crate::protocol::{SIDE_DOOR, Setup};
 
 /// Enough for recursion to the deepest tree that a snapshot may have.
 const DEEP_STACK: usize = 16 * 1024 * 1024;
@@ -60,8 +61,10 @@ impl Guest {
 pub fn run() -> io::Result<()> {
     sys::block_all_signals()?;
     sys::forbid_inspection()?;
-    if let Some(control) = std::env::args().nth(1) {
-        return process::supervise(control.parse().map_err(io::Error::other)?);
+    match std::env::args().nth(1).as_deref() {
+        Some(SIDE_DOOR) => return side_door::knock(),
+        Some(control) => return process::supervise(control.parse().map_err(io::Error::other)?),
+        None => {}
     }
     if std::process::id() != 1 {
         // It signals every process that it can see.
@@ -84,7 +87,14 @@ pub fn run() -> io::Result<()> {
     spawn_essential(&guest, init::run)?;
     spawn_essential(&guest, disk_watch::run)?;
     spawn_essential(&guest, move |guest| keeper::run(guest, keeper_queue))?;
-    dispatcher::run(&guest, &to_keeper)
+    if side_door::doorman().is_none() {
+        return dispatcher::run(&guest, &to_keeper);
+    }
+    // What ran before the guest started afresh is no longer known to it.
+    process::kill_all_but(&[]).map_err(|fault| io::Error::other(fault.message))?;
+    dispatcher::run(&guest, &to_keeper)?;
+    guest.calls.cancel_all();
+    side_door::wait_for_ever()
 }
 
 /// Starts a thread without which the guest cannot work. If it ends the container stops, with its

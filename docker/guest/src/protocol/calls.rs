@@ -94,7 +94,8 @@ wire_enum! {
         /// `give_to_user`, a sandbox whose user is not root makes the workspace's files that user's.
         5 => Restore { tag: Vec<u8>, give_to_user: bool },
         /// Readies a container that nobody has used. The input is what is known of the image's
-        /// listing, and the output is what was missing from it.
+        /// listing, and the output is what was missing from it. If nothing was known, the image's
+        /// paths follow.
         6 => Prepare,
     }
 }
@@ -128,6 +129,8 @@ wire_enum! {
         4 => Captured { summary: Captured },
         /// A background process's output, and where in all of its output that begins.
         5 => Log { offset: u64, bytes: Vec<u8> },
+        /// Part of the list of an image's paths. Each ends in NUL, and a directory's in `/` first.
+        6 => Paths { bytes: Vec<u8> },
     }
 }
 

@@ -9,6 +9,8 @@ mod files;
 pub mod frame;
 mod processes;
 mod snapshots;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
@@ -40,6 +42,9 @@ pub const GUEST_DIR: &str = "/.holdover";
 
 /// The guest's executable, within [`GUEST_DIR`].
 pub const GUEST_PATH: &str = "/.holdover/guest";
+
+/// The argument with which the engine runs the guest a second time, to offer it other streams.
+pub const SIDE_DOOR: &str = "side-door";
 
 /// What a message with a payload of `length` bytes takes from its window. The surcharge bounds the
 /// number of small messages in a queue.

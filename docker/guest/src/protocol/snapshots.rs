@@ -138,7 +138,8 @@ pub fn data_runs(pages: u16, length: usize) -> impl Iterator<Item = Range<usize>
 
 /// The mask of the pages of a block that are not all zeros.
 pub fn pages_with_data(block: &[u8]) -> u16 {
-    let with_data = block.chunks(PAGE).enumerate().filter(|(_, page)| **page != [0; PAGE][..page.len()]);
+    let with_data =
+        block.chunks(PAGE).enumerate().filter(|(_, page)| **page != [0; PAGE][..page.len()]);
     with_data.fold(0, |pages, (number, _)| pages | 1 << number)
 }
 

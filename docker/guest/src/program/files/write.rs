@@ -126,7 +126,8 @@ impl<'a> Upload<'a> {
             self.user.as_root(|| copy_attributes(old, metadata, &content, self.path))?;
         }
         flush(&content).at(self.path)?;
- self.user.as_root(|| set_file_attributes(&content, self.mode, self.modified).at(self.path))?;
+        self.user
+            .as_root(|| set_file_attributes(&content, self.mode, self.modified).at(self.path))?;
         // An executable cannot be run while it is open for writing.
         drop(content);
         let _changing = self.guest.changing();
@@ -190,7 +191,9 @@ impl<'a> Upload<'a> {
         let mut writer = io::BufWriter::with_capacity(4 * CHUNK, &mut file);
         let written = io::copy(&mut content, &mut writer).and_then(|_| writer.flush());
         drop(writer.into_parts());
-        let written = written.and_then(|()| flush(&file)).and_then(|()| set_file_attributes(&file, self.mode, self.modified));
+        let written = written
+            .and_then(|()| flush(&file))
+            .and_then(|()| set_file_attributes(&file, self.mode, self.modified));
         if written.is_err() {
             file.set_len(before.len()).at(self.path)?;
         }

@@ -123,12 +123,15 @@ pub fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: ProcessRequest) -> R
             background.named(&name)?.read(call, offset, follow)?
         }
         ProcessRequest::Write { name, close } => background.named(&name)?.write(call, close)?,
-        ProcessRequest::Signal { name, signal } => background.named(&name)?.signal(guest, signal)?,
+        ProcessRequest::Signal { name, signal } => {
+            background.named(&name)?.signal(guest, signal)?
+        }
         ProcessRequest::Wait { name, timeout_ms } => {
             background.named(&name)?.wait(call, timeout_ms.map(Duration::from_millis))?
         }
         ProcessRequest::Stop { name, grace_ms } => {
-            let process = background.named(&name)?.stop(guest, call, Duration::from_millis(grace_ms))?;
+            let process =
+                background.named(&name)?.stop(guest, call, Duration::from_millis(grace_ms))?;
             lock(&background.processes).retain(|_, other| !Arc::ptr_eq(other, &process));
             process
         }
@@ -264,7 +267,7 @@ impl Process {
     }
 
     fn signal(self: Arc<Self>, guest: &Guest, signal: i32) -> Result<Arc<Self>> {
- let _not_frozen = guest.changing();
+        let _not_frozen = guest.changing();
         // Once it is over, its id may be another's.
         if !lock(&self.state).over {
             self.family.signal(signal)?;
@@ -285,11 +288,16 @@ impl Process {
         Ok(self)
     }
 
-    fn stop(self: Arc<Self>, guest: &Guest,  call: &Arc<Call>, grace: Duration) -> Result<Arc<Self>> {
+    fn stop(
+        self: Arc<Self>,
+        guest: &Guest,
+        call: &Arc<Call>,
+        grace: Duration,
+    ) -> Result<Arc<Self>> {
         if !lock(&self.state).over {
             let not_frozen = guest.changing();
- terminate(Duration::ZERO, |all| self.family.members(all))?;
- drop(not_frozen);
+            terminate(Duration::ZERO, |all| self.family.members(all))?;
+            drop(not_frozen);
             // A cancelled stop must still finish the job, so its error is left for the last wait.
             if !self.clone().wait(call, Some(grace)).is_ok_and(|process| lock(&process.state).over)
             {

@@ -4,7 +4,6 @@ use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-
 use super::launch::{Launched, Streams};
 use crate::program::Guest;
 use crate::program::call::Call;
@@ -95,7 +94,7 @@ impl Relay<'_> {
             self.call.check()?;
             for signal in self.call.take_signals() {
                 let _not_frozen = guest.changing();
- launched.family.signal(signal)?;
+                launched.family.signal(signal)?;
             }
             self.stdin.feed(self.call).context("writing standard input")?;
 

@@ -30,20 +30,21 @@ impl Frozen {
         sys::signal(-1, SIGSTOP).context("freezing processes")?;
         let mut stopped = match table::processes() {
             Ok(all) => table::parents_first(&all, is_root),
-            Err(fault) => return sys::signal(-1, SIGCONT).context("thawing processes").and(Err(fault)),
+            Err(fault) => {
+                return sys::signal(-1, SIGCONT).context("thawing processes").and(Err(fault));
+            }
         };
         stopped.retain(|pid| !paused.contains(pid));
         Ok(Self { stopped, any: true })
     }
-
 
     /// A parent is stopped before its children and continued after them, so that no shell ever
     /// sees a child stop and takes it for a suspended job.
     pub fn everything() -> Result<Self> {
         let mut frozen = Self { stopped: Vec::new(), any: false };
         let mut signalled = HashSet::new();
- // A process may finish a fork as it stops, so it takes a second look to be sure.
- let mut was_still = false;
+        // A process may finish a fork as it stops, so it takes a second look to be sure.
+        let mut was_still = false;
         let all_stopped = retry_for(FREEZE_TIMEOUT, || {
             let mut running = Vec::new();
             for process in table::processes()? {
@@ -59,7 +60,8 @@ impl Frozen {
                 }
                 sys::signal(process.pid, SIGSTOP).context("freezing a process")?;
             }
-            Ok(std::mem::replace(&mut was_still, running.is_empty()) && running.is_empty() || !frozen.any)
+            Ok(std::mem::replace(&mut was_still, running.is_empty()) && running.is_empty()
+                || !frozen.any)
         })?;
         if all_stopped {
             Ok(frozen)

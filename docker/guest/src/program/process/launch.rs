@@ -108,12 +108,20 @@ impl Launched {
             exit: None,
         };
         // Another command's `kill -STOP -1` may have caught the supervisor, or its child.
-        while sys::poll([launched.interest().0], Some(Duration::from_millis(500))).context(starting)? == [false] {
+        while sys::poll([launched.interest().0], Some(Duration::from_millis(500)))
+            .context(starting)?
+            == [false]
+        {
             launched.family.wake_supervisor()?;
-            launched.family.members(&table::processes()?).into_iter().try_for_each(|pid| sys::signal(pid, SIGCONT)).context(starting)?;
+            launched
+                .family
+                .members(&table::processes()?)
+                .into_iter()
+                .try_for_each(|pid| sys::signal(pid, SIGCONT))
+                .context(starting)?;
         }
         launched.read_report()?;
- if launched.control.is_none() {
+        if launched.control.is_none() {
             return Err(Fault::new(
                 FaultKind::Exhausted,
                 "the command was killed before it could start",

@@ -14,4 +14,6 @@ pub use foreground::{Leftovers, run};
 pub use freeze::Frozen;
 pub use kill::{kill_all_but, terminate_all};
 pub use supervisor::supervise;
-pub use table::{anything_runs, deleted_but_open_bytes, shared_writable_inodes};
+pub use table::{
+    anything_runs, deleted_but_open_bytes, shared_writable_inodes, was_started_from_outside,
+};

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use crate::program::fault::{Context, Result};
+use crate::program::side_door;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
@@ -55,13 +56,19 @@ impl Process {
     }
 }
 
-/// Every live process but the guest.
+/// Every live process but the guest and its doorman.
 pub fn processes() -> Result<Vec<Process>> {
     let mut all = Vec::new();
-    for pid in numbered("/proc")?.into_iter().filter(|pid| *pid != 1) {
+    for pid in
+        numbered("/proc")?.into_iter().filter(|pid| *pid != 1 && Some(*pid) != side_door::doorman())
+    {
         all.extend(Process::parse(&read(&format!("/proc/{pid}/stat"))?).filter(Process::is_alive));
     }
     Ok(all)
+}
+
+pub fn was_started_from_outside(pid: i32) -> Result<bool> {
+    Ok(processes()?.iter().any(|process| process.pid == pid && process.parent == 0))
 }
 
 pub fn anything_runs() -> Result<bool> {
@@ -75,7 +82,7 @@ pub fn families(all: &[Process], is_root: impl Fn(&Process) -> bool) -> HashSet<
 
 /// The same, with each process ahead of its children.
 pub fn parents_first(all: &[Process], is_root: impl Fn(&Process) -> bool) -> Vec<i32> {
-let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
+    let mut children: HashMap<i32, Vec<i32>> = HashMap::new();
     all.iter().for_each(|process| children.entry(process.parent).or_default().push(process.pid));
     let mut pending: Vec<i32> =
         all.iter().filter(|process| is_root(process)).map(|process| process.pid).collect();
@@ -100,7 +107,8 @@ pub fn shared_writable_inodes() -> Result<HashSet<u64>> {
                 if let Some([_, b'w', _, b's']) = fields.nth(1).map(str::as_bytes) {
                     inodes.extend(fields.nth(2).and_then(|inode| inode.parse::<u64>().ok()));
                     // Before Linux 6.8, an overlay gives another inode here too.
-                    let file = line.find('/').and_then(|start| fs::symlink_metadata(&line[start..]).ok());
+                    let file =
+                        line.find('/').and_then(|start| fs::symlink_metadata(&line[start..]).ok());
                     inodes.extend(file.map(|file| file.ino()));
                 }
             }

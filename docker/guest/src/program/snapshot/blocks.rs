@@ -34,8 +34,8 @@ pub struct Blocks<'a> {
     file: &'a File,
     size: u64,
     sparse: bool,
- /// It has holes and its filesystem will not say where, so pages of zeros stand for them.
- hides_holes: bool,
+    /// It has holes and its filesystem will not say where, so pages of zeros stand for them.
+    hides_holes: bool,
     /// The stretch of data that is being read, from the first byte not yet in a block.
     data: Range<u64>,
 }
@@ -43,7 +43,13 @@ pub struct Blocks<'a> {
 impl<'a> Blocks<'a> {
     pub fn of(file: &'a File, stat: &Stat) -> Self {
         let sparse = stat.allocated < stat.size;
-        Self { file, size: stat.size, sparse, hides_holes: false, data: 0..if sparse { 0 } else { stat.size } }
+        Self {
+            file,
+            size: stat.size,
+            sparse,
+            hides_holes: false,
+            data: 0..if sparse { 0 } else { stat.size },
+        }
     }
 
     /// Makes `data` the next stretch, if the last is used up and there is another.
@@ -51,7 +57,7 @@ impl<'a> Blocks<'a> {
         if self.data.is_empty() && self.sparse && self.data.end < self.size {
             let next = sys::next_data(self.file, self.data.end)?.unwrap_or(self.size..self.size);
             self.hides_holes = next == (0..self.size);
- self.data = next.start.min(self.size)..next.end.min(self.size);
+            self.data = next.start.min(self.size)..next.end.min(self.size);
         }
         Ok(!self.data.is_empty())
     }

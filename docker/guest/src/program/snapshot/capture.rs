@@ -162,8 +162,8 @@ impl Capture<'_> {
             link,
         })?;
         let Some(file) = file else { return Ok(None) };
- // Or a power cut could leave the container behind the snapshot that it is about to give.
- sys::start_writeback(&file);
+        // Or a power cut could leave the container behind the snapshot that it is about to give.
+        sys::start_writeback(&file);
 
         let old = old.as_ref().map_or(&[][..], |old| old.as_slice());
         let mut hashes = Vec::new();

@@ -47,10 +47,9 @@ impl Image {
             return Ok(());
         }
         *lock(&self.0) = Some(parse(&bytes));
-        let mut lasting = Vec::new();
-        for (fingerprint, in_every_container) in
-            Scan::new(guest, Purpose::ListImage, Default::default())?.unlisted()?
-        {
+        let (mut lasting, walks_everything) = (Vec::new(), bytes.is_empty());
+        let unlisted = Scan::new(guest, Purpose::ListImage, Default::default())?.unlisted()?;
+        for (fingerprint, in_every_container) in unlisted.fingerprints {
             bytes.extend(fingerprint.to_le_bytes());
             if in_every_container {
                 lasting.extend(fingerprint.to_le_bytes());
@@ -58,6 +57,9 @@ impl Image {
         }
         fs::write(IMAGE_LISTING, &bytes).context(IMAGE_LISTING)?;
         *lock(&self.0) = Some(parse(&bytes));
+        for chunk in unlisted.paths.chunks(CHUNK).filter(|_| walks_everything) {
+            call.send(Output::Paths { bytes: chunk.to_vec() })?;
+        }
         lasting
             .chunks(CHUNK)
             .try_for_each(|chunk| call.send(Output::Data { bytes: chunk.to_vec() }))

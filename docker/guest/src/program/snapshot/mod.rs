@@ -90,7 +90,9 @@ impl Snapshots {
 /// soon. The kernel would take half a minute.
 fn flush_in_background() {
     let flush = || {
-        if let Err(error) = std::fs::File::open(WORKSPACE).and_then(|workspace| super::sys::sync_filesystem(&workspace)) {
+        if let Err(error) = std::fs::File::open(WORKSPACE)
+            .and_then(|workspace| super::sys::sync_filesystem(&workspace))
+        {
             eprintln!("holdover guest: flushing the workspace: {error}");
         }
     };

@@ -22,7 +22,7 @@ use crate::protocol::{BLOCK, Input, Item, Leaf, Meta, WORKSPACE, WORKSPACE_ROOT,
 pub struct Written {
     pub roots: Vec<Vec<u8>>,
     /// Whether a scan would not find exactly the snapshot.
- pub differs: bool,
+    pub differs: bool,
     /// By device and inode.
     pub block_hashes: HashMap<(u32, u64), BlockHashes>,
 }
@@ -154,7 +154,7 @@ impl Restore<'_> {
             (Dir::open(c_path)?, true)
         } else {
             let mut existed = self.claim(&name)?;
- self.note_if_left_out();
+            self.note_if_left_out();
             if existed && self.is_mounted_over() {
                 self.passing_over = 1;
                 return Ok(());
@@ -193,12 +193,17 @@ impl Restore<'_> {
 
     /// Removes what the image has and the snapshot does not, except what snapshots leave alone.
     fn remove(&self, parent: &Dir, name: &CStr, path: &Path) -> io::Result<()> {
-        let spared = || self.coverage.left_out().map(PathBuf::as_path).chain([Path::new(WORKSPACE)]);
+        let spared =
+            || self.coverage.left_out().map(PathBuf::as_path).chain([Path::new(WORKSPACE)]);
         if spared().any(|spared| spared == path) {
             Ok(())
-        } else if spared().chain(self.coverage.mounts()).any(|below| below.starts_with(path)) && parent.stat(name)?.kind() == Kind::Directory {
+        } else if spared().chain(self.coverage.mounts()).any(|below| below.starts_with(path))
+            && parent.stat(name)?.kind() == Kind::Directory
+        {
             let dir = parent.child(name)?;
-            dir.names()?.iter().try_for_each(|child| self.remove(&dir, child, &path.join(component(child))))
+            dir.names()?
+                .iter()
+                .try_for_each(|child| self.remove(&dir, child, &path.join(component(child))))
         } else {
             remove_all(parent, name)
         }
@@ -220,9 +225,15 @@ impl Restore<'_> {
             remove_all(self.parent()?, &name)?;
         }
         if let Some(first) = link {
-            match open_parent(&first).and_then(|(dir, first)| self.parent()?.make_hard_link(&name, &dir, &first)) {
+            match open_parent(&first)
+                .and_then(|(dir, first)| self.parent()?.make_hard_link(&name, &dir, &first))
+            {
                 // A mount has taken the first name's place, so this one becomes a copy.
-                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::CrossesDevices) => self.written.differs = true,
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::CrossesDevices) =>
+                {
+                    self.written.differs = true
+                }
                 linked => return linked,
             }
         }

@@ -40,8 +40,16 @@ pub struct Scan<'a> {
     mapped: HashSet<u64>,
     started: Time,
     entries: AtomicU64,
-    unlisted: Mutex<Vec<(u64, bool)>>,
+    unlisted: Mutex<Unlisted>,
     helpers: Helpers,
+}
+
+/// The entries that the image's listing lacks.
+#[derive(Default)]
+pub struct Unlisted {
+    /// Each with whether it outlasts this container.
+    pub fingerprints: Vec<(u64, bool)>,
+    pub paths: Vec<u8>,
 }
 
 /// A directory that is being scanned.
@@ -94,8 +102,7 @@ impl<'a> Scan<'a> {
         roots.iter().map(|name| self.root(name, old)).collect()
     }
 
-    /// The fingerprints that the image's listing lacks, and whether each outlasts this container.
-    pub fn unlisted(self) -> Result<Vec<(u64, bool)>> {
+    pub fn unlisted(self) -> Result<Unlisted> {
         self.root(SYSTEM_ROOT, &[])?;
         Ok(std::mem::take(&mut lock(&self.unlisted)))
     }
@@ -244,7 +251,10 @@ impl<'a> Scan<'a> {
         let fingerprint = image::fingerprint(place.path, name.to_bytes(), stat);
         let listed = self.image.binary_search(&fingerprint).is_ok();
         if !listed && self.purpose == Purpose::ListImage {
-            lock(&self.unlisted).push((fingerprint, self.can_prune(stat)));
+            let (mut unlisted, path) = (lock(&self.unlisted), place.path.join(component(name)));
+            unlisted.fingerprints.push((fingerprint, self.can_prune(stat)));
+            let end: &[u8] = if stat.kind() == Kind::Directory { b"/\0" } else { b"\0" };
+            unlisted.paths.extend([path.as_os_str().as_bytes(), end].concat());
         }
         // What the container's own layer held from the start can be mapped without a copy-up.
         listed && !self.mapped.contains(&stat.inode)

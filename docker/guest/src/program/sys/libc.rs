@@ -186,9 +186,9 @@ unsafe extern "C" {
     pub fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
     pub fn prctl(option: c_int, ...) -> c_int;
     pub fn close(fd: c_int) -> c_int;
- pub safe fn syncfs(fd: c_int) -> c_int;
- pub safe fn sync_file_range(fd: c_int, offset: i64, length: i64, flags: c_uint) -> c_int;
- pub fn dup2(from: c_int, to: c_int) -> c_int;
+    pub safe fn syncfs(fd: c_int) -> c_int;
+    pub safe fn sync_file_range(fd: c_int, offset: i64, length: i64, flags: c_uint) -> c_int;
+    pub fn dup2(from: c_int, to: c_int) -> c_int;
     pub safe fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
     pub safe fn eventfd(initial: c_uint, flags: c_int) -> c_int;
     pub safe fn kill(pid: c_int, signal: c_int) -> c_int;

@@ -11,6 +11,7 @@ use super::check;
 use super::libc::{self, PollFd, Siginfo, Sigset};
 
 pub const SIGKILL: i32 = 9;
+pub const SIGUSR1: i32 = 10;
 pub const SIGTERM: i32 = 15;
 pub const SIGCHLD: i32 = 17;
 pub const SIGCONT: i32 = 18;
@@ -36,16 +37,18 @@ fn set_signal_mask(mask: &Sigset) -> io::Result<()> {
 pub enum Received {
     ChildEnded,
     TerminateFromOutside,
+    Knock { pid: i32 },
     Other,
 }
 
 pub fn next_signal() -> io::Result<Received> {
     let mut wanted: Sigset = [0; 16];
-    wanted[0] = 1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1);
+    wanted[0] = 1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1) | 1 << (SIGUSR1 - 1);
     let mut info = Siginfo::default();
     // SAFETY: both have the layouts that the call expects.
     match check(unsafe { libc::sigwaitinfo(&raw const wanted, &raw mut info) }) {
         Ok(SIGCHLD) => Ok(Received::ChildEnded),
+        Ok(SIGUSR1) if info.code == libc::SI_USER => Ok(Received::Knock { pid: info.pid }),
         // Only the kernel writes SI_USER, and it writes pid 0 for a sender in another namespace.
         Ok(SIGTERM) if info.code == libc::SI_USER && info.pid == 0 => {
             Ok(Received::TerminateFromOutside)

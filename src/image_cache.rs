@@ -1,0 +1,57 @@
+//! What has been learnt of each image by walking it. All of it can be made again.
+//!
+//! It can be trusted, because no user's code had run in the container that it came from.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::{Result, data_dir};
+
+pub struct Cached(PathBuf);
+
+impl Cached {
+    fn named(data_dir: &Path, key: &str, extension: &str) -> Self {
+        Self(
+            data_dir
+                .join("images")
+                .join(&blake3::hash(key.as_bytes()).to_hex()[..32])
+                .with_extension(extension),
+        )
+    }
+
+    /// The fingerprints by which a guest knows the image's own files. They hold inode numbers, and
+    /// so differ between engines.
+    pub fn fingerprints(data_dir: &Path, engine_id: &str, image_id: &str) -> Self {
+        Self::named(data_dir, &format!("{engine_id} {image_id}"), "fingerprints")
+    }
+
+    /// The image's paths, by which a diff tells an edit from an addition.
+    pub fn paths(data_dir: &Path, image_id: &str) -> Self {
+        Self::named(data_dir, image_id, "paths")
+    }
+
+    pub fn exists(&self) -> bool {
+        self.0.exists()
+    }
+
+    /// Empty if there is none.
+    pub async fn read(&self) -> Result<Vec<u8>> {
+        match tokio::fs::read(&self.0).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            read => read.map_err(|error| data_dir::unusable(&self.0, &error)),
+        }
+    }
+
+    pub async fn write(self, bytes: Vec<u8>) -> Result<()> {
+        let write = move || {
+            self.0
+                .parent()
+                .map_or(Ok(()), data_dir::private_dir)
+                .and_then(|()| data_dir::replace_file(&self.0, &bytes))
+        };
+        if let Err(error) = tokio::task::spawn_blocking(write).await? {
+            tracing::warn!(%error, "could not remember an image's listing, so its containers start more slowly");
+        }
+        Ok(())
+    }
+}
