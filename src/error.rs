@@ -75,6 +75,28 @@ pub enum Error {
         message: String,
     },
 
+    /// A glob or a regular expression is malformed.
+    #[error("{0}")]
+    InvalidPattern(String),
+
+    /// The text to replace is not in the file exactly once.
+    #[error("{0}")]
+    EditMismatch(String),
+
+    /// Nothing listens on this port in the sandbox.
+    #[error(
+        "nothing listens on port {0} of the sandbox's loopback; start the server first, as a service if it is to outlive its lease"
+    )]
+    PortClosed(u16),
+
+    /// The server in the sandbox hung up, or gave an answer that makes no sense.
+    #[error("the exchange with the sandbox's server failed: {0}")]
+    PortFailed(String),
+
+    /// The caller's own container is missing, is not running, or cannot take the guest.
+    #[error("{0}")]
+    ContainerUnusable(String),
+
     /// There is no background process of that name.
     #[error("{0}")]
     ProcessNotFound(String),
@@ -240,6 +262,11 @@ impl Error {
             Self::File { kind: FileErrorKind::AlreadyExists, .. } => "file_exists",
             Self::File { kind: FileErrorKind::WrongKind, .. } => "wrong_file_kind",
             Self::File { kind: FileErrorKind::NoSpace, .. } => "no_space",
+            Self::InvalidPattern(_) => "invalid_pattern",
+            Self::EditMismatch(_) => "edit_mismatch",
+            Self::PortClosed(_) => "port_closed",
+            Self::PortFailed(_) => "port_failed",
+            Self::ContainerUnusable(_) => "container_unusable",
             Self::ProcessNotFound(_) => "process_not_found",
             Self::ProcessExists(_) => "process_exists",
             Self::ScopeNotFound(_) => "scope_not_found",
@@ -337,6 +364,11 @@ impl From<Fault> for Error {
             FaultKind::Invalid => Self::InvalidRequest(message),
             FaultKind::Exhausted => Self::Exhausted(message),
             FaultKind::OverLimit => Self::OverLimit(message),
+            FaultKind::PortClosed => {
+                message.parse().map_or_else(|_| Self::unexpected_answer(), Self::PortClosed)
+            }
+            FaultKind::ConnectionBroke => Self::PortFailed(message),
+            FaultKind::EditMismatch => Self::EditMismatch(message),
             FaultKind::NoSuchProcess => Self::ProcessNotFound(message),
             FaultKind::ProcessExists => Self::ProcessExists(message),
         }

@@ -71,6 +71,15 @@ pub enum EventKind {
         /// Why not.
         error: Error,
     },
+    /// The sandbox asked the proxy for something that its allowlist does not name.
+    EgressRefused {
+        /// The name or address that it asked for.
+        host: String,
+        /// The port.
+        port: u16,
+        /// What the command was told.
+        reason: String,
+    },
     /// The scope and all its data were deleted.
     Deleted,
     /// The default image could not be pulled, so one was made from the host's own tools.

@@ -88,7 +88,18 @@ impl Holdover {
             request: Request::default(),
             wait: self.settings().acquire_timeout,
             env: Vec::new(),
+            container: None,
         }
+    }
+
+    /// Takes a lease on a running container that you manage, by its name or id.
+    ///
+    /// Commands, files, terminals and holds work as they do in a sandbox, as the container's own
+    /// user and from its working directory. Holdover never stops, saves or removes the container.
+    /// The release ends the processes that the lease started and no others, and its receipt names
+    /// snapshot 0.
+    pub fn acquire_container(&self, container: impl Into<String>) -> Acquire {
+        Acquire { container: Some(container.into()), ..self.acquire(Scope::new("container")) }
     }
 
     /// Releases the scope's lease for its holder, and says whether there was one in this process.
@@ -207,6 +218,7 @@ pub struct Acquire {
     request: Request,
     wait: Duration,
     env: Vec<(String, String)>,
+    container: Option<String>,
 }
 
 impl Acquire {
@@ -236,7 +248,7 @@ impl Acquire {
     }
 
     async fn lease(self) -> Result<Lease> {
-        let Self { holdover, scope, request, wait, env } = self;
+        let Self { holdover, mut scope, mut request, wait, env, container } = self;
         scope.validate()?;
         holdover.check_open()?;
         if let Some((name, _)) = env.iter().find(|(name, value)| !is_valid_variable(name, value)) {
@@ -250,9 +262,22 @@ impl Acquire {
                 request.template.as_deref(),
             )?;
         }
-        let id = random_id();
+        let mut queue = scope.clone();
+        if let Some(name) = container {
+            if request.template.is_some() {
+                return Err(Error::InvalidRequest(
+                    "a container of your own takes no template".into(),
+                ));
+            }
+            let borrowed = holdover
+                .with_core(async move |core| core.engine.find_borrowed(&name).await)
+                .await?;
+            queue = crate::driver::queue_of(&borrowed.name);
+            (scope, request.borrowed) = (Scope::new(queue.name()), Some(borrowed));
+        }
+        let (id, is_borrowed) = (random_id(), request.borrowed.is_some());
         let span = tracing::info_span!("lease", %scope, tenant = scope.tenant(), lease = id);
-        let acquire = holdover.instance.registry.acquire(scope.clone(), request, wait);
+        let acquire = holdover.instance.registry.acquire(queue, request, wait);
         let (guard, ready) = acquire.instrument(span.clone()).await?;
         let lease = Leased {
             holdover,
@@ -262,6 +287,7 @@ impl Acquire {
             env,
             link: guard.link.clone(),
             owner: ready.owner,
+            is_borrowed,
             span,
         };
         Ok(Lease {

@@ -10,9 +10,10 @@ use tokio::sync::oneshot;
 
 use crate::catalog::Catalog;
 use crate::docker::Engine;
-use crate::driver::{Owner, Pool, ScopeDriver};
+use crate::driver::{AnyDriver, Owner, Pool};
 use crate::events::Publisher;
 use crate::metrics::Metrics;
+use crate::network::Ports;
 use crate::runtime::Io;
 use crate::snapshot::Store;
 use crate::{Ending, Error, EventKind, Result, Scope, Secret, Settings, data_dir};
@@ -25,6 +26,7 @@ pub struct Core {
     pub catalog: Catalog,
     pub store: Arc<Store>,
     pub pool: Pool,
+    pub ports: Ports,
     pub events: Publisher,
     pub metrics: Metrics,
 }
@@ -68,6 +70,7 @@ impl Core {
             catalog,
             store: Arc::new(store),
             pool: Pool::new(),
+            ports: Ports::default(),
             events: Publisher::new(),
             metrics: Metrics::new(),
         })
@@ -102,10 +105,10 @@ impl Instance {
 pub struct Sandboxes(pub Arc<Core>);
 
 impl Backend for Sandboxes {
-    type Driver = ScopeDriver;
+    type Driver = AnyDriver;
 
-    fn driver(&self, scope: &Scope, notices: Notices) -> ScopeDriver {
-        ScopeDriver::new(self.0.clone(), scope.clone(), notices)
+    fn driver(&self, scope: &Scope, notices: Notices) -> AnyDriver {
+        AnyDriver::new(self.0.clone(), scope, notices)
     }
 
     fn tenant_cap(&self, tenant: &str) -> Option<usize> {

@@ -30,8 +30,11 @@
 //! | --- | --- |
 //! | `actix-web` | The `web` module: a middleware and extractor for your own handlers. |
 //! | `server` | The `http` module: the HTTP API, to mount or to serve. |
-//! | `cli` (default) | The `holdover` binary. |
-//! | `tls` | TLS to a Docker engine or a Holdover server on another machine. |
+//! | `mcp` | The Model Context Protocol, at the API's `/mcp`. |
+//! | `postgres` | A catalog in PostgreSQL, for several machines. |
+//! | `s3` | Snapshots in S3. |
+//! | `tls` | TLS to a Docker engine on another machine. |
+//! | `cli` (default) | The `holdover` binary, and all of the above. |
 
 mod archive;
 mod catalog;
@@ -53,13 +56,18 @@ mod instance;
 mod lease;
 mod life;
 mod maintenance;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod metrics;
+mod network;
 mod runtime;
 mod sandbox;
 mod settings;
 mod snapshot;
 mod status;
 mod tasks;
+#[cfg(any(feature = "s3", feature = "tls"))]
+mod tls;
 #[cfg(feature = "actix-web")]
 pub mod web;
 
@@ -73,10 +81,12 @@ pub use crate::holdover::{Acquire, Builder, Holdover};
 pub use crate::lease::{Hold, Lease, Release, Start};
 pub use crate::life::CloseReport;
 pub use crate::maintenance::{Damage, Garbage, GarbageKind, GcReport, Skipped, VerifyReport};
+pub use crate::network::{Allowed, Tunnel};
 pub use crate::runtime::ByteStream;
 pub use crate::sandbox::{
-    Command, ExecEvent, Execution, ExitStatus, FileInfo, FileKind, FileReader, Lifetime, Output,
-    Process, ProcessInfo, ProcessOutput, Sandbox, Signaller, Stdin, WriteOptions,
+    Command, ExecEvent, Execution, ExitStatus, FileInfo, FileKind, FileReader, Found, Keyboard,
+    Lifetime, Lines, Match, Output, Process, ProcessInfo, ProcessOutput, Sandbox, Search,
+    Signaller, Stdin, Terminal, TerminalEvent, TerminalSize, WriteOptions,
 };
 pub use crate::settings::{
     Copied, Coverage, DEFAULT_TEMPLATE, ImageChange, Mount, Network, Secret, SeedScope, Settings,

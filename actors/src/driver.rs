@@ -77,6 +77,10 @@ pub trait Backend: Send + Sync + 'static {
 pub enum Notice {
     /// Another process is waiting for the scope.
     Wanted,
+    /// Another process has been given the scope, because this one was out of touch.
+    Deposed,
+    /// Traffic has reached one of the sandbox's ports.
+    Visited,
     /// The container has stopped, or is gone.
     Died,
 }

@@ -340,5 +340,11 @@ handle!(Dismiss, |actor, Dismiss, context| {
 });
 
 handle!(Noticed, |actor, Noticed(notice), context| {
-    actor.feed(if notice == Notice::Wanted { Event::Wanted } else { Event::Died }, context);
+    let event = match notice {
+        Notice::Wanted => Event::Wanted,
+        Notice::Deposed => Event::Deposed,
+        Notice::Visited => Event::Visited,
+        Notice::Died => Event::Died,
+    };
+    actor.feed(event, context);
 });

@@ -109,7 +109,10 @@ impl Driver for FakeDriver {
     type Error = TestError;
 
     fn claim(&self, _: Instant) -> Pending<Claimed, Self> {
-        self.step("claim", Claimed { leftover: false, timers: TIMERS })
+        self.step(
+            "claim",
+            Claimed { leftover: false, timers: TIMERS, moves_between_machines: false },
+        )
     }
 
     fn start(&self, (): &(), _: bool) -> Pending<(Started, Option<()>), Self> {

@@ -121,3 +121,5 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text)
         .map_err(|error| Error::Catalog(format!("a record is damaged: {error}")))
 }
+#[derive(Default, Clone)]
+pub struct Tenure(());

@@ -89,6 +89,13 @@ impl Call {
         }
     }
 
+    pub async fn connected(&mut self) -> Result<()> {
+        match self.next().await? {
+            Incoming::Output(Output::Connected) => Ok(()),
+            _ => Err(Error::unexpected_answer()),
+        }
+    }
+
     pub async fn done(&mut self) -> Result<()> {
         if self.reply().await? == Reply::Done { Ok(()) } else { Err(Error::unexpected_answer()) }
     }
@@ -116,10 +123,16 @@ impl Drop for Call {
 impl CallInput {
     /// Waits for room in the window. Gives `false` if the call has ended, and its reply says why.
     pub async fn send(&self, input: Input) -> Result<bool> {
+        if self.room().await { self.send_now(input) } else { Ok(false) }
+    }
+
+    pub fn room(&self) -> impl Future<Output = bool> + use<> {
         let mut spent = self.spent.clone();
-        if spent.wait_for(|spent| *spent < WINDOW).await.is_err() {
-            return Ok(false);
-        }
+        async move { spent.wait_for(|spent| *spent < WINDOW).await.is_ok() }
+    }
+
+    /// For a caller that has waited for room.
+    pub fn send_now(&self, input: Input) -> Result<bool> {
         self.connection.feed(self.id, input)
     }
 

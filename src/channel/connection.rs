@@ -3,21 +3,37 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use holdover_guest::protocol::{Input, MAX_CALLS, Request, ToGuest, WINDOW, cost, frame};
+use holdover_guest::protocol::{Input, Request, ToGuest, WINDOW, cost, frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::call::{Call, Incoming};
 use crate::runtime::lock;
 use crate::{Error, Result};
 
-/// Calls that a lease cannot use up, so that stopping and saving never wait for room.
-const RESERVED_CALLS: usize = 8;
+/// Each kind of caller has its own allowance of open calls, so that none starves another. Stopping
+/// and saving need none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Share {
+    Lease,
+    /// Connections to the sandbox's ports that no lease made.
+    Visitors,
+    /// Connections from the sandbox to the proxy.
+    Egress,
+}
+
+/// By [`Share`].
+const ALLOWANCES: [usize; 3] = [248, 128, 128];
+
+pub struct Room {
+    share: Share,
+    _permit: OwnedSemaphorePermit,
+}
 
 pub struct Connection {
     pub nonce: u64,
     /// Bounded by the calls that may be open, and by the window of each.
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
-    room: Arc<Semaphore>,
+    room: [Arc<Semaphore>; 3],
     table: Mutex<Table>,
 }
 
@@ -34,8 +50,7 @@ struct Slot {
     /// What the guest has sent and has not been credited for.
     unread: i64,
     spent: watch::Sender<i64>,
-    /// Only a lease's calls have one.
-    room: Option<OwnedSemaphorePermit>,
+    room: Option<Room>,
 }
 
 fn too_large(_: frame::TooLarge) -> Error {
@@ -53,7 +68,7 @@ impl Connection {
         Self {
             nonce,
             outgoing,
-            room: Arc::new(Semaphore::new(MAX_CALLS - RESERVED_CALLS)),
+            room: ALLOWANCES.map(|calls| Arc::new(Semaphore::new(calls))),
             table: Mutex::default(),
         }
     }
@@ -66,16 +81,13 @@ impl Connection {
         !lock(&self.table).calls.is_empty()
     }
 
-    /// Waits until a lease may open another call.
-    pub async fn room(&self) -> Result<OwnedSemaphorePermit> {
-        self.room.clone().acquire_owned().await.map_err(|_| broken())
+    /// Waits until another call may be opened.
+    pub async fn room(&self, share: Share) -> Result<Room> {
+        let permit = self.room[share as usize].clone().acquire_owned().await;
+        Ok(Room { share, _permit: permit.map_err(|_| broken())? })
     }
 
-    pub fn open(
-        self: &Arc<Self>,
-        request: Request,
-        room: Option<OwnedSemaphorePermit>,
-    ) -> Result<Call> {
+    pub fn open(self: &Arc<Self>, request: Request, room: Option<Room>) -> Result<Call> {
         let mut table = lock(&self.table);
         if table.broken {
             return Err(broken());
@@ -148,7 +160,11 @@ impl Connection {
     }
 
     pub fn cancel_leased_calls(&self) {
-        for (call, _) in lock(&self.table).calls.iter().filter(|(_, slot)| slot.room.is_some()) {
+        for (call, _) in lock(&self.table)
+            .calls
+            .iter()
+            .filter(|(_, slot)| slot.room.as_ref().is_some_and(|room| room.share == Share::Lease))
+        {
             self.tell(&ToGuest::Cancel { call: *call });
         }
     }
@@ -160,7 +176,7 @@ impl Connection {
 
     pub fn fail(&self, error: &Error) {
         self.mark_broken();
-        self.room.close();
+        self.room.iter().for_each(|room| room.close());
         for (_, slot) in lock(&self.table).calls.drain() {
             drop(slot.incoming.send(Err(error.clone())));
         }

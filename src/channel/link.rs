@@ -2,15 +2,15 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use holdover_guest::protocol::{Request, Setup};
 use tokio_util::sync::CancellationToken;
 
 use super::call::Call;
-use super::connection::Connection;
+use super::connection::{Connection, Share};
 use super::pump::Pump;
-use crate::docker::{ContainerState, Engine};
+use crate::docker::{ContainerState, Engine, Visitor};
 use crate::runtime::{Io, lock, within};
 use crate::{Ending, Error, Result};
 
@@ -28,7 +28,18 @@ enum Revive {
     No,
 }
 
+/// How the guest is reached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Entrance {
+    /// It is PID 1 of a container of ours.
+    Attach { may_prune: bool },
+    /// It is brought into the caller's container, which is never started or stopped.
+    Visit,
+}
+
 pub enum LinkEvent {
+    /// There is an attachment, and this is the first that the listener hears of it.
+    Attached(Arc<Connection>),
     /// The container stopped or was removed, as the error says.
     Died(Error),
     DiskFilled {
@@ -47,7 +58,7 @@ pub struct Link {
     engine: Arc<Engine>,
     io: Io,
     setup: Setup,
-    may_prune: bool,
+    entrance: Entrance,
     state: Mutex<State>,
     connecting: tokio::sync::Mutex<()>,
     restarted: AtomicBool,
@@ -62,6 +73,7 @@ struct State {
     turn: u64,
     listener: Option<Listener>,
     death: Option<Error>,
+    services_restarted: Option<Instant>,
 }
 
 impl Link {
@@ -70,14 +82,14 @@ impl Link {
         engine: Arc<Engine>,
         io: Io,
         setup: Setup,
-        may_prune: bool,
+        entrance: Entrance,
     ) -> Arc<Self> {
         Arc::new(Self {
             name,
             engine,
             io,
             setup,
-            may_prune,
+            entrance,
             state: Mutex::default(),
             connecting: tokio::sync::Mutex::default(),
             restarted: AtomicBool::new(false),
@@ -88,7 +100,19 @@ impl Link {
     }
 
     pub fn listen(&self, listener: impl Fn(LinkEvent) + Send + Sync + 'static) {
-        lock(&self.state).listener = Some(Arc::new(listener));
+        let (listener, mut state) = (Arc::new(listener), lock(&self.state));
+        state.listener = Some(listener.clone());
+        let attached = state.connection.clone();
+        drop(state);
+        attached.into_iter().for_each(|connection| listener(LinkEvent::Attached(connection)));
+    }
+
+    pub fn note_services_restarted(&self) {
+        lock(&self.state).services_restarted = Some(Instant::now());
+    }
+
+    pub fn services_restarted_within(&self, time: Duration) -> bool {
+        lock(&self.state).services_restarted.is_some_and(|at| at.elapsed() < time)
     }
 
     /// The turn whose calls are accepted now.
@@ -146,9 +170,22 @@ impl Link {
             return Err(ended());
         }
         let connection = self.connection(Revive::No).await?;
-        let room = connection.room().await?;
+        let room = connection.room(Share::Lease).await?;
         let state = lock(&self.state);
         if state.turn == turn.0 { connection.open(request, Some(room)) } else { Err(ended()) }
+    }
+
+    /// Opens a call that belongs to no lease, and outlasts them.
+    pub async fn open_for_visitor(self: &Arc<Self>, request: Request) -> Result<Call> {
+        let connection = self.connection(Revive::No).await?;
+        let room =
+            tokio::time::timeout(self.engine.timeout, connection.room(Share::Visitors)).await;
+        let full = |_| {
+            Error::Exhausted(
+                "the sandbox's ports have as many connections as they may; close some".into(),
+            )
+        };
+        connection.open(request, Some(room.map_err(full)??))
     }
 
     /// Makes sure that the guest is running and attached.
@@ -176,8 +213,10 @@ impl Link {
                     let _connecting = link.connecting.lock().await;
                     let connected = link.detached.run_until_cancelled(link.connect(revive)).await;
                     let connected = connected.unwrap_or(Err(Error::LeaseEnded(Ending::Closed)));
-                    if let (Err(death @ Error::SandboxLost { .. }), Revive::No) =
-                        (&connected, revive)
+                    if let (
+                        Err(death @ (Error::SandboxLost { .. } | Error::ContainerUnusable(_))),
+                        Revive::No,
+                    ) = (&connected, revive)
                     {
                         link.report_death(death);
                     }
@@ -203,6 +242,9 @@ impl Link {
     async fn connect(self: &Arc<Self>, mut revive: Revive) -> Result<Arc<Connection>> {
         if let Some(connection) = self.open_connection() {
             return Ok(connection);
+        }
+        if self.entrance == Entrance::Visit {
+            return self.visit().await;
         }
         let mut restarted = false;
         let mut failure = Error::Guest("its container stops as soon as it is started".into());
@@ -263,6 +305,26 @@ impl Link {
         Err(failure)
     }
 
+    async fn visit(self: &Arc<Self>) -> Result<Arc<Connection>> {
+        // Its processes have ended with it, and a stopping container would be left with a copy.
+        if lock(&self.state).connection.is_some() {
+            return Err(Error::ContainerUnusable("the container has stopped, or Holdover's guest in it was killed; acquire it again once it runs".into()));
+        }
+        let link = self.clone();
+        // To its end, so that the guest's file is not left in the container.
+        let visit = async move {
+            let (engine, visitor) = (&link.engine, Visitor::new());
+            engine.find_borrowed(&link.name).await?;
+            let greet = async {
+                link.greet(engine.visit(&link.name, &visitor).await?, link.setup.clone()).await
+            };
+            let greeted = greet.await;
+            let removed = engine.remove_visitor(&link.name, &visitor).await;
+            greeted.and_then(|connection| removed.map(|()| connection))
+        };
+        self.io.run_to_end(visit).await
+    }
+
     async fn pause(&self, attempt: u32, failure: Error) -> Error {
         tokio::time::sleep(Duration::from_millis(20 << attempt)).await;
         failure
@@ -278,10 +340,19 @@ impl Link {
             within(patience, WAITING_FOR_GUEST, self.engine.attach(&self.name)).await?
         };
         let made = created
-            .filter(|_| self.may_prune)
+            .filter(|_| self.entrance == Entrance::Attach { may_prune: true })
             .and_then(|created| (created - CLOCK_TICK).duration_since(UNIX_EPOCH).ok());
         let setup =
             Setup { prune_before: made.map(|made| made.as_nanos() as i64), ..self.setup.clone() };
+        self.greet(attachment, setup).await
+    }
+
+    async fn greet(
+        self: &Arc<Self>,
+        attachment: crate::docker::Attachment,
+        setup: Setup,
+    ) -> Result<Arc<Connection>> {
+        let patience = self.engine.timeout / 2;
         let pump = tokio::select! {
             greeted = within(patience, WAITING_FOR_GUEST, Pump::greet(attachment, setup)) => greeted?,
             () = self.stopped() => return Err(Error::ConnectionLost("the container has stopped".into())),
@@ -292,6 +363,9 @@ impl Link {
         let (link, detached) = (Arc::downgrade(self), self.detached.clone());
         let supervised = supervise(link, FailOnDrop(connection.clone()), pump, patience);
         self.io.detach(detached.run_until_cancelled_owned(supervised));
+        let listener = state.listener.clone();
+        drop(state);
+        listener.inspect(|listener| listener(LinkEvent::Attached(connection.clone())));
         Ok(connection)
     }
 
@@ -333,7 +407,9 @@ async fn supervise(link: Weak<Link>, connection: FailOnDrop, pump: Pump, patienc
     let Some(again) = link.upgrade().map(|link| link.connection(Revive::No)) else { return };
     tracing::debug!(%ended, "the attachment ended");
     match again.await {
-        Err(death @ Error::SandboxLost { .. }) => connection.0.fail(&death),
+        Err(death @ (Error::SandboxLost { .. } | Error::ContainerUnusable(_))) => {
+            connection.0.fail(&death)
+        }
         _ => connection.0.fail(&ended),
     }
 }

@@ -6,4 +6,5 @@ mod link;
 mod pump;
 
 pub use call::{Call, CallInput, Incoming};
-pub use link::{Link, LinkEvent, Turn};
+pub use connection::{Connection, Share};
+pub use link::{Entrance, Link, LinkEvent, Turn};

@@ -81,6 +81,26 @@ pub enum Command {
 pub enum ClientCommand {
     /// Run a program in a scope's sandbox, and save what it changed
     Run(RunArgs),
+    /// Open an interactive terminal in a scope's sandbox; Enter and then ~. leaves it
+    Shell(ShellArgs),
+    /// Make a sandbox's port reachable on this machine's loopback
+    Forward {
+        scope: String,
+        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+        port: u16,
+        /// The port to listen on, or 0 for any free one [default: the same]
+        #[arg(short, long, value_name = "PORT")]
+        local_port: Option<u16>,
+    },
+    /// Serve a scope's sandbox to an MCP client, over standard input and output
+    Mcp {
+        /// Whose files the model gets
+        #[arg(long, default_value = "mcp")]
+        scope: String,
+        /// The template of a new scope
+        #[arg(short, long)]
+        template: Option<String>,
+    },
     /// Copy files and folders in or out; a sandbox's path is SCOPE:/PATH
     Cp {
         /// A path, SCOPE:/PATH, or - for standard input
@@ -241,6 +261,9 @@ pub enum ServiceCommand {
 pub struct RunArgs {
     /// Whose files to use, such as user:alice
     pub scope: String,
+    /// SCOPE names a running container of your own, which is not saved
+    #[arg(long)]
+    pub container: bool,
     /// Kill the program after this long, and exit with 124
     #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
     pub timeout: Option<Duration>,
@@ -252,7 +275,24 @@ pub struct RunArgs {
 }
 
 #[derive(clap::Args)]
-pub struct Program {
+pub struct ShellArgs {
+    /// Whose files to use, such as user:alice
+    pub scope: String,
+    /// Keep the terminal under this name when you leave it, or come back to it
+    #[arg(short, long, value_name = "NAME")]
+    pub session: Option<String>,
+    /// SCOPE names a running container of your own, which is not saved
+    #[arg(long, conflicts_with = "session")]
+    pub container: bool,
+    #[command(flatten)]
+    pub surroundings: Surroundings,
+    /// The program and its arguments [default: bash, or else sh]
+    #[arg(trailing_var_arg = true, value_name = "PROGRAM")]
+    pub argv: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Surroundings {
     /// The template of a new scope
     #[arg(short, long)]
     pub template: Option<String>,
@@ -265,6 +305,12 @@ pub struct Program {
     /// Set a variable; a name alone passes on your own
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     pub env: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Program {
+    #[command(flatten)]
+    pub surroundings: Surroundings,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     pub argv: Vec<String>,
@@ -273,7 +319,12 @@ pub struct Program {
 impl ClientCommand {
     pub fn needs(&self) -> Needs {
         match self {
-            Self::Run(_) | Self::Cp { .. } | Self::Service(_) => Needs::Sandboxes,
+            Self::Run(_)
+            | Self::Shell(_)
+            | Self::Forward { .. }
+            | Self::Mcp { .. }
+            | Self::Cp { .. }
+            | Self::Service(_) => Needs::Sandboxes,
             Self::Simple(SimpleCommand::Events { .. }) => Needs::RunningServer,
             Self::Simple(_) | Self::Doctor { .. } => Needs::Data,
         }

@@ -7,11 +7,13 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::progress::Progress;
 use super::{Failure, Outcome, Signals, say};
 use crate::error::root_cause;
-use crate::http::wire;
+use crate::http::wire::{self, Encoding};
 use crate::{Error, Scope, Secret};
 
 /// The longest that the API lets a request wait.
@@ -21,6 +23,8 @@ const A_DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const LEASE_TTL: Duration = Duration::from_secs(20);
 
 const MAX_EVENT: usize = 16 << 20;
+
+pub type Socket = WebSocketStream<reqwest::Upgraded>;
 
 #[derive(Clone)]
 pub struct Client {
@@ -59,19 +63,8 @@ impl Client {
     }
 
     pub fn new(url: &str, token: &Secret) -> Outcome<Self> {
-        match Url::parse(url).as_ref().map(Url::scheme) {
-            Ok("http") => {}
-            Ok("https") if cfg!(feature = "tls") => {}
-            Ok("https") => {
-                return Err(Failure::Other(
-                    "an https server needs a Holdover built with `--features tls`".into(),
-                ));
-            }
-            _ => {
-                return Err(Failure::Other(
-                    "HOLDOVER_URL must look like http://127.0.0.1:7878".into(),
-                ));
-            }
+        if !matches!(Url::parse(url).as_ref().map(Url::scheme), Ok("http" | "https")) {
+            return Err(Failure::Other("HOLDOVER_URL must look like http://127.0.0.1:7878".into()));
         }
         let mut credentials = HeaderValue::try_from(format!("Bearer {}", token.expose()))
             .map_err(|_| Failure::Other("the token must be printable ASCII".into()))?;
@@ -80,9 +73,9 @@ impl Client {
             .default_headers(HeaderMap::from_iter([(AUTHORIZATION, credentials)]))
             .connect_timeout(Duration::from_secs(10));
         let builder = if Self::is_local(url) { builder.no_proxy() } else { builder };
-        #[cfg(feature = "tls")]
-        // It fails only if a provider is installed already.
-        drop(rustls::crypto::ring::default_provider().install_default());
+        // Reading the system's certificates takes time, and fails where there are none.
+        let builder = if url.starts_with("http:") { builder.tls_certs_only([]) } else { builder };
+        crate::tls::prepare();
         let http = builder.build().map_err(|error| {
             Failure::Other(format!("cannot make an HTTP client: {}", root_cause(&error)))
         })?;
@@ -101,6 +94,21 @@ impl Client {
         self.request(Method::POST, path)
     }
 
+    pub async fn socket(&self, path: &str) -> Outcome<Socket> {
+        let key = Encoding::Base64.encode(uuid::Uuid::new_v4().as_bytes());
+        let headers = [
+            ("connection", "upgrade"),
+            ("upgrade", "websocket"),
+            ("sec-websocket-version", "13"),
+            ("sec-websocket-key", &key),
+        ];
+        let request = headers
+            .into_iter()
+            .fold(self.get(path), |request, (name, value)| request.header(name, value));
+        let stream = request.fetch().await?.upgrade().await.map_err(broken)?;
+        Ok(WebSocketStream::from_raw_socket(stream, Role::Client, None).await)
+    }
+
     /// Acquires the scope, runs `work` with its lease's path, and waits for the save, however
     /// `work` ends.
     pub async fn turn<T>(
@@ -117,7 +125,8 @@ impl Client {
         let progress = Progress::follow(self, scope).await?;
         let wait_ms = Some(millis(options.wait.unwrap_or(A_DAY).min(A_DAY)));
         let request = wire::AcquireRequest {
-            scope: scope.into(),
+            scope: (!options.container).then(|| scope.into()),
+            container: options.container.then(|| scope.into()),
             template: options.template,
             wait_ms,
             ttl_ms: Some(millis(LEASE_TTL)),
@@ -173,6 +182,8 @@ pub struct TurnOptions {
     pub wait: Option<Duration>,
     /// Whether to fail instead of making a new scope.
     pub must_exist: bool,
+    /// Whether the name is that of the user's own container.
+    pub container: bool,
 }
 
 pub fn broken(error: reqwest::Error) -> Failure {
@@ -201,7 +212,7 @@ impl Fetch for RequestBuilder {
     async fn fetch(self) -> Outcome<Response> {
         let response = self.send().await.map_err(broken)?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == reqwest::StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         Err(response.json().await.map_or_else(

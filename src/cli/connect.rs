@@ -92,7 +92,7 @@ pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
     let holdover =
         if needs == Needs::Sandboxes { builder } else { builder.on_demand() }.start().await?;
     let server = tokio::spawn(crate::http::serve(
-        Api::with_tokens(holdover.clone(), tokens),
+        Api::with_tokens(holdover.clone(), tokens).with_ports(),
         listener,
         std::future::pending(),
     ));

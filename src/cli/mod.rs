@@ -7,14 +7,18 @@ mod args;
 mod client;
 mod connect;
 mod copy;
+mod forward;
 mod history;
+mod mcp;
 mod operations;
 mod output;
 mod progress;
 mod run;
 mod scopes;
+mod screen;
 mod serve;
 mod services;
+mod shell;
 mod signals;
 
 use std::io;
@@ -149,6 +153,13 @@ async fn dispatch(client: &Client, command: ClientCommand, signals: &mut Signals
     use ClientCommand::*;
     let simple = match command {
         Run(args) => return run::run(client, args, signals).await,
+        Shell(args) => return shell::shell(client, args, signals).await,
+        Forward { scope, port, local_port } => {
+            return forward::forward(client, &scope, port, local_port, signals).await.map(|()| 0);
+        }
+        Mcp { scope, template } => {
+            return mcp::serve(client, &scope, template, signals).await.map(|()| 0);
+        }
         Cp { source, destination } => {
             return copy::copy(client, &source, &destination, signals).await.map(|()| 0);
         }

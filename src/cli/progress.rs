@@ -68,6 +68,7 @@ impl Bar {
                 "the sandbox kept filling the disk ({}), so its processes were killed",
                 bytesize::ByteSize(used)
             )),
+            Details::EgressRefused { reason, .. } => say(reason),
             Details::ServiceFailed { name, detail, .. } => {
                 say(format_args!("the service {name} could not be started: {detail}"))
             }

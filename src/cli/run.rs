@@ -23,16 +23,20 @@ pub async fn run(client: &Client, args: RunArgs, signals: &mut Signals) -> Outco
     let request = wire::ExecRequest {
         env: Some(args.program.variables()?),
         argv: Some(args.program.argv),
-        cwd: args.program.cwd,
-        user: args.program.user,
+        cwd: args.program.surroundings.cwd,
+        user: args.program.surroundings.user,
         stdin_open: Some(true),
         timeout_ms: args.timeout.map(millis),
         no_timeout: Some(args.timeout.is_none()),
         encoding: Some(Encoding::Base64),
         ..Default::default()
     };
-    let options =
-        TurnOptions { template: args.program.template, wait: args.wait, must_exist: false };
+    let options = TurnOptions {
+        template: args.program.surroundings.template,
+        wait: args.wait,
+        must_exist: false,
+        container: args.container,
+    };
     client
         .turn(&args.scope, options, signals, async |lease, signals| {
             exec(client, lease, &request, signals).await
@@ -48,7 +52,7 @@ impl Program {
                 .map(|value| (text.clone(), value))
                 .map_err(|error| Failure::Other(format!("--env {text}: {error}"))),
         };
-        self.env.iter().map(variable).collect()
+        self.surroundings.env.iter().map(variable).collect()
     }
 }
 

@@ -50,7 +50,8 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
         let signal = signals.next().await;
         tracing::info!(signal, "closing: saving every sandbox");
     };
-    let report = http::serve(Api::with_tokens(holdover, tokens), listener, shutdown).await?;
+    let report =
+        http::serve(Api::with_tokens(holdover, tokens).with_ports(), listener, shutdown).await?;
     tracing::info!(containers_left_for_services = report.serving.len(), "closed");
     Ok(())
 }

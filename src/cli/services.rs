@@ -12,7 +12,7 @@ pub async fn dispatch(client: &Client, command: ServiceCommand, signals: &mut Si
     let (scope, options) = match &command {
         ServiceCommand::Start { scope, program, .. } => (
             scope.clone(),
-            TurnOptions { template: program.template.clone(), ..Default::default() },
+            TurnOptions { template: program.surroundings.template.clone(), ..Default::default() },
         ),
         ServiceCommand::Ls { scope, .. }
         | ServiceCommand::Logs { scope, .. }
@@ -35,10 +35,11 @@ async fn execute(client: &Client, processes: &str, command: ServiceCommand) -> O
                 name,
                 env,
                 argv: Some(program.argv),
-                cwd: program.cwd,
-                user: program.user,
+                cwd: program.surroundings.cwd,
+                user: program.surroundings.user,
                 lifetime: Some(wire::Lifetime::Workspace),
                 command: None,
+                terminal: None,
             };
             let started: wire::Process = client.post(processes).json(&request).answer().await?;
             match started.pid {

@@ -42,9 +42,18 @@ impl Engine {
 
     /// Gives the guest new streams, which ends the sandbox's processes and keeps its files.
     pub async fn attach_by_side_door(&self, name: &str) -> Result<Attachment> {
-        let (docker, doing) = (self.docker().await?, "opening a second way to the guest");
+        self.exec_attached(name, [GUEST_PATH, SIDE_DOOR], "opening a second way to the guest").await
+    }
+
+    pub(super) async fn exec_attached(
+        &self,
+        name: &str,
+        command: [&str; 2],
+        doing: &'static str,
+    ) -> Result<Attachment> {
+        let docker = self.docker().await?;
         let options = CreateExecOptions {
-            cmd: Some(vec![GUEST_PATH, SIDE_DOOR]),
+            cmd: Some(command.into()),
             attach_stdin: Some(true),
             attach_stdout: Some(true),
             ..Default::default()

@@ -144,7 +144,7 @@ impl Engine {
 
     /// An open network is a bridge of this store's own, on which containers cannot reach each other.
     async fn network(&self, network: Network) -> Result<String> {
-        if network == Network::None {
+        if network != Network::Open {
             return Ok("none".into());
         }
         let (docker, name, doing) =

@@ -92,6 +92,10 @@ impl Engine {
                 "the engine at {host:?} needs TLS; build Holdover with `--features tls`"
             )));
         }
+        #[cfg(feature = "tls")]
+        if wants_tls {
+            crate::tls::prepare();
+        }
         let connecting = "connecting";
         let docker =
             Docker::connect_with_host(&host).map_err(|error| self.explain(connecting, error))?;

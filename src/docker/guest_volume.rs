@@ -69,8 +69,8 @@ impl Engine {
         {
             return Ok(());
         }
-        let archive =
-            archive().map_err(|error| Error::Internal(format!("packing the guest: {error}")))?;
+        // The path that containers run is a symlink, and comes last, so nobody runs half a program.
+        let archive = archive("program", Some("guest"))?;
         let options = UploadToContainerOptions { path: GUEST_DIR.into(), ..Default::default() };
         self.ask(
             doing,
@@ -80,8 +80,8 @@ impl Engine {
     }
 }
 
-/// The path that containers run is a symlink, and comes last, so nobody runs half a program.
-fn archive() -> io::Result<Vec<u8>> {
+/// The guest as a tar, under `name`, and then a symlink to it.
+pub(super) fn archive(name: &str, link: Option<&str>) -> Result<Vec<u8>> {
     let header = |kind, size: usize| {
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(kind);
@@ -91,7 +91,12 @@ fn archive() -> io::Result<Vec<u8>> {
     };
     let mut archive = tar::Builder::new(Vec::new());
     let program = holdover_guest::PROGRAM;
-    archive.append_data(&mut header(tar::EntryType::Regular, program.len()), "program", program)?;
-    archive.append_link(&mut header(tar::EntryType::Symlink, 0), "guest", "program")?;
-    archive.into_inner()
+    let pack = || -> io::Result<Vec<u8>> {
+        archive.append_data(&mut header(tar::EntryType::Regular, program.len()), name, program)?;
+        if let Some(link) = link {
+            archive.append_link(&mut header(tar::EntryType::Symlink, 0), link, name)?;
+        }
+        archive.into_inner()
+    };
+    pack().map_err(|error| Error::Internal(format!("packing the guest: {error}")))
 }

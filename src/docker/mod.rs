@@ -6,12 +6,14 @@ mod engine;
 mod guest_volume;
 mod images;
 mod starter;
+mod visit;
 
 pub use attach::Attachment;
 pub use containers::{Blueprint, ContainerState};
 pub use engine::{Engine, EngineInfo};
 pub use guest_volume::guest_hash;
 pub use images::{Image, ImageRef};
+pub use visit::{Borrowed, Visitor};
 
 /// Marks everything that one store has made. Holdover touches nothing without it.
 const STORE_LABEL: &str = "holdover.store";

@@ -6,11 +6,11 @@ use holdover_guest::protocol::{Output, Request, Setup};
 use tokio::time::Instant;
 
 use crate::catalog::ContainerFacts;
-use crate::channel::{Incoming, Link};
+use crate::channel::{Entrance, Incoming, Link};
 use crate::docker::{Blueprint, Image};
 use crate::image_cache::Cached;
 use crate::instance::Core;
-use crate::{Coverage, Error, Result, Scope, Template};
+use crate::{Coverage, Error, Network, Result, Scope, Template};
 
 /// Held while the guest's volume is filled, which takes a container that the catalog does not list.
 pub const GUEST_LOCK: &str = "guest volume";
@@ -38,10 +38,12 @@ impl Container {
     pub fn new(core: &Core, name: String, facts: ContainerFacts, template: &Template) -> Self {
         let own =
             template.env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned()));
+        let proxy = template.network == Network::Allowlist;
+        let proxied = crate::network::proxy_variables(&template.allow).filter(|_| proxy);
         let setup = Setup {
             token: name.rsplit('-').next().unwrap_or_default().to_owned(),
             user: template.user.clone().unwrap_or_else(|| facts.image.user.clone()),
-            env: facts.image.env.iter().cloned().chain(own).collect(),
+            env: facts.image.env.iter().cloned().chain(proxied).chain(own).collect(),
             shell: template.shell.clone(),
             whole_filesystem: facts.coverage == Coverage::Filesystem,
             excluded: facts.excluded.clone(),
@@ -49,9 +51,15 @@ impl Container {
             prune_before: None,
             limits: template.limits(),
             disk: template.disk,
+            proxy,
         };
-        let link =
-            Link::new(name, core.engine.clone(), core.io.clone(), setup, !template.full_scan);
+        let link = Link::new(
+            name,
+            core.engine.clone(),
+            core.io.clone(),
+            setup,
+            Entrance::Attach { may_prune: !template.full_scan },
+        );
         Self { link, facts, in_use: false, marked_unsaved: false }
     }
 

@@ -1,6 +1,7 @@
 //! Carries out the lifecycle's steps for one scope, with Docker, the guest, the store and the
 //! catalog.
 
+mod borrowed;
 mod container;
 mod furnish;
 mod owner;
@@ -24,6 +25,7 @@ use crate::instance::Core;
 use crate::runtime::{Io, lock};
 use crate::sandbox::Port;
 use crate::{Error, Result, Scope, Start};
+pub use borrowed::{AnyDriver, queue_of};
 pub use container::{GUEST_LOCK, discard_container};
 pub use owner::{Owner, ownership_key};
 pub use pool::{Pool, pool_key};
@@ -33,6 +35,7 @@ pub use pool::{Pool, pool_key};
 pub struct Request {
     pub template: Option<String>,
     pub ttl: Option<std::time::Duration>,
+    pub borrowed: Option<crate::docker::Borrowed>,
 }
 
 /// What a lease works with.
@@ -43,6 +46,8 @@ pub struct Ready {
     pub template: String,
     pub start: Start,
     pub snapshot: Option<u64>,
+    pub tenure: crate::catalog::Tenure,
+    pub took_over: bool,
 }
 
 pub type Job = Box<dyn FnOnce(OwnedMutexGuard<Owner>) -> BoxFuture<'static, Result<()>> + Send>;

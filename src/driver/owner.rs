@@ -17,7 +17,7 @@ use crate::catalog::{Fence, Owned, ScopeRecord};
 use crate::channel::LinkEvent;
 use crate::instance::Core;
 use crate::runtime::within;
-use crate::{Error, EventKind, Result, Scope, Template};
+use crate::{Error, EventKind, Network, Result, Scope, Template, network};
 
 const BLOCKED_REMOVAL: Duration = Duration::from_secs(3);
 
@@ -25,7 +25,7 @@ const BLOCKED_REMOVAL: Duration = Duration::from_secs(3);
 pub struct Owner {
     pub core: Arc<Core>,
     pub scope: Scope,
-    notices: Notices,
+    pub(super) notices: Notices,
     pub(super) held: Held,
 }
 
@@ -123,15 +123,27 @@ impl Owner {
                 self.adopt(container);
             }
         }
-        Ok(Claimed { leftover: self.held.container.is_some(), timers: self.template().timers() })
+        Ok(Claimed {
+            leftover: self.held.container.is_some(),
+            timers: self.template().timers(),
+            moves_between_machines: false,
+        })
     }
 
     pub(super) fn adopt(&mut self, container: Container) {
         let (core, scope, notices) =
             (Arc::downgrade(&self.core), self.scope.clone(), self.notices.clone());
+        let template = self.template();
+        let allowed = (template.network == Network::Allowlist).then(|| template.allow.clone());
         container.link.listen(move |event| {
             let Some(core) = core.upgrade() else { return };
             match event {
+                LinkEvent::Attached(connection) => {
+                    let Some(allowed) = allowed.clone() else { return };
+                    let (events, scope) = (Arc::downgrade(&core), scope.clone());
+                    let tell = move |kind| drop(events.upgrade().inspect(|core| core.events.publish(&scope, kind)));
+                    core.io.detach(network::offer_proxy(connection, allowed, Arc::new(tell)));
+                }
                 LinkEvent::Died(error) => {
                     tracing::warn!(%scope, %error, "the container died");
                     core.metrics.failed("container", &error);
@@ -149,6 +161,7 @@ impl Owner {
 
     /// Removes the container, whatever it holds.
     pub async fn remove_container(&mut self) -> Result<()> {
+        self.core.ports.close(&self.scope);
         if let Some(creating) = &mut self.held.creating {
             // Its caller has had its error, or has stopped waiting for it.
             drop(creating.await);
@@ -185,6 +198,7 @@ impl Owner {
     }
 
     pub(super) async fn disown(&mut self) -> Result<()> {
+        self.core.ports.close(&self.scope);
         self.held.container = None;
         let tidied = self.tidy().await;
         self.held = Held::default();

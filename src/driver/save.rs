@@ -33,6 +33,9 @@ fn was_interrupted(error: &Error) -> bool {
 impl Owner {
     pub(super) async fn stop(&mut self, services: Services) -> Result<()> {
         self.held.last_stop = Some(services);
+        if services == Services::End {
+            self.core.ports.close(&self.scope);
+        }
         let stopped = self.persevere(async |_| Ok(())).await;
         self.note_failure(stopped).await
     }

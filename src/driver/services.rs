@@ -1,6 +1,6 @@
 //! Remembers a scope's services, and starts them again in a new or restarted container.
 
-use holdover_guest::protocol::{Command, Launch, ProcessRequest, Program};
+use holdover_guest::protocol::{Command, Launch, ProcessRequest, Program, TerminalSize};
 use serde::{Deserialize, Serialize};
 
 use super::Owner;
@@ -15,32 +15,39 @@ pub(super) struct Service {
     cwd: Vec<u8>,
     env: Vec<(String, String)>,
     user: Option<String>,
+    /// Its columns and rows.
+    terminal: Option<(u16, u16)>,
 }
 
-impl From<Command> for Service {
-    fn from(Command { program, cwd, env, user }: Command) -> Self {
-        match program {
-            Program::Shell { text } => Self { shell: Some(text), argv: Vec::new(), cwd, env, user },
-            Program::Argv { argv } => Self { shell: None, argv, cwd, env, user },
+impl From<Launch> for Service {
+    fn from(Launch { command: Command { program, cwd, env, user }, terminal, .. }: Launch) -> Self {
+        let (shell, argv) = match program {
+            Program::Shell { text } => (Some(text), Vec::new()),
+            Program::Argv { argv } => (None, argv),
+        };
+        Self {
+            shell,
+            argv,
+            cwd,
+            env,
+            user,
+            terminal: terminal.map(|size| (size.columns, size.rows)),
         }
     }
 }
 
-impl From<Service> for Command {
-    fn from(Service { shell, argv, cwd, env, user }: Service) -> Self {
-        Self {
-            program: shell.map_or(Program::Argv { argv }, |text| Program::Shell { text }),
-            cwd,
-            env,
-            user,
-        }
+impl From<Service> for Launch {
+    fn from(Service { shell, argv, cwd, env, user, terminal }: Service) -> Self {
+        let program = shell.map_or(Program::Argv { argv }, |text| Program::Shell { text });
+        let terminal = terminal.map(|(columns, rows)| TerminalSize { columns, rows });
+        Self { command: Command { program, cwd, env, user }, stdin: true, terminal }
     }
 }
 
 impl Owner {
     /// Records a service, or with `None` forgets it.
-    pub async fn set_service(&mut self, name: &str, command: Option<Command>) -> Result<()> {
-        let service = command.map(Service::from);
+    pub async fn set_service(&mut self, name: &str, launch: Option<Launch>) -> Result<()> {
+        let service = launch.map(Service::from);
         if service.is_some() || self.held.services.contains_key(name) {
             self.core.catalog.set_service(&self.fence()?, name, service.as_ref()).await?;
             match service {
@@ -64,7 +71,8 @@ impl Owner {
             .iter()
             .filter(|(name, _)| known.iter().all(|process| process.name != **name))
         {
-            let launch = Launch { command: service.clone().into(), stdin: true };
+            let launch = service.clone().into();
+            port.link().note_services_restarted();
             match port
                 .processes(ProcessRequest::Start { name: name.clone(), launch, service: true })
                 .await

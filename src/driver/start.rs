@@ -52,6 +52,7 @@ impl Owner {
             tracing::warn!(%error, "an unsaved sandbox is leased without its synced folders");
         }
         self.start_services().await?;
+        core.ports.open(&self.scope, &link, &self.notices);
         let snapshot = self.head().await?.map(|head| head.number);
 
         self.held.used = true;
@@ -65,6 +66,8 @@ impl Owner {
             Ready {
                 port: Port::new(link),
                 owner: handle,
+                tenure: Default::default(),
+                took_over: false,
                 template: name.to_owned(),
                 start,
                 snapshot,

@@ -142,7 +142,7 @@ impl Caller {
             Problem::new(
                 StatusCode::FORBIDDEN,
                 "operator_only",
-                "this acts on every tenant, so it needs the operator's token",
+                "this reaches beyond one tenant, so it needs the operator's token",
             )
         };
         if self.tenant == Scope::DEFAULT_TENANT { Ok(()) } else { Err(refused()) }

@@ -24,8 +24,10 @@ mod handlers;
 mod idempotency;
 mod ids;
 mod openapi;
+mod relay;
 mod routes;
 mod server;
+mod socket;
 mod sse;
 pub(crate) mod wire;
 
@@ -52,7 +54,10 @@ struct State {
 
 /// The HTTP API of one [`Holdover`]. Clones share their leases and holds.
 #[derive(Clone)]
-pub struct Api(Arc<State>);
+pub struct Api {
+    state: Arc<State>,
+    has_ports: bool,
+}
 
 impl Api {
     /// `authenticate` runs for every request but `/healthz`. It gives the caller's tenant, which is
@@ -65,13 +70,14 @@ impl Api {
         authenticate: impl Fn(&HttpRequest) -> actix_web::Result<String> + Send + Sync + 'static,
     ) -> Self {
         let ids = ids::Ids::new(holdover.store_id());
-        Self(Arc::new(State {
+        let state = Arc::new(State {
             holdover,
             authenticate: Box::new(authenticate),
             ids,
             idempotency: Default::default(),
             health: Default::default(),
-        }))
+        });
+        Self { state, has_ports: false }
     }
 
     /// The API with bearer tokens as its authentication.
@@ -79,11 +85,20 @@ impl Api {
         Self::new(holdover, move |request| Ok(tokens.tenant_of(request)?))
     }
 
+    /// Adds the proxy and the tunnels to sandboxes' ports. The proxy serves sandboxes' pages from
+    /// your app's origin, confined by a Content-Security-Policy, so it is left out unless asked for.
+    #[must_use]
+    pub fn with_ports(self) -> Self {
+        Self { has_ports: true, ..self }
+    }
+
     /// Every route, under `path`.
     pub fn mount(&self, path: &str) -> impl HttpServiceFactory + use<> {
-        let guarded = routes::register(web::scope("")).wrap(from_fn(auth::guard));
+        let guarded = routes::register(web::scope(""));
+        let guarded = if self.has_ports { routes::register_ports(guarded) } else { guarded };
+        let guarded = guarded.wrap(from_fn(auth::guard));
         web::scope(path)
-            .app_data(web::Data::from(self.0.clone()))
+            .app_data(web::Data::from(self.state.clone()))
             .service(routes::open())
             .service(guarded)
     }

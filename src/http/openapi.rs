@@ -119,6 +119,15 @@ impl Operation {
         self.answers(200, Some((content_type, json!({}))))
     }
 
+    pub fn upgrades(self) -> Self {
+        self.answers(101, None)
+    }
+
+    #[cfg(feature = "mcp")]
+    pub fn any_json_body(self) -> Self {
+        self.takes("application/json", json!({"type": "object"}), false)
+    }
+
     pub fn gives_nothing(self) -> Self {
         self.answers(204, None)
     }

@@ -4,7 +4,11 @@ use actix_web::dev::HttpServiceFactory;
 use actix_web::http::{Method, StatusCode, header};
 use actix_web::{HttpRequest, ResponseError, Scope, web};
 
-use super::handlers::{exec, files, history, leases, operations, processes, scopes};
+#[cfg(feature = "mcp")]
+use super::handlers::tools;
+use super::handlers::{
+    exec, files, history, leases, operations, ports, processes, scopes, terminals,
+};
 use super::openapi::Operation;
 use super::wire::*;
 use crate::web::Problem;
@@ -62,6 +66,8 @@ pub fn all() -> Vec<Operation> {
         route!(GET "/metrics", operations::metrics, "Get the Prometheus metrics").gives_raw("application/openmetrics-text"),
         route!(GET "/openapi.json", operations::spec, "Get this document").gives_any_json(),
     ]);
+    #[cfg(feature = "mcp")]
+    table.push(route!(POST "/v1/scopes/{scope}/tools/{tool}", tools::call, "Call one of the MCP tools, as a whole turn").query::<ToolQuery>().any_json_body().gives::<ToolAnswer>(200));
     table
 }
 
@@ -80,6 +86,10 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(GET at("files/list"), files::list, "List a folder").query::<FolderQuery>().gives_list::<File>(),
         route!(POST at("files/mkdir"), files::mkdir, "Make a folder and its parents").query::<ChangeFolderQuery>().gives_nothing(),
         route!(POST at("files/rename"), files::rename, "Move a file or a folder").body::<RenameRequest>().gives_nothing(),
+        route!(GET at("files/lines"), files::lines, "Read some of a file's lines").query::<LinesQuery>().gives::<Lines>(200),
+        route!(POST at("files/edit"), files::edit, "Replace text that a file has exactly once").body::<EditRequest>().gives_nothing(),
+        route!(GET at("files/glob"), files::glob, "Find paths").query::<GlobQuery>().gives::<Paths>(200),
+        route!(POST at("files/search"), files::search, "Find lines").body::<SearchRequest>().gives::<Matches>(200),
         route!(GET at("tar"), files::get_tar, "Download a folder").query::<FolderQuery>().gives_raw(TAR),
         route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").query::<ChangeFolderQuery>().raw_body(TAR).gives_nothing(),
         route!(POST at("processes"), processes::start, "Start a background process").body::<ProcessRequest>().gives::<Process>(201),
@@ -87,6 +97,7 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(GET at("processes/{name}"), processes::get, "Get a process's state").gives::<Process>(200),
         route!(DELETE at("processes/{name}"), processes::stop, "Stop a process and forget it").gives_nothing(),
         route!(GET at("processes/{name}/output"), processes::output, "Read or follow a process's output").query::<OutputQuery>().gives::<ProcessOutput>(200).streams::<ProcessOutput>(),
+        route!(GET at("processes/{name}/attach"), terminals::attach, "Attach to a process, over a WebSocket").query::<AttachQuery>().upgrades(),
         route!(POST at("processes/{name}/stdin"), processes::stdin, "Feed a process").query::<StdinQuery>().raw_body(BYTES).gives_nothing(),
         route!(POST at("processes/{name}/signal"), processes::signal, "Signal a process").body::<SignalRequest>().gives_nothing(),
         route!(POST at("processes/{name}/wait"), processes::wait, "Wait for a process to end").optional_body::<WaitRequest>().gives::<Process>(200),
@@ -105,7 +116,17 @@ pub fn open() -> impl HttpServiceFactory {
     resource(&[health()])
 }
 
+/// These carry other protocols, which the OpenAPI document does not describe.
+pub fn register_ports(scope: Scope) -> Scope {
+    let proxied = ["/v1/scopes/{scope}/ports/{port}", "/v1/scopes/{scope}/ports/{port}/{rest:.*}"];
+    scope
+        .service(web::resource(proxied).to(ports::proxy))
+        .service(web::resource("/v1/scopes/{scope}/tunnels/{port}").get(ports::tunnel))
+}
+
 pub fn register(scope: Scope) -> Scope {
+    #[cfg(feature = "mcp")]
+    let scope = scope.service(web::resource("/mcp").to(tools::mcp));
     let table = all();
     let scope = table
         .chunk_by(|a, b| a.path == b.path)

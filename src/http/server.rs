@@ -19,7 +19,7 @@ pub async fn serve(
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
 ) -> Result<CloseReport> {
-    let holdover = api.0.holdover.clone();
+    let holdover = api.state.holdover.clone();
     let failed = |error| Error::Settings(format!("the HTTP server failed: {error}"));
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
     let server = HttpServer::new(move || App::new().service(api.mount("")))

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use holdover_guest::protocol::{self, Launch, MAX_LIST, Program};
 
 use super::bytes_of;
-use crate::{Error, Result};
+use crate::{Error, Result, TerminalSize};
 
 /// Something to run in a sandbox. Text converts to a shell command.
 ///
@@ -29,6 +29,7 @@ pub struct Command {
     cwd: PathBuf,
     env: Vec<(String, String)>,
     user: Option<String>,
+    terminal: Option<TerminalSize>,
     pub(super) input: Option<Input>,
     /// `None` is the template's, and `Some(None)` is no limit.
     pub(super) timeout: Option<Option<Duration>>,
@@ -60,6 +61,7 @@ impl Command {
             cwd: PathBuf::new(),
             env: Vec::new(),
             user: None,
+            terminal: None,
             input: None,
             timeout: None,
             max_output: None,
@@ -102,6 +104,11 @@ impl Command {
     /// the template's `max_output`, and a streamed one everything.
     pub fn max_output(self, bytes: u64) -> Self {
         Self { max_output: Some(bytes), ..self }
+    }
+
+    /// Gives it a terminal, when it is started as a background process.
+    pub fn terminal(self, size: TerminalSize) -> Self {
+        Self { terminal: Some(size), ..self }
     }
 
     /// Adds variables that its own override.
@@ -150,7 +157,7 @@ impl Command {
             env: self.env.clone(),
             user: self.user.clone(),
         };
-        Ok(Launch { command, stdin: self.input.is_some() })
+        Ok(Launch { command, stdin: self.input.is_some(), terminal: self.terminal.map(Into::into) })
     }
 }
 

@@ -9,6 +9,9 @@ mod files;
 mod folders;
 mod port;
 mod processes;
+mod search;
+mod terminal;
+mod text;
 
 use std::sync::{Arc, Weak};
 
@@ -26,6 +29,10 @@ pub use exec::{ExecEvent, Execution, Signaller, Stdin};
 pub use files::{FileInfo, FileKind, FileReader, WriteOptions};
 pub(crate) use port::{Port, bytes_of};
 pub use processes::{Lifetime, Process, ProcessInfo, ProcessOutput};
+
+pub use search::{Found, Match, Search};
+pub use terminal::{Keyboard, Terminal, TerminalEvent, TerminalSize};
+pub use text::Lines;
 
 const MAX_LABEL_BYTES: usize = 256;
 
@@ -52,10 +59,15 @@ pub(crate) struct Leased {
     pub env: Vec<(String, String)>,
     pub link: LeaseLink<Sandboxes>,
     pub owner: Weak<Mutex<Owner>>,
+    /// Whether the container is the caller's own, and so has no owner.
+    pub is_borrowed: bool,
     pub span: Span,
 }
 
 type Leave = ClaimGuard<Sandboxes>;
+
+/// Keeps a lease from expiring until it is dropped, and is no hold.
+pub(crate) type Watching = tokio_util::task::AbortOnDropHandle<()>;
 
 impl std::fmt::Debug for Sandbox {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -120,10 +132,26 @@ impl Sandbox {
         Ok((value, leave))
     }
 
+    /// Begins a call that changes no file itself, and so need not delay a release.
+    pub(crate) async fn watch<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(T, Watching)> {
+        let ((value, leave), lease) = (self.begin(work).await?, self.lease.link.clone());
+        let until_release = async move {
+            lease.released().await;
+            drop(leave);
+        };
+        Ok((value, self.lease.holdover.io().spawn(until_release)))
+    }
+
     async fn as_owner<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         work: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
     ) -> Result<T> {
+        if self.lease.is_borrowed {
+            return Err(Error::InvalidRequest("a container of your own has no snapshots and no services; acquire a scope for those".into()));
+        }
         let (owner, port) = (
             self.lease.owner.upgrade().ok_or(Error::LeaseEnded(Ending::Forced))?,
             self.port.clone(),

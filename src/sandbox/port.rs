@@ -63,14 +63,15 @@ impl Port {
     }
 
     pub async fn run(&self, command: &Command, template: &Template) -> Result<Call> {
+        let launch = command.launch()?;
+        if launch.terminal.is_some() {
+            return Err(Error::InvalidRequest(
+                "a command with a terminal is a background process; use `open_terminal`".into(),
+            ));
+        }
         let timeout = command.timeout.unwrap_or(Some(template.exec_timeout));
         let timeout_ms = timeout.map(|limit| u64::try_from(limit.as_millis()).unwrap_or(u64::MAX));
-        self.open(Request::Run {
-            launch: command.launch()?,
-            timeout_ms,
-            output_limit: command.max_output,
-        })
-        .await
+        self.open(Request::Run { launch, timeout_ms, output_limit: command.max_output }).await
     }
 
     pub async fn exec(&self, command: Command, template: &Template) -> Result<Output> {
@@ -109,7 +110,7 @@ impl Port {
         Ok(tokio::try_join!(feed, collect)?.1)
     }
 
-    async fn file(&self, request: FileRequest) -> Result<Call> {
+    pub async fn file(&self, request: FileRequest) -> Result<Call> {
         self.open(Request::File { request, ephemeral: self.ephemeral }).await
     }
 

@@ -6,11 +6,10 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use holdover_guest::protocol::{self, Launch, ProcessRequest, Reply, Request};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::command::Input;
 use super::exec::checked_signal;
-use super::{Sandbox, checked_name};
+use super::{Sandbox, Watching, checked_name};
 use crate::channel::{Call, Incoming};
 use crate::{Command, Error, ExitStatus, Result};
 
@@ -86,12 +85,42 @@ impl Sandbox {
         let service = lifetime == Lifetime::Workspace;
         let command = if service { command.into() } else { command.into().under(&self.lease.env) };
         let launch = Launch { stdin: true, ..command.launch()? };
-        let (process, port) = (self.process(&name), self.port.clone());
-        let start = self.as_owner(async move |mut owner| {
+        let process = self.process(&name);
+        let info = match self.lease.is_borrowed && !service {
+            true => one(self
+                .call(self.port.processes(ProcessRequest::Start { name, launch, service }))
+                .await?)?,
+            false => self.call(self.start_and_record(name, launch, service)).await?,
+        };
+        if let Some(Input::Bytes(bytes)) = command.input {
+            process.send(bytes, true).await?;
+        }
+        Ok(info)
+    }
+
+    /// Starts a process that outlives the lease, and that is neither stored nor started again.
+    #[cfg(feature = "mcp")]
+    pub(crate) async fn start_lingering(&self, name: &str, command: Command) -> Result<Process> {
+        let request = ProcessRequest::Start {
+            name: name.to_owned(),
+            launch: command.launch()?,
+            service: true,
+        };
+        self.call(self.port.processes(request)).await.map(|_| self.process(name))
+    }
+
+    async fn start_and_record(
+        &self,
+        name: String,
+        launch: Launch,
+        service: bool,
+    ) -> Result<ProcessInfo> {
+        let port = self.port.clone();
+        self.as_owner(async move |mut owner| {
             // Taken apart from the caller, so that a service never runs without being recorded.
             let io = owner.core.io.clone();
             let start = async move {
-                let definition = service.then(|| launch.command.clone());
+                let definition = service.then(|| launch.clone());
                 let info = one(port
                     .processes(ProcessRequest::Start { name: name.clone(), launch, service })
                     .await?)?;
@@ -104,12 +133,8 @@ impl Sandbox {
                 Ok(info)
             };
             io.run_to_end(start).await
-        });
-        let info = self.call(start).await?;
-        if let Some(Input::Bytes(bytes)) = command.input {
-            process.send(bytes, true).await?;
-        }
-        Ok(info)
+        })
+        .await
     }
 
     /// The background processes, running or ended, in order of name.
@@ -132,7 +157,7 @@ fn one(mut processes: Vec<protocol::ProcessInfo>) -> Result<ProcessInfo> {
     processes.pop().map(Into::into).ok_or_else(Error::unexpected_answer)
 }
 
-fn described(reply: Reply) -> Result<ProcessInfo> {
+pub(super) fn described(reply: Reply) -> Result<ProcessInfo> {
     if let Reply::Processes { processes } = reply {
         one(processes)
     } else {
@@ -143,8 +168,8 @@ fn described(reply: Reply) -> Result<ProcessInfo> {
 /// A background process, by name.
 #[derive(Debug, Clone)]
 pub struct Process {
-    sandbox: Sandbox,
-    name: String,
+    pub(super) sandbox: Sandbox,
+    pub(super) name: String,
 }
 
 impl Process {
@@ -210,16 +235,8 @@ impl Process {
         described(call.reply().await.map_err(|error| self.sandbox.explain(error))?)
     }
 
-    /// Opens a call that keeps the lease from expiring, but changes nothing and so is no hold.
-    async fn watch(&self, request: ProcessRequest) -> Result<(Call, AbortOnDropHandle<()>)> {
-        let (call, leave) =
-            self.sandbox.begin(self.sandbox.port.open(Request::Process { request })).await?;
-        let lease = self.sandbox.lease.link.clone();
-        let until_release = async move {
-            lease.released().await;
-            drop(leave);
-        };
-        Ok((call, self.sandbox.lease.holdover.io().spawn(until_release)))
+    async fn watch(&self, request: ProcessRequest) -> Result<(Call, Watching)> {
+        self.sandbox.watch(self.sandbox.port.open(Request::Process { request })).await
     }
 
     /// Writes to its standard input.
@@ -252,16 +269,20 @@ impl Process {
 
     /// Sends SIGTERM, kills what is left of it after `service_grace`, and forgets it.
     pub async fn stop(&self) -> Result<ProcessInfo> {
+        self.stop_within(self.sandbox.template()?.service_grace).await
+    }
+
+    pub(crate) async fn stop_within(&self, grace: Duration) -> Result<ProcessInfo> {
         let (sandbox, name) = (&self.sandbox, self.name.clone());
-        let request = ProcessRequest::Stop {
-            name: name.clone(),
-            grace_ms: sandbox.template()?.service_grace.as_millis() as u64,
-        };
+        let request =
+            ProcessRequest::Stop { name: name.clone(), grace_ms: grace.as_millis() as u64 };
         sandbox
             .call(async {
-                sandbox
-                    .as_owner(async move |mut owner| owner.set_service(&name, None).await)
-                    .await?;
+                if !sandbox.lease.is_borrowed {
+                    sandbox
+                        .as_owner(async move |mut owner| owner.set_service(&name, None).await)
+                        .await?;
+                }
                 one(sandbox.port.processes(request).await?)
             })
             .await

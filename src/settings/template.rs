@@ -9,7 +9,7 @@ use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE};
 use serde::{Deserialize, Serialize};
 
 use super::{LONGEST, Secret, require, units};
-use crate::{Result, Scope};
+use crate::{Allowed, Result, Scope};
 
 /// Named settings for a sandbox. A scope remembers which template it was made with.
 #[derive(Debug, Clone, Deserialize)]
@@ -37,6 +37,9 @@ pub struct Template {
     pub disk: u64,
     /// What the sandbox can reach.
     pub network: Network,
+    /// What it can reach when `network` is `allowlist`.
+    #[serde(deserialize_with = "units::allowlist")]
+    pub allow: Vec<Allowed>,
     /// The container runtime, such as `runsc`.
     pub runtime: Option<String>,
     /// How long holds may outlast a release. Zero turns deferral off.
@@ -104,6 +107,8 @@ pub struct Template {
 pub enum Network {
     /// Nothing.
     None,
+    /// What `allow` names, through a proxy. The container still has no network interface.
+    Allowlist,
     /// Whatever the engine's host can, but no other sandbox.
     Open,
 }
@@ -224,6 +229,11 @@ impl Template {
             self.cpus.is_none_or(|cpus| (0.01..=4096.0).contains(&cpus)),
             "cpus",
             "must be between 0.01 and 4096",
+        )?;
+        require(
+            self.allow.is_empty() || self.network != Network::Open,
+            "allow",
+            "limits nothing while `network` is \"open\"; set `network = \"allowlist\"`, or `allow = []`",
         )?;
         require(self.pids >= 16, "pids", "must be at least 16")?;
         require(self.disk == 0 || self.disk >= 1 << 20, "disk", "must be 0 or at least 1MiB")?;

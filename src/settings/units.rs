@@ -23,3 +23,20 @@ pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error>
         D::Error::custom(format!("{text:?} is not a size such as \"512MiB\" or \"2GiB\""))
     })
 }
+
+/// A list, or as the environment gives one, entries with commas between them.
+pub fn allowlist<'de, D: serde::Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<crate::Allowed>, D::Error> {
+    #[derive(serde::Deserialize)]
+    #[serde(untagged, expecting = "expected a list of hosts, such as [\"pypi.org\"]")]
+    enum Entries {
+        List(Vec<String>),
+        Text(String),
+    }
+    let entries = match serde::Deserialize::deserialize(deserializer)? {
+        Entries::List(entries) => entries,
+        Entries::Text(text) => text.split(',').map(String::from).collect(),
+    };
+    entries.iter().map(|entry| entry.parse().map_err(serde::de::Error::custom)).collect()
+}

@@ -78,6 +78,7 @@ impl ResponseError for Error {
         match self {
             Self::InvalidScope(_)
             | Self::InvalidRequest(_)
+            | Self::InvalidPattern(_)
             | Self::UnknownTemplate(_)
             | Self::Source(_) => StatusCode::BAD_REQUEST,
             Self::File { kind: PermissionDenied, .. } => StatusCode::FORBIDDEN,
@@ -89,12 +90,16 @@ impl ResponseError for Error {
             | Self::NoRoom
             | Self::TemplateMismatch { .. }
             | Self::File { kind: AlreadyExists | WrongKind, .. }
+            | Self::EditMismatch(_)
+            | Self::ContainerUnusable(_)
             | Self::ProcessExists(_)
             | Self::ScopeExists(_) => StatusCode::CONFLICT,
             Self::LeaseEnded(_) | Self::SandboxLost { .. } => StatusCode::GONE,
             Self::PathNotSaved(_) => StatusCode::UNPROCESSABLE_ENTITY,
             Self::QueueFull | Self::Exhausted(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::ConnectionLost(_)
+            | Self::PortClosed(_)
+            | Self::PortFailed(_)
             | Self::Guest(_)
             | Self::Engine { .. }
             | Self::Image(_)

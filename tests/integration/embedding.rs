@@ -115,8 +115,7 @@ fn host(holdover: &Holdover) -> (String, actix_web::dev::ServerHandle) {
 async fn the_lease_is_taken_on_first_use_and_kept_until_the_body_ends() {
     let rig = Rig::new("").await;
     let holdover = rig.start().await;
-    let ((url, server), client) =
-        (host(&holdover), reqwest::Client::builder().no_proxy().build().unwrap());
+    let ((url, server), client) = (host(&holdover), client());
     let get = |path: &str| client.get(format!("{url}{path}"));
     Answer::to(get("/a/unused")).await.expect(200);
     assert_eq!(rig.containers().await.len(), 0);

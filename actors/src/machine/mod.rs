@@ -88,6 +88,10 @@ pub struct Machine<E> {
     /// Why this turn's start failed, while what it made is being removed.
     failed_start: Option<E>,
     wanted: bool,
+    deposed: bool,
+    /// Whether a turn has ended since the scope was claimed, so that it is now another's go.
+    served: bool,
+    moves_between_machines: bool,
     closing: Option<Instant>,
     idle_since: Option<Instant>,
     save_began: Option<Instant>,
@@ -115,6 +119,9 @@ impl<E> Default for Machine<E> {
             start_retried: false,
             failed_start: None,
             wanted: false,
+            deposed: false,
+            served: false,
+            moves_between_machines: false,
             closing: None,
             idle_since: None,
             save_began: None,
@@ -152,6 +159,8 @@ impl<E: Failure> Machine<E> {
             }
             Event::Tick => {}
             Event::Wanted => self.wanted = true,
+            Event::Deposed => self.deposed = true,
+            Event::Visited => self.idle_since = self.idle_since.map(|_| now),
             Event::Died => self.died(now),
             Event::Close(limit) => self.close(limit, now),
         }
@@ -258,6 +267,7 @@ impl<E: Failure> Machine<E> {
 
     fn end_turn(&mut self, result: Result<(), E>) {
         if self.turn.take().is_some() {
+            self.served = self.owned;
             self.effects.push(Effect::EndTurn(result));
         }
     }
@@ -301,6 +311,9 @@ impl<E: Failure> Machine<E> {
         if let Some(running) = self.running.filter(|running| running.deadline <= now) {
             let (doing, allowed) = running.step.allowance();
             self.abort(Refusal::TimedOut(doing, allowed), now);
+        }
+        if self.deposed {
+            self.end_lease(true, now);
         }
         if self.lease.as_mut().is_some_and(|lease| lease.expire(now)) {
             self.effects.push(Effect::Released);

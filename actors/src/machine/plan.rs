@@ -41,6 +41,7 @@ impl<E: Failure> Machine<E> {
             _ if self.retiring.is_some() => self.retire(now),
             Some((Turn::Evict, _)) => self.evict(),
             Some((_, deadline)) if !self.owned => self.run(Step::Claim(deadline), now),
+            Some(_) if self.deposed || (self.served && self.must_give_way()) => self.leaving = true,
             Some((Turn::Lease, _)) => {
                 self.run(Step::Start { unsaved: self.container == Container::Unsaved }, now)
             }
@@ -50,8 +51,15 @@ impl<E: Failure> Machine<E> {
         true
     }
 
+    /// Unsaved work stays with its owner if the next one could not reach it.
+    fn must_give_way(&self) -> bool {
+        self.deposed
+            || (self.wanted
+                && !(self.moves_between_machines && self.container == Container::Unsaved))
+    }
+
     fn rest(&mut self, now: Instant) -> bool {
-        if self.container == Container::None || self.closing.is_some() || self.wanted {
+        if self.container == Container::None || self.closing.is_some() || self.must_give_way() {
             self.leaving = true;
         } else if self.idle_deadline().is_some_and(|at| at <= now) {
             self.begin_retiring(Ending::Expired);
@@ -112,6 +120,9 @@ impl<E: Failure> Machine<E> {
                     Ending::Evicted
                 });
                 self.run(Step::Remove, now);
+            }
+            Container::Serving if self.moves_between_machines => {
+                self.begin_save(Services::End, now)
             }
             Container::Serving | Container::Unsaved if !self.tried_saving => {
                 self.begin_save(Services::Keep, now)

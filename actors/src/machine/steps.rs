@@ -49,6 +49,7 @@ impl<E: Failure> Machine<E> {
     fn claimed(&mut self, claimed: Claimed, now: Instant) {
         self.owned = true;
         self.timers = claimed.timers;
+        self.moves_between_machines = claimed.moves_between_machines;
         if claimed.leftover {
             self.container = Container::Unsaved;
             self.idle_since = Some(now);
@@ -197,5 +198,6 @@ impl<E: Failure> Machine<E> {
         }
         self.forget_container();
         (self.owned, self.leaving, self.wanted, self.tried_saving) = (false, false, false, false);
+        (self.deposed, self.served) = (false, false);
     }
 }

@@ -30,6 +30,8 @@ enum Action {
     /// Time passes, and the alarm has not rung yet.
     Drift(u64),
     Wanted,
+    Deposed,
+    Visited,
     Died,
     Close,
 }
@@ -56,6 +58,8 @@ fn action() -> impl Strategy<Value = Action> {
         20 => prop_oneof![9 => 0..40u64, 1 => 0..20_000u64].prop_map(Action::Wait),
         4 => (0..40u64).prop_map(Action::Drift),
         3 => Just(Action::Wanted),
+        1 => Just(Action::Deposed),
+        3 => Just(Action::Visited),
         3 => Just(Action::Died),
         1 => Just(Action::Close),
     ]
@@ -74,6 +78,9 @@ struct World {
     machine: Machine<TestError>,
     now: Instant,
     timers: Timers,
+    cluster: bool,
+    /// How many leases have begun since another process asked for the scope.
+    wanted: Option<u32>,
     owned: bool,
     container: bool,
     /// Whether the container has, or is getting, changes that are in no snapshot.
@@ -91,11 +98,13 @@ struct World {
 }
 
 impl World {
-    fn new(timers: Timers) -> Self {
+    fn new(timers: Timers, cluster: bool) -> Self {
         Self {
             machine: Machine::default(),
             now: Instant::now(),
             timers,
+            cluster,
+            wanted: None,
             owned: false,
             container: false,
             dirty: false,
@@ -151,7 +160,18 @@ impl World {
             }
             Action::Wait(seconds) => self.wait(Duration::from_secs(seconds)),
             Action::Drift(seconds) => self.now += Duration::from_secs(seconds),
-            Action::Wanted => self.feed(Event::Wanted),
+            Action::Wanted => {
+                self.wanted = self.wanted.or(self.owned.then_some(0));
+                self.feed(Event::Wanted)
+            }
+            Action::Deposed => {
+                self.feed(Event::Deposed);
+                assert!(
+                    self.lease.as_ref().is_none_or(|lease| lease.fenced),
+                    "a deposed owner takes writes"
+                );
+            }
+            Action::Visited => self.feed(Event::Visited),
             Action::Died => self.feed(Event::Died),
             Action::Close => self.feed(Event::Close(self.now + Duration::from_secs(20))),
         }
@@ -196,7 +216,11 @@ impl World {
             Step::Claim(_) => {
                 self.owned = true;
                 (self.container, self.dirty) = (self.container || flag, self.dirty || flag);
-                Done::Claimed(Claimed { leftover: self.container, timers: self.timers })
+                Done::Claimed(Claimed {
+                    leftover: self.container,
+                    timers: self.timers,
+                    moves_between_machines: self.cluster,
+                })
             }
             Step::Start { unsaved } if flag && self.container && !unsaved => {
                 Done::Started(Started::Outdated)
@@ -273,6 +297,9 @@ impl World {
                     !self.dirty || unsaved || self.stopped == Some(Services::Keep),
                     "unsaved work was not mentioned"
                 );
+                self.wanted =
+                    self.wanted.map(|leases| leases + u32::from(!(self.cluster && unsaved)));
+                assert!(self.wanted.is_none_or(|leases| leases <= 2), "another process is starved");
                 (self.dirty, self.stopped) = (true, None);
                 self.old_leases.push(lease);
                 self.lease = Some(LeaseModel {
@@ -313,6 +340,10 @@ impl World {
             Effect::EndTurn(_) => assert!(self.turn.take().is_some() && self.lease.is_none()),
             Effect::Disowned(left) => {
                 assert!(!self.dirty || left.is_some(), "unsaved work was left in silence");
+                assert!(
+                    !self.cluster || left != Some(Left::Serving),
+                    "a service was left out of reach"
+                );
                 self.left = left;
             }
             Effect::Observe(_) => {}
@@ -342,7 +373,7 @@ impl World {
                 Some(Turn::Job(Needs::Removed)) => assert!(!self.dirty),
                 turn => assert!(matches!(turn, Some(Turn::Job(_)))),
             },
-            Step::Disown => self.owned = false,
+            Step::Disown => (self.owned, self.wanted) = (false, None),
             Step::Claim(_) | Step::Start { .. } | Step::Park => {}
         }
     }
@@ -370,6 +401,7 @@ proptest! {
         actions in prop::collection::vec(action(), 1..150),
         max_defer in prop_oneof![Just(0), Just(30)],
         idle_timeout in prop_oneof![Just(0), Just(35)],
+        cluster: bool,
     ) {
         let seconds = Duration::from_secs;
         let mut world = World::new(Timers {
@@ -378,7 +410,7 @@ proptest! {
             idle_timeout: seconds(idle_timeout),
             service_timeout: seconds(100),
             service_save_interval: seconds(25),
-        });
+        }, cluster);
         actions.into_iter().for_each(|action| world.act(action));
         world.close();
     }

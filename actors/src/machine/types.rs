@@ -87,6 +87,8 @@ pub struct Claimed {
     pub leftover: bool,
     /// The timers of the scope's template.
     pub timers: Timers,
+    /// Whether the next owner may be on another machine, and so unable to reach the container.
+    pub moves_between_machines: bool,
 }
 
 /// How readying a container went.
@@ -187,6 +189,10 @@ pub enum Event<E> {
     Tick,
     /// Another process is waiting for the scope.
     Wanted,
+    /// Another process has been given the scope, because this one was out of touch.
+    Deposed,
+    /// Traffic has reached one of the sandbox's ports.
+    Visited,
     /// The container has stopped, or is gone.
     Died,
     /// Holdover is closing, and leases and holds must end by this time.

@@ -41,7 +41,11 @@ pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
     let body = caller.body(payload).await?;
     let mut request: wire::TurnRequest = parse_json(&body)?;
     let (command, encoding) = request.take_exec(caller.wants_stream())?;
-    let acquire = acquiring(&caller, caller.scope()?, request.template, request.wait_ms)?;
+    let acquire = acquiring(
+        caller.state.holdover.acquire(caller.scope()?),
+        request.template,
+        request.wait_ms,
+    )?;
     let mut ticket = match caller.state.idempotency.admit(&caller, &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,

@@ -4,7 +4,7 @@ use actix_web::web;
 use super::{download, no_content, ok, ok_list};
 use crate::http::extract::{Answer, Caller, invalid, upload};
 use crate::http::wire;
-use crate::{Sandbox, WriteOptions};
+use crate::{Sandbox, Search, WriteOptions};
 
 fn changing(caller: &Caller, ephemeral: bool) -> Answer<Sandbox> {
     caller.sandbox().map(|sandbox| if ephemeral { sandbox.ephemeral() } else { sandbox })
@@ -64,4 +64,44 @@ pub async fn get_tar(caller: Caller) -> Answer {
 pub async fn put_tar(caller: Caller, payload: web::Payload) -> Answer {
     let wire::ChangeFolderQuery { path, ephemeral } = caller.query()?;
     no_content(changing(&caller, ephemeral)?.put_tar(path, upload(payload)).await)
+}
+
+pub async fn lines(caller: Caller) -> Answer {
+    let wire::LinesQuery { path, first, count } = caller.query()?;
+    let crate::Lines { text, more, truncated } =
+        caller.sandbox()?.read_lines(path, first.unwrap_or(1), count.unwrap_or(2000)).await?;
+    ok(wire::Lines { text, more, truncated })
+}
+
+pub async fn edit(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::EditRequest { path, old, new, ephemeral } = caller.json(payload).await?;
+    no_content(changing(&caller, ephemeral == Some(true))?.edit(path, old, new).await)
+}
+
+pub async fn glob(caller: Caller) -> Answer {
+    let wire::GlobQuery { pattern, limit } = caller.query()?;
+    let found = caller.sandbox()?.glob(&pattern, limit.unwrap_or(1000)).await?;
+    ok(wire::Paths {
+        paths: found.items.iter().map(|path| path.to_string_lossy().into_owned()).collect(),
+        truncated: found.truncated,
+    })
+}
+
+pub async fn search(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::SearchRequest { pattern, literal, ignore_case, path, glob, limit } =
+        caller.json(payload).await?;
+    let search =
+        if literal == Some(true) { Search::literal(&pattern) } else { Search::regex(pattern) };
+    let search = search.path(path.unwrap_or_default()).ignore_case(ignore_case == Some(true));
+    let search = limit.into_iter().fold(glob.into_iter().fold(search, Search::glob), Search::limit);
+    let found = caller.sandbox()?.search(search).await?;
+    let shape = |crate::Match { path, line, text }| wire::Match {
+        path: path.to_string_lossy().into_owned(),
+        line,
+        text,
+    };
+    ok(wire::Matches {
+        matches: found.items.into_iter().map(shape).collect(),
+        truncated: found.truncated,
+    })
 }

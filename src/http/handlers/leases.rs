@@ -2,29 +2,34 @@ use actix_web::http::StatusCode;
 use actix_web::{HttpResponse, web};
 
 use super::{no_content, ok};
-use crate::http::extract::{Answer, Caller, millis, parse_json};
+use crate::http::extract::{Answer, Caller, invalid, millis, parse_json};
 use crate::http::idempotency::{self, Admission};
 use crate::http::ids::Ids;
 use crate::http::wire;
 use crate::web::Problem;
-use crate::{Acquire, Receipt, Scope};
+use crate::{Acquire, Receipt};
 
 pub fn acquiring(
-    caller: &Caller,
-    scope: Scope,
+    acquire: Acquire,
     template: Option<String>,
     wait_ms: Option<u64>,
 ) -> Answer<Acquire> {
-    let acquire =
-        template.into_iter().fold(caller.state.holdover.acquire(scope), Acquire::template);
+    let acquire = template.into_iter().fold(acquire, Acquire::template);
     Ok(millis("wait_ms", wait_ms, 0)?.into_iter().fold(acquire, Acquire::wait))
 }
 
 pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
     let body = caller.body(payload).await?;
     let request: wire::AcquireRequest = parse_json(&body)?;
-    let acquire =
-        acquiring(&caller, caller.named_scope(&request.scope)?, request.template, request.wait_ms)?;
+    let holdover = &caller.state.holdover;
+    let acquire = match (request.scope, request.container) {
+        (Some(scope), None) => holdover.acquire(caller.named_scope(&scope)?),
+        (None, Some(name)) => {
+            caller.require_operator().map(|()| holdover.acquire_container(name))?
+        }
+        _ => return Err(invalid("give either `scope` or `container`")),
+    };
+    let acquire = acquiring(acquire, request.template, request.wait_ms)?;
     let acquire = millis("ttl_ms", request.ttl_ms, 1)?.into_iter().fold(acquire, Acquire::ttl);
     let acquire = request
         .env
@@ -40,8 +45,8 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
     let lease = acquire.await?;
     let (start, snapshot, unsaved) = (lease.start().to_string(), lease.snapshot(), lease.unsaved());
     let answer = wire::Lease {
+        scope: lease.scope().to_string(),
         id: Ids::add_lease(&caller.state, lease),
-        scope: request.scope,
         start,
         snapshot,
         unsaved,

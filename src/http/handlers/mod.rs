@@ -5,8 +5,12 @@ pub mod files;
 pub mod history;
 pub mod leases;
 pub mod operations;
+pub mod ports;
 pub mod processes;
 pub mod scopes;
+pub mod terminals;
+#[cfg(feature = "mcp")]
+pub mod tools;
 
 use actix_web::{HttpResponse, HttpResponseBuilder};
 use serde::Serialize;

@@ -31,6 +31,7 @@ answer! {
         ServiceFailed { name: String, code: String, detail: String },
         SandboxEnded { reason: String },
         DiskFilled { used: u64 },
+        EgressRefused { host: String, port: u16, reason: String },
         Deleted,
         StarterImage { image: String, instead_of: String },
         Progress { work: String, done: u64, total: Option<u64> },
@@ -69,6 +70,9 @@ impl From<crate::Event> for Event {
                 Details::SandboxEnded { reason: reason.to_string() }
             }
             EventKind::DiskFilled { used } => Details::DiskFilled { used },
+            EventKind::EgressRefused { host, port, reason } => {
+                Details::EgressRefused { host, port, reason }
+            }
             EventKind::Deleted => Details::Deleted,
             EventKind::StarterImage { image, instead_of } => {
                 Details::StarterImage { image, instead_of }

@@ -123,6 +123,8 @@ command_request!(ProcessRequest {
     #[schema(min_length = 1, max_length = 256, example = "web")]
     pub name: String,
     pub lifetime: Option<Lifetime>,
+    /// Give it a terminal of this size.
+    pub terminal: Option<TerminalSize>,
 });
 
 impl ProcessRequest {
@@ -135,7 +137,12 @@ impl ProcessRequest {
         if matches!(self.name.as_str(), "." | "..") {
             return Err(invalid("`.` and `..` cannot name a process"));
         }
-        self.take_command().map(|command| (self.name, command, lifetime))
+        let command = self.take_command()?;
+        Ok((
+            self.name,
+            self.terminal.map(Into::into).into_iter().fold(command, Command::terminal),
+            lifetime,
+        ))
     }
 }
 
@@ -176,6 +183,13 @@ request! {
         pub signal: i32,
     }
 
+    pub struct TerminalSize {
+        #[schema(maximum = 65_535)]
+        pub columns: u16,
+        #[schema(maximum = 65_535)]
+        pub rows: u16,
+    }
+
     pub struct WaitRequest {
         /// Answer after this long even if it still runs.
         #[schema(maximum = 86_400_000)]
@@ -188,6 +202,12 @@ query! {
         /// End the input after this body.
         #[serde(default)]
         pub close: bool,
+    }
+
+    pub struct AttachQuery {
+        /// Where to begin, in bytes of output.
+        #[serde(default)]
+        pub offset: u64,
     }
 
     pub struct OutputQuery {
@@ -241,6 +261,15 @@ answer! {
         pub output_bytes: u64,
     }
 
+    /// A text message of an attached process.
+    #[serde(tag = "type", rename_all = "snake_case")]
+    pub enum TerminalNews {
+        /// Output was no longer kept, and goes on from here.
+        Skipped { offset: u64 },
+        Exit(Process),
+        Error(super::Failure),
+    }
+
     /// Standard output and error, merged. The last 1 MiB is kept.
     pub struct ProcessOutput {
         /// Where `data` begins.
@@ -278,5 +307,11 @@ impl From<ProcessInfo> for Process {
         };
         let ExitStatus { code, signal, oom_killed, .. } = status.unwrap_or_default();
         Self { name, pid, lifetime, running, exit_code: code, signal, oom_killed, output_bytes }
+    }
+}
+
+impl From<TerminalSize> for crate::TerminalSize {
+    fn from(TerminalSize { columns, rows }: TerminalSize) -> Self {
+        Self { columns, rows }
     }
 }

@@ -6,7 +6,9 @@ request! {
     pub struct AcquireRequest {
         /// Any text of up to 256 bytes without control characters, other than `.` and `..`.
         #[schema(min_length = 1, max_length = 256, example = "user:alice")]
-        pub scope: String,
+        pub scope: Option<String>,
+        /// Instead of a scope: a running container that you manage. Only the operator may name one.
+        pub container: Option<String>,
         /// The template of a new scope. A scope that has another is refused.
         pub template: Option<String>,
         /// How long to wait for the scope's turn. Starting the sandbox does not count.

@@ -6,6 +6,7 @@ mod files;
 mod leases;
 mod operations;
 mod scopes;
+mod tools;
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -15,6 +16,7 @@ pub use files::*;
 pub use leases::*;
 pub use operations::*;
 pub use scopes::*;
+pub use tools::*;
 
 /// Declares a request's body. It refuses fields that it does not know.
 macro_rules! request {

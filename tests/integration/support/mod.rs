@@ -13,7 +13,7 @@ pub use docker::{BUSYBOX, DEBIAN, docker};
 use futures_util::{Stream, StreamExt};
 use holdover::{EventKind, Events, Holdover, Lease, Sandbox, Scope, ScopeState, Settings, Start};
 pub use proxy::Proxy;
-pub use server::{Answer, Server, Sse, proc_status};
+pub use server::{Answer, Server, Sse, client, proc_status};
 pub use store::{FaultyStore, Op};
 use tempfile::TempDir;
 

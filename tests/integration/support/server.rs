@@ -10,6 +10,12 @@ use tokio::sync::watch;
 
 use super::{PATIENCE, Rig};
 
+#[allow(deprecated, reason = "reqwest wants a provider even for plain HTTP")]
+pub fn client() -> reqwest::Client {
+    drop(rustls::crypto::ring::default_provider().install_default());
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+}
+
 pub struct Server {
     pub process: Child,
     pub url: String,
@@ -71,13 +77,8 @@ impl Server {
                 sender.send_modify(|log| log.extend([&line, "\n"]));
             }
         });
-        let mut server = Self {
-            process,
-            url: String::new(),
-            token: String::new(),
-            client: reqwest::Client::builder().no_proxy().build().unwrap(),
-            log,
-        };
+        let mut server =
+            Self { process, url: String::new(), token: String::new(), client: client(), log };
         let log = server.until_logged("http://").await;
         server.url = log[log.find("http://").unwrap()..].split('"').next().unwrap().to_owned();
         server
@@ -118,6 +119,28 @@ impl Server {
 
     pub async fn put(&self, path: &str, body: impl Into<reqwest::Body>) -> Answer {
         Answer::to(self.request(Method::PUT, path).body(body)).await
+    }
+
+    pub async fn socket(
+        &self,
+        path: &str,
+    ) -> tokio_tungstenite::WebSocketStream<reqwest::Upgraded> {
+        let request = self
+            .request(Method::GET, path)
+            .header("connection", "upgrade")
+            .header("upgrade", "websocket");
+        let request = request
+            .header("sec-websocket-version", "13")
+            .header("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA==");
+        let response = request.send().await.unwrap();
+        assert_eq!(response.status(), 101);
+        let role = tokio_tungstenite::tungstenite::protocol::Role::Client;
+        tokio_tungstenite::WebSocketStream::from_raw_socket(
+            response.upgrade().await.unwrap(),
+            role,
+            None,
+        )
+        .await
     }
 
     /// Gives the lease's path.

@@ -8,7 +8,7 @@ use std::thread;
 
 use super::call::{Call, Lane};
 use super::fault::Context;
-use super::{Guest, files, lock, process};
+use super::{Guest, files, lock, process, tunnel};
 use crate::protocol::frame::{Decoded, Decoder};
 use crate::protocol::{CHUNK, Reply, Request, ToGuest, ToHost, VERSION, Wire, cost};
 
@@ -64,7 +64,11 @@ fn dispatch(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, message: ToGuest,
     let calls = &guest.calls;
     match message {
         ToGuest::Hello { .. } => {}
-        ToGuest::Configure { setup } => *lock(&guest.setup) = Arc::new(setup),
+        ToGuest::Configure { setup } => {
+            // Opened here, ahead of any command. If that fails, `Accept` says why.
+            drop(setup.proxy.then(tunnel::proxy));
+            *lock(&guest.setup) = Arc::new(setup);
+        }
         ToGuest::Open { call, request } => open(guest, keeper, nonce, call, request),
         ToGuest::Input { call, input } => calls.with(nonce, call, |call| call.feed(input, cost)),
         ToGuest::Credit { call, bytes } => calls.with(nonce, call, |call| call.credit(bytes)),
@@ -76,7 +80,11 @@ fn dispatch(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, message: ToGuest,
 
 fn open(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, id: u32, request: Request) {
     let lane = match request {
-        Request::Run { .. } | Request::File { .. } | Request::Process { .. } => Lane::OwnThread,
+        Request::Run { .. }
+        | Request::File { .. }
+        | Request::Process { .. }
+        | Request::Connect { .. }
+        | Request::Accept => Lane::OwnThread,
         _ => Lane::Keeper,
     };
     let call = match guest.calls.open(&guest.outbox, nonce, id, lane) {
@@ -107,6 +115,8 @@ fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: Request) {
         }
         Request::File { request, ephemeral } => files::serve(guest, call, request, ephemeral),
         Request::Process { request } => process::serve(guest, call, request),
+        Request::Connect { port } => tunnel::connect(call, port),
+        Request::Accept => tunnel::accept(call),
         _ => unreachable!("the keeper serves the other requests"),
     });
     leftovers.discard();

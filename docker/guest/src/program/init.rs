@@ -44,6 +44,7 @@ pub fn run(guest: &Guest) -> io::Result<()> {
                 return process::terminate_all(GRACE)
                     .map_err(|fault| io::Error::other(fault.message));
             }
+            Received::Knock { .. } if super::visitor::is_visiting() => {}
             Received::Knock { pid } => {
                 if let Err(error) = side_door::answer(pid) {
                     eprintln!("holdover guest: opening the side door: {error}");

@@ -50,6 +50,7 @@ fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
     process::kill_all_but(&guest.background.service_supervisors())?;
     if let Some(grace) = service_grace {
         guest.background.interrupt_services();
+        guest.background.hang_up_terminals()?;
         process::terminate_all(grace)?;
         process::kill_all_but(&[])?;
     }

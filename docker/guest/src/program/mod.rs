@@ -16,13 +16,15 @@ mod process;
 mod side_door;
 mod snapshot;
 mod sys;
+mod tunnel;
 mod users;
+mod visitor;
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 
-use crate::protocol::{SIDE_DOOR, Setup};
+use crate::protocol::{SIDE_DOOR, Setup, VANISH, VISIT};
 
 /// Enough for recursion to the deepest tree that a snapshot may have.
 const DEEP_STACK: usize = 16 * 1024 * 1024;
@@ -60,15 +62,19 @@ impl Guest {
 
 pub fn run() -> io::Result<()> {
     sys::block_all_signals()?;
-    sys::forbid_inspection()?;
+    if !visitor::is_visiting() {
+        sys::forbid_inspection()?;
+    }
     match std::env::args().nth(1).as_deref() {
         Some(SIDE_DOOR) => return side_door::knock(),
+        Some(VANISH) => return visitor::remove_program(),
+        Some(VISIT) => visitor::arrive()?,
         Some(control) => return process::supervise(control.parse().map_err(io::Error::other)?),
-        None => {}
-    }
-    if std::process::id() != 1 {
+        None if std::process::id() == 1 => {}
         // It signals every process that it can see.
-        return Err(io::Error::other("this program only runs as PID 1 of a Holdover sandbox"));
+        None => {
+            return Err(io::Error::other("this program only runs as PID 1 of a Holdover sandbox"));
+        }
     }
     sys::set_umask(0o022);
 
@@ -85,8 +91,11 @@ pub fn run() -> io::Result<()> {
     });
     let (to_keeper, keeper_queue) = std::sync::mpsc::channel();
     spawn_essential(&guest, init::run)?;
-    spawn_essential(&guest, disk_watch::run)?;
     spawn_essential(&guest, move |guest| keeper::run(guest, keeper_queue))?;
+    if visitor::is_visiting() {
+        return dispatcher::run(&guest, &to_keeper).and(visitor::leave(&guest));
+    }
+    spawn_essential(&guest, disk_watch::run)?;
     if side_door::doorman().is_none() {
         return dispatcher::run(&guest, &to_keeper);
     }

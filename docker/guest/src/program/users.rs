@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 
 use super::fault::{Context, Result};
-use super::sys;
+use super::{sys, visitor};
 use crate::protocol::{Fault, FaultKind, WORKSPACE};
 
 const MAX_TABLE: u64 = 4 * 1024 * 1024;
@@ -51,11 +51,17 @@ impl User {
 
     /// Makes this thread's file calls this user's.
     pub fn assume(&self) -> Result<()> {
+        if visitor::is_already(self.uid) {
+            return Ok(());
+        }
         sys::use_file_identity(self.uid, self.gid, &self.groups).context("switching user")
     }
 
     /// Runs `action` as root, on a thread that has assumed this user.
     pub fn as_root<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        if visitor::is_already(self.uid) {
+            return action();
+        }
         sys::use_file_identity(0, 0, &[]).context("switching user")?;
         let outcome = action();
         self.assume()?;

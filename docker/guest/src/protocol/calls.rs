@@ -3,6 +3,7 @@
 use super::wire::{wire_enum, wire_struct};
 use super::{
     Captured, Exit, FileInfo, FileRequest, Item, Launch, Limits, ProcessInfo, ProcessRequest,
+    TerminalSize,
 };
 
 wire_enum! {
@@ -72,6 +73,8 @@ wire_struct! {
         limits: Limits,
         /// The disk space past which a sandbox that keeps growing has its processes killed.
         disk: u64,
+        /// Whether to offer the proxy.
+        proxy: bool,
     }
 }
 
@@ -97,6 +100,10 @@ wire_enum! {
         /// listing, and the output is what was missing from it. If nothing was known, the image's
         /// paths follow.
         6 => Prepare,
+        /// Connects to a port on the sandbox's loopback, and carries the bytes both ways.
+        7 => Connect { port: u16 },
+        /// Waits for a connection to the proxy, and carries the bytes both ways.
+        8 => Accept,
     }
 }
 
@@ -111,6 +118,8 @@ wire_enum! {
         2 => End,
         /// The capture is durable, and `tag` names it.
         3 => Commit { tag: Vec<u8> },
+        /// A terminal has a new size.
+        4 => Resize { size: TerminalSize },
     }
 }
 
@@ -131,6 +140,10 @@ wire_enum! {
         5 => Log { offset: u64, bytes: Vec<u8> },
         /// Part of the list of an image's paths. Each ends in NUL, and a directory's in `/` first.
         6 => Paths { bytes: Vec<u8> },
+        /// The connection or attachment is made.
+        7 => Connected,
+        /// A connection will send no more, and may still receive.
+        8 => End,
     }
 }
 
@@ -190,6 +203,12 @@ wire_enum! {
         11 => NoSuchProcess,
         /// A running process has that name.
         12 => ProcessExists,
+        /// Nothing listens on the port, whose number is the message.
+        13 => PortClosed,
+        /// The sandbox's end of a connection failed.
+        14 => ConnectionBroke,
+        /// The text to replace is not in the file exactly once.
+        15 => EditMismatch,
     }
 }
 

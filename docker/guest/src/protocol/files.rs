@@ -22,6 +22,13 @@ wire_enum! {
         6 => Remove { path: Vec<u8>, recursive: bool },
         /// Makes `path` a link to `target`, replacing any file there.
         7 => Link { path: Vec<u8>, target: Vec<u8>, hard: bool },
+        /// Describes all that is under a directory, each named by its relative path. It follows no
+        /// symlink, and enters no directory whose name is in `skip`.
+        8 => Walk { path: Vec<u8>, depth: u32, skip: Vec<Vec<u8>> },
+        /// Sends the description and the bytes of each path that is a readable text file.
+        9 => ReadTexts { paths: Vec<Vec<u8>> },
+        /// Replaces the one place where a file has `old`.
+        10 => Edit { path: Vec<u8>, old: Vec<u8>, new: Vec<u8> },
     }
 }
 

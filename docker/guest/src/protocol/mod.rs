@@ -15,7 +15,7 @@ mod wire;
 
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use files::{FileInfo, FileKind, FileRequest, WriteMode};
-pub use processes::{Command, Exit, Launch, ProcessInfo, ProcessRequest, Program};
+pub use processes::{Command, Exit, Launch, ProcessInfo, ProcessRequest, Program, TerminalSize};
 pub use snapshots::{
     BLOCK, Batch, Captured, Item, Leaf, Limits, Listing, Meta, PAGE, SYSTEM_ROOT, Time,
     WORKSPACE_ROOT, data_runs, is_valid_name, pages_with_data,
@@ -31,8 +31,8 @@ pub const WINDOW: i64 = 1024 * 1024;
 /// The size of the pieces in which files and output travel.
 pub const CHUNK: usize = 64 * 1024;
 
-/// The calls that one attachment may have open.
-pub const MAX_CALLS: usize = 256;
+/// Where the guest offers the proxy, on its loopback. It is above the ports that the kernel lends.
+pub const PROXY_PORT: u16 = 61128;
 
 /// Where commands start and relative paths begin.
 pub const WORKSPACE: &str = "/workspace";
@@ -45,6 +45,12 @@ pub const GUEST_PATH: &str = "/.holdover/guest";
 
 /// The argument with which the engine runs the guest a second time, to offer it other streams.
 pub const SIDE_DOOR: &str = "side-door";
+
+/// The argument with which the guest runs in a container that is somebody else's.
+pub const VISIT: &str = "visit";
+
+/// The argument with which the guest removes its own file, and does nothing else.
+pub const VANISH: &str = "vanish";
 
 /// What a message with a payload of `length` bytes takes from its window. The surcharge bounds the
 /// number of small messages in a queue.

@@ -33,6 +33,19 @@ wire_struct! {
         command: Command,
         /// Whether input will follow. If not, standard input is empty.
         stdin: bool,
+        /// The size of its terminal, if it is to have one. Only a background process can.
+        terminal: Option<TerminalSize>,
+    }
+}
+
+wire_struct! {
+    /// The size of a terminal, in characters.
+    #[derive(Copy)]
+    TerminalSize {
+        /// Its width.
+        columns: u16,
+        /// Its height.
+        rows: u16,
     }
 }
 
@@ -70,6 +83,9 @@ wire_enum! {
         5 => Wait { name: String, timeout_ms: Option<u64> },
         /// Sends SIGTERM, kills whatever is left of it after `grace_ms`, and forgets it.
         6 => Stop { name: String, grace_ms: u64 },
+        /// Passes input to it and sends its output from `offset`, until its first process ends.
+        /// Meanwhile it runs no faster than the host reads.
+        7 => Attach { name: String, offset: u64 },
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod paths;
 mod read;
+mod walk;
 mod write;
 
 use std::ffi::OsStr;
@@ -24,7 +25,11 @@ pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) 
     let user = User::resolve(&setup.user)?;
     let changes = !matches!(
         request,
-        FileRequest::Read { .. } | FileRequest::Stat { .. } | FileRequest::List { .. }
+        FileRequest::Read { .. }
+            | FileRequest::Stat { .. }
+            | FileRequest::List { .. }
+            | FileRequest::Walk { .. }
+            | FileRequest::ReadTexts { .. }
     );
     let coverage = (changes && !ephemeral).then(|| Coverage::now(&setup)).transpose()?;
     user.assume()?;
@@ -45,6 +50,15 @@ pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) 
             return Ok(Reply::File { file: read::describe(&absolute(&path))? });
         }
         FileRequest::List { path } => read::list(call, &absolute(&path))?,
+        FileRequest::Walk { path, depth, skip } => {
+            walk::entries(call, &absolute(&path), depth, &skip)?
+        }
+        FileRequest::ReadTexts { paths } => walk::texts(call, paths)?,
+        FileRequest::Edit { path, old, new } => {
+            let path = target(&path, Follow::Yes)?;
+            write::Upload { guest, call, user: &user, path: &path, mode: None, modified: None }
+                .edit(&old, &new)?;
+        }
         FileRequest::Write { path, how, mode, modified } => {
             if path.ends_with(b"/") {
                 return Err(Fault::new(
@@ -64,6 +78,7 @@ pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) 
         FileRequest::Rename { from, to } => {
             let (from, to) = (target(&from, Follow::No)?, target(&to, Follow::No)?);
             let _changing = guest.changing();
+            let _ordered = guest.uploads.in_order();
             fs::symlink_metadata(&from).at(&from)?;
             paths::make_parents(&to)?;
             fs::rename(&from, &to).context(format_args!("moving {from:?} to {to:?}"))?;
@@ -71,6 +86,7 @@ pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) 
         FileRequest::Remove { path, recursive } => {
             let path = target(&path, Follow::No)?;
             let _changing = guest.changing();
+            let _ordered = guest.uploads.in_order();
             remove(&path, recursive)?;
         }
         FileRequest::Link { path, target: to, hard } => {

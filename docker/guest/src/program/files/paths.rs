@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::program::fault::{Context, Result};
-use crate::protocol::{Fault, FaultKind, WORKSPACE};
+use crate::protocol::{Fault, FaultKind};
 
 const MAX_SYMLINKS: usize = 40;
 
@@ -19,7 +19,7 @@ pub enum Follow {
 }
 
 pub fn absolute(path: &[u8]) -> PathBuf {
-    Path::new(WORKSPACE).join(OsStr::from_bytes(path))
+    crate::program::visitor::home().join(OsStr::from_bytes(path))
 }
 
 /// Replaces the symlinks and `..` in an absolute path.

@@ -1,7 +1,7 @@
 //! The file calls that change nothing.
 
-use std::fs::{self, Metadata, OpenOptions};
-use std::io::{Read, Seek, SeekFrom};
+use std::fs::{self, File, Metadata, OpenOptions};
+use std::io::{Read, Seek, SeekFrom, Take};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -14,19 +14,27 @@ use crate::protocol::{CHUNK, Fault, FaultKind, FileInfo, FileKind, Output, Time}
 /// Few enough to fit in a frame even if each is a symlink with the longest target.
 const ENTRIES_PER_MESSAGE: usize = 200;
 
-pub fn content(call: &Call, path: &Path, offset: u64, length: Option<u64>) -> Result<()> {
+pub fn open(path: &Path) -> Result<(File, FileInfo)> {
     // Asked first, because merely opening a FIFO disturbs whoever waits at its other end.
     require_file(path, &fs::metadata(path).at(path)?)?;
-    let mut file =
+    let file =
         OpenOptions::new().read(true).custom_flags(sys::OPEN_CAREFULLY).open(path).at(path)?;
     let metadata = file.metadata().at(path)?;
     require_file(path, &metadata)?;
-    call.send(Output::Files { files: vec![info(path, &metadata, None)] })?;
+    Ok((file, info(path, &metadata, None)))
+}
 
+pub fn content(call: &Call, path: &Path, offset: u64, length: Option<u64>) -> Result<()> {
+    let (mut file, info) = open(path)?;
+    let size = info.size;
+    call.send(Output::Files { files: vec![info] })?;
     // A file that keeps growing must not keep the call going.
-    let length = metadata.len().saturating_sub(offset).min(length.unwrap_or(u64::MAX));
-    file.seek(SeekFrom::Start(offset.min(metadata.len()))).at(path)?;
-    let mut rest = file.take(length);
+    let length = size.saturating_sub(offset).min(length.unwrap_or(u64::MAX));
+    file.seek(SeekFrom::Start(offset.min(size))).at(path)?;
+    send_bytes(call, file.take(length), path)
+}
+
+pub fn send_bytes(call: &Call, mut rest: Take<File>, path: &Path) -> Result<()> {
     while rest.limit() > 0 {
         let mut bytes = Vec::with_capacity(CHUNK.min(rest.limit() as usize));
         if (&mut rest).take(CHUNK as u64).read_to_end(&mut bytes).at(path)? == 0 {

@@ -20,6 +20,8 @@ use crate::program::users::User;
 use crate::program::{Guest, lock, sys};
 use crate::protocol::{CHUNK, Fault, FaultKind, Setup, Time, WriteMode};
 
+const MAX_EDITED: u64 = 16 << 20;
+
 /// How the names of this container's temporary files begin. No snapshot includes them.
 pub fn temporary_prefix(setup: &Setup) -> String {
     format!(".holdover-{}-", setup.token)
@@ -30,11 +32,16 @@ pub struct Uploads {
     named: AtomicU64,
     active: AtomicU64,
     aborts: AtomicU64,
-    /// Cutting a failed append back must not take another's bytes with it.
-    appending: Mutex<()>,
+    order: Mutex<()>,
 }
 
 impl Uploads {
+    /// Keeps changes apart, so that neither an edit nor the undoing of a failed append takes
+    /// another call's bytes with it.
+    pub fn in_order(&self) -> impl Sized {
+        lock(&self.order)
+    }
+
     pub fn any(&self) -> bool {
         self.active.load(SeqCst) > 0
     }
@@ -131,6 +138,39 @@ impl<'a> Upload<'a> {
         // An executable cannot be run while it is open for writing.
         drop(content);
         let _changing = self.guest.changing();
+        let _ordered = self.guest.uploads.in_order();
+        self.call.check()?;
+        fs::rename(&temporary.path, self.path).at(self.path)
+    }
+
+    pub fn edit(&self, old: &[u8], new: &[u8]) -> Result<()> {
+        let _changing = self.guest.changing();
+        let _ordered = self.guest.uploads.in_order();
+        let refuse = |kind, why: &str| Err(Fault::new(kind, format!("{:?} {why}", self.path)));
+        let mut text = Vec::new();
+        super::read::open(self.path)?.0.take(MAX_EDITED + 1).read_to_end(&mut text).at(self.path)?;
+        if text.len() as u64 > MAX_EDITED {
+            return refuse(FaultKind::Invalid, "is larger than 16 MiB; change it with a command");
+        }
+        let Some(start) = sys::find(&text, old) else {
+            return refuse(
+                FaultKind::EditMismatch,
+                "does not have the text to replace; read it again, and copy the text exactly",
+            );
+        };
+        if text.get(start + 1..).is_some_and(|rest| sys::find(rest, old).is_some()) {
+            return refuse(
+                FaultKind::EditMismatch,
+                "has the text to replace more than once; include more of what surrounds it",
+            );
+        }
+        text.splice(start..start + old.len(), new.iter().copied());
+        let existing = self.open_existing()?;
+        let (temporary, content) = self.begin(&text, 0o600)?;
+        if let Some((file, metadata)) = &existing {
+            self.user.as_root(|| copy_attributes(file, metadata, &content, self.path))?;
+        }
+        sys::close(content).at(self.path)?;
         self.call.check()?;
         fs::rename(&temporary.path, self.path).at(self.path)
     }
@@ -151,8 +191,7 @@ impl<'a> Upload<'a> {
         Ok(Some((file.at(self.path)?, metadata)))
     }
 
-    fn gather(&self, first: &[u8], mode: u32) -> Result<(Temporary<'a>, File)> {
-        let aborts = self.guest.uploads.aborts.load(SeqCst);
+    fn begin(&self, first: &[u8], mode: u32) -> Result<(Temporary<'a>, File)> {
         let temporary = Temporary::beside(self.guest, self.path)?;
         let mut file = OpenOptions::new()
             .read(true)
@@ -162,6 +201,12 @@ impl<'a> Upload<'a> {
             .open(&temporary.path)
             .at(self.path)?;
         file.write_all(first).at(self.path)?;
+        Ok((temporary, file))
+    }
+
+    fn gather(&self, first: &[u8], mode: u32) -> Result<(Temporary<'a>, File)> {
+        let aborts = self.guest.uploads.aborts.load(SeqCst);
+        let (temporary, mut file) = self.begin(first, mode)?;
         while let Some(bytes) = self.call.receive_data()? {
             if self.guest.uploads.aborts.load(SeqCst) != aborts {
                 return Err(Fault::new(
@@ -176,7 +221,7 @@ impl<'a> Upload<'a> {
 
     fn append(&self, mut content: impl Read) -> Result<()> {
         let _changing = self.guest.changing();
-        let _appending = lock(&self.guest.uploads.appending);
+        let _ordered = self.guest.uploads.in_order();
         self.call.check()?;
         make_parents(self.path)?;
         let mut file = OpenOptions::new()

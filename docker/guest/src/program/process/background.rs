@@ -1,22 +1,18 @@
 //! Named processes that outlive the call that started them.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::io::{self, PipeReader};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::kill::terminate;
-use super::launch::{Family, Launched, Streams};
-use super::tail::Tail;
+use super::attach::attach;
+use super::launch::{Launched, Streams};
+use super::watched::{Process, State};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, Interest};
 use crate::program::{Guest, lock};
-use crate::protocol::{
-    CHUNK, Exit, Fault, FaultKind, Launch, Output, ProcessInfo, ProcessRequest, Reply,
-};
+use crate::protocol::{Fault, FaultKind, Launch, ProcessRequest, Reply};
 
 const MAX_PROCESSES: usize = 64;
 
@@ -25,24 +21,6 @@ pub struct Background {
     processes: Mutex<BTreeMap<String, Arc<Process>>>,
     /// Held from the check of a name until its process is in the table.
     starting: Mutex<()>,
-}
-
-struct Process {
-    name: String,
-    service: bool,
-    family: Family,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    stdin: Option<Arc<PipeWriter>>,
-    output: Tail,
-    exit: Option<Exit>,
-    over: bool,
-    /// The guest ended it, so it is due to run again.
-    interrupted: bool,
-    watchers: Vec<Weak<Call>>,
 }
 
 impl Background {
@@ -72,6 +50,13 @@ impl Background {
         }
     }
 
+    pub fn hang_up_terminals(&self) -> Result<()> {
+        self.all()
+            .iter()
+            .filter(|process| !lock(&process.state).over)
+            .try_for_each(|process| process.hang_up())
+    }
+
     pub fn finished_services(&self) -> Vec<String> {
         let finished = |process: &Arc<Process>| {
             let state = lock(&process.state);
@@ -94,8 +79,10 @@ impl Background {
             return Err(Fault::new(FaultKind::ProcessExists, message));
         }
         if processes.len() >= MAX_PROCESSES && !processes.contains_key(name) {
-            let ended =
-                processes.values().find(|process| !process.service && lock(&process.state).over);
+            let ended = processes
+                .values()
+                .filter(|process| lock(&process.state).over)
+                .min_by_key(|process| process.service);
             let Some(ended) = ended.map(|process| process.name.clone()) else {
                 return Err(Fault::new(
                     FaultKind::Exhausted,
@@ -129,6 +116,10 @@ pub fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: ProcessRequest) -> R
         ProcessRequest::Wait { name, timeout_ms } => {
             background.named(&name)?.wait(call, timeout_ms.map(Duration::from_millis))?
         }
+        ProcessRequest::Attach { name, offset } => {
+            let process = background.named(&name)?;
+            attach(&process, call, offset).map(|()| process)?
+        }
         ProcessRequest::Stop { name, grace_ms } => {
             let process =
                 background.named(&name)?.stop(guest, call, Duration::from_millis(grace_ms))?;
@@ -151,7 +142,7 @@ fn start(guest: &Arc<Guest>, name: String, launch: &Launch, service: bool) -> Re
             if let Err(fault) = process.watch(&shared, launched, output) {
                 eprintln!("holdover guest: watching a process: {}", fault.message);
             }
-            process.update(|state| (state.over, state.stdin) = (true, None));
+            process.update(State::end);
         }
     };
     thread::Builder::new().spawn(watcher).context("the sandbox cannot start another process")?;
@@ -161,6 +152,7 @@ fn start(guest: &Arc<Guest>, name: String, launch: &Launch, service: bool) -> Re
     let process = Arc::new(Process {
         name: name.clone(),
         service,
+        has_terminal: launch.terminal.is_some(),
         family: launched.family,
         state: Mutex::new(state),
     });
@@ -171,139 +163,4 @@ fn start(guest: &Arc<Guest>, name: String, launch: &Launch, service: bool) -> Re
         .context("watching a process")?;
     lock(&guest.background.processes).insert(name, process.clone());
     Ok(process)
-}
-
-impl Process {
-    fn info(&self) -> ProcessInfo {
-        let state = lock(&self.state);
-        ProcessInfo {
-            name: self.name.clone(),
-            pid: self.family.leader as u32,
-            service: self.service,
-            running: !state.over,
-            exit: state.exit,
-            output_bytes: state.output.total(),
-        }
-    }
-
-    fn update(&self, change: impl FnOnce(&mut State)) {
-        let mut state = lock(&self.state);
-        change(&mut state);
-        state.watchers.retain(|watcher| watcher.upgrade().inspect(|call| call.ring()).is_some());
-    }
-
-    fn subscribe(&self, call: &Arc<Call>) {
-        let mut state = lock(&self.state);
-        state.watchers.retain(|watcher| watcher.strong_count() > 0);
-        state.watchers.push(Arc::downgrade(call));
-    }
-
-    fn watch(
-        &self,
-        guest: &Guest,
-        mut launched: Launched,
-        mut output: Option<PipeReader>,
-    ) -> Result<()> {
-        let mut buffer = vec![0; CHUNK];
-        loop {
-            let (control, patience) = launched.interest();
-            let timeout = if launched.is_over() { Some(Duration::ZERO) } else { patience };
-            let pipe = output.as_ref().map(|pipe| Interest::Read(pipe.as_fd()));
-            let [readable, reported] = sys::poll([pipe, control], timeout).context("waiting")?;
-            if let Some(pipe) = output.as_mut().filter(|_| readable) {
-                match pipe.read(&mut buffer).context("reading output")? {
-                    0 => output = None,
-                    length => self.update(|state| state.output.push(&buffer[..length])),
-                }
-            } else if launched.is_over() {
-                return Ok(());
-            }
-            launched.update(guest, reported)?;
-            lock(&self.state).exit = launched.exit;
-        }
-    }
-
-    fn read(self: Arc<Self>, call: &Arc<Call>, mut offset: u64, follow: bool) -> Result<Arc<Self>> {
-        self.subscribe(call);
-        let end = if follow { u64::MAX } else { lock(&self.state).output.total() };
-        while offset < end {
-            call.check()?;
-            let state = lock(&self.state);
-            let ((start, bytes), over) = (state.output.read(offset, CHUNK), state.over);
-            drop(state);
-            offset = start + bytes.len() as u64;
-            if !bytes.is_empty() {
-                call.send(Output::Log { offset: start, bytes })?;
-            } else if over {
-                break;
-            } else {
-                call.wait([None; 4], None)?;
-            }
-        }
-        Ok(self)
-    }
-
-    fn write(self: Arc<Self>, call: &Call, close: bool) -> Result<Arc<Self>> {
-        let stdin = lock(&self.state).stdin.clone();
-        let stdin = stdin.ok_or_else(|| {
-            Fault::new(FaultKind::Invalid, format!("the input of {:?} is closed", self.name))
-        })?;
-        while let Some(bytes) = call.receive_data()? {
-            let mut left = bytes.as_slice();
-            while !left.is_empty() {
-                call.check()?;
-                match (&*stdin).write(left) {
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                        call.wait([Some(Interest::Write(stdin.as_fd())), None, None, None], None)?;
-                    }
-                    written => left = &left[written.context("writing standard input")?..],
-                }
-            }
-        }
-        if close {
-            lock(&self.state).stdin = None;
-        }
-        Ok(self)
-    }
-
-    fn signal(self: Arc<Self>, guest: &Guest, signal: i32) -> Result<Arc<Self>> {
-        let _not_frozen = guest.changing();
-        // Once it is over, its id may be another's.
-        if !lock(&self.state).over {
-            self.family.signal(signal)?;
-        }
-        Ok(self)
-    }
-
-    fn wait(self: Arc<Self>, call: &Arc<Call>, timeout: Option<Duration>) -> Result<Arc<Self>> {
-        self.subscribe(call);
-        let started = Instant::now();
-        while !lock(&self.state).over {
-            call.check()?;
-            match timeout.map(|timeout| timeout.saturating_sub(started.elapsed())) {
-                Some(Duration::ZERO) => break,
-                left => call.wait([None; 4], left)?,
-            };
-        }
-        Ok(self)
-    }
-
-    fn stop(
-        self: Arc<Self>,
-        guest: &Guest,
-        call: &Arc<Call>,
-        grace: Duration,
-    ) -> Result<Arc<Self>> {
-        if !lock(&self.state).over {
-            let not_frozen = guest.changing();
-            terminate(Duration::ZERO, |all| self.family.members(all))?;
-            drop(not_frozen);
-            // A cancelled stop must still finish the job, so its error is left for the last wait.
-            if !self.clone().wait(call, Some(grace)).is_ok_and(|process| lock(&process.state).over)
-            {
-                self.family.kill()?;
-            }
-        }
-        self.wait(call, Some(Duration::from_secs(5)))
-    }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::freeze::Frozen;
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
-use crate::program::side_door;
 use crate::program::sys::{self, SIGCONT, SIGKILL, SIGTERM};
+use crate::program::{side_door, visitor};
 use crate::protocol::{Fault, FaultKind};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -17,7 +17,9 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
     let is_supervisor = |process: &Process| supervisors.contains(&process.pid);
     // No fork can outrun a signal to everything. Where some must live, that signal is SIGSTOP.
-    let _frozen = if supervisors.is_empty() && side_door::doorman().is_none() {
+    let _frozen = if visitor::is_visiting() {
+        None
+    } else if supervisors.is_empty() && side_door::doorman().is_none() {
         sys::signal(-1, SIGKILL).map(|()| None).context("killing processes")?
     } else {
         Some(Frozen::at_once(is_supervisor)?)
@@ -53,8 +55,11 @@ pub fn kill(choose: impl Fn(&[Process]) -> HashSet<i32>) -> Result<()> {
         let victims = choose(&all);
         let (doomed, spared): (Vec<&Process>, Vec<&Process>) =
             all.iter().partition(|p| victims.contains(&p.pid));
-        let mut groups: HashSet<i32> =
-            doomed.iter().map(|process| process.group).filter(|group| *group > 1).collect();
+        let mut groups: HashSet<i32> = doomed
+            .iter()
+            .map(|process| process.group)
+            .filter(|group| *group > 1 && *group as u32 != std::process::id())
+            .collect();
         groups.retain(|group| spared.iter().all(|process| process.group != *group));
         // A group dies at once, which is what ends a fork bomb.
         for target in groups.iter().map(|group| -group).chain(victims.iter().copied()) {

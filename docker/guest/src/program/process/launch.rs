@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::fchown;
 use std::os::unix::net::UnixStream;
@@ -19,10 +19,8 @@ use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Interest, SIGCONT, SIGKILL};
 use crate::program::users::User;
-use crate::program::{Guest, lock};
-use crate::protocol::{
-    Command, Exit, Fault, FaultKind, GUEST_PATH, Launch, Setup, WORKSPACE, Wire,
-};
+use crate::program::{Guest, lock, visitor};
+use crate::protocol::{Command, Exit, Fault, FaultKind, Launch, Setup, VISIT, Wire};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -90,13 +88,13 @@ impl Launched {
         let setup = guest.setup();
         let user = User::resolve(launch.command.user.as_ref().unwrap_or(&setup.user))?;
         let mut orders = Vec::new();
-        orders_for(&launch.command, &setup, &user)?.put(&mut orders);
+        orders_for(launch, &setup, &user)?.put(&mut orders);
         let oom_kills_before = oom_kills();
 
         let _changing = guest.changing();
         let starting = "starting a command";
         let (supervisor, mut control, pipes) =
-            spawn_supervisor(guest, &user, launch.stdin, streams).context(starting)?;
+            spawn_supervisor(guest, &user, launch, streams).context(starting)?;
         control
             .write_all(&orders)
             .and_then(|()| control.shutdown(Shutdown::Write))
@@ -189,14 +187,20 @@ impl Launched {
     }
 }
 
-fn orders_for(command: &Command, setup: &Setup, user: &User) -> Result<Orders> {
-    let cwd = Path::new(WORKSPACE).join(OsStr::from_bytes(&command.cwd));
+fn orders_for(
+    Launch { command, terminal, .. }: &Launch,
+    setup: &Setup,
+    user: &User,
+) -> Result<Orders> {
+    let cwd = visitor::home().join(OsStr::from_bytes(&command.cwd));
     // Checked here, since a failure after the fork would look like a missing program.
     fs::metadata(cwd.join(".")).context(format_args!("the working directory {cwd:?}"))?;
     let defaults = [("PATH", DEFAULT_PATH), ("HOME", &user.home)]
+        .into_iter()
+        .chain(terminal.map(|_| ("TERM", "xterm-256color")))
         .map(|(key, value)| (key.to_owned(), value.to_owned()));
     let env: BTreeMap<String, String> =
-        defaults.iter().chain(&setup.env).chain(&command.env).cloned().collect();
+        defaults.chain(setup.env.iter().chain(&command.env).cloned()).collect();
     Ok(Orders {
         command: Command {
             program: command.program.clone(),
@@ -207,22 +211,27 @@ fn orders_for(command: &Command, setup: &Setup, user: &User) -> Result<Orders> {
         shell: setup.shell.clone(),
         ids: (user.uid, user.gid),
         groups: user.groups.clone(),
+        terminal: terminal.is_some(),
     })
 }
 
-fn spawn_supervisor(
-    guest: &Guest,
-    user: &User,
-    has_stdin: bool,
-    streams: Streams,
-) -> io::Result<(i32, UnixStream, Pipes)> {
+/// The command's three streams, and the guest's ends of them.
+fn open_streams(user: &User, launch: &Launch, streams: Streams) -> io::Result<([Stdio; 3], Pipes)> {
+    if let Some(size) = launch.terminal {
+        let (master, slave) = sys::open_terminal(size)?;
+        fchown(&slave, Some(user.uid), None)?;
+        let master = OwnedFd::from(master);
+        let pipes =
+            Pipes { stdin: Some(master.try_clone()?.into()), outputs: [Some(master.into()), None] };
+        return Ok(([slave.try_clone()?.into(), slave.try_clone()?.into(), slave.into()], pipes));
+    }
     // The pipes are the user's, or the command could not open /dev/stderr.
     let pipe = || -> io::Result<(PipeReader, PipeWriter)> {
         let (reader, writer) = io::pipe()?;
         fchown(&reader, Some(user.uid), Some(user.gid))?;
         Ok((reader, writer))
     };
-    let (their_stdin, stdin) = if has_stdin {
+    let (their_stdin, stdin) = if launch.stdin {
         let (reader, writer) = pipe()?;
         sys::set_nonblocking(&writer)?;
         (Stdio::from(reader), Some(writer))
@@ -234,18 +243,30 @@ fn spawn_supervisor(
         Streams::Separate => pipe().map(|(reader, writer)| (Some(reader), writer))?,
         Streams::Merged => (None, their_stdout.try_clone()?),
     };
+    let pipes = Pipes { stdin, outputs: [Some(stdout), stderr] };
+    Ok(([their_stdin, their_stdout.into(), their_stderr.into()], pipes))
+}
+
+fn spawn_supervisor(
+    guest: &Guest,
+    user: &User,
+    launch: &Launch,
+    streams: Streams,
+) -> io::Result<(i32, UnixStream, Pipes)> {
+    let ([their_stdin, their_stdout, their_stderr], pipes) = open_streams(user, launch, streams)?;
     let _launching = lock(&guest.launching);
     let (control, their_control) = UnixStream::pair()?;
     sys::keep_across_exec(&their_control)?;
     // The init thread reaps it.
-    let supervisor = process::Command::new(GUEST_PATH)
+    let supervisor = process::Command::new(visitor::own_program())
         .arg(their_control.as_raw_fd().to_string())
+        .args(visitor::is_visiting().then_some(VISIT))
         .env_clear()
         .stdin(their_stdin)
         .stdout(their_stdout)
         .stderr(their_stderr)
         .spawn()?;
-    Ok((supervisor.id() as i32, control, Pipes { stdin, outputs: [Some(stdout), stderr] }))
+    Ok((supervisor.id() as i32, control, pipes))
 }
 
 /// How many processes the kernel has killed here for memory, under either cgroup layout.

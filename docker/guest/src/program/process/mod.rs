@@ -1,5 +1,6 @@
 //! Starting, watching, freezing and killing processes.
 
+mod attach;
 mod background;
 mod foreground;
 mod freeze;
@@ -8,6 +9,7 @@ mod launch;
 mod supervisor;
 mod table;
 mod tail;
+mod watched;
 
 pub use background::{Background, serve};
 pub use foreground::{Leftovers, run};

@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::process;
 use std::sync::Arc;
 
-use crate::program::sys;
+use crate::program::{sys, visitor};
 use crate::protocol::{Command, Malformed, Program, Wire};
 
 /// What the guest tells a supervisor.
@@ -23,6 +23,8 @@ pub struct Orders {
     pub shell: String,
     pub ids: (u32, u32),
     pub groups: Vec<u32>,
+    /// Whether the standard streams are a terminal for the command to take.
+    pub terminal: bool,
 }
 
 impl Wire for Orders {
@@ -31,6 +33,7 @@ impl Wire for Orders {
         self.shell.put(out);
         self.ids.put(out);
         self.groups.put(out);
+        self.terminal.put(out);
     }
 
     fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
@@ -39,6 +42,7 @@ impl Wire for Orders {
             shell: Wire::take(input)?,
             ids: Wire::take(input)?,
             groups: Wire::take(input)?,
+            terminal: Wire::take(input)?,
         })
     }
 }
@@ -96,8 +100,13 @@ fn prepare(
     orders: Orders,
     control: Arc<UnixStream>,
 ) -> io::Result<(String, process::Command, Option<File>)> {
-    let Orders { command: Command { program, cwd, env, .. }, shell, ids: (uid, gid), groups } =
-        orders;
+    let Orders {
+        command: Command { program, cwd, env, .. },
+        shell,
+        ids: (uid, gid),
+        groups,
+        terminal,
+    } = orders;
     let (argv, script) = match program {
         Program::Argv { argv } => (argv, None),
         Program::Shell { text } => {
@@ -125,7 +134,16 @@ fn prepare(
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
-        sys::become_command(uid, gid, &groups)?;
+        sys::leave_session()?;
+        if terminal {
+            sys::take_terminal()?;
+        }
+        if !visitor::is_visiting() {
+            sys::drop_guest_capabilities()?;
+        }
+        if !visitor::is_already(uid) {
+            sys::become_user(uid, gid, &groups)?;
+        }
         std::env::set_current_dir(OsStr::from_bytes(&cwd))?;
         // Said by the child, since the command might kill us before we could say it.
         tell(&control, report::STARTED, process::id() as i32)

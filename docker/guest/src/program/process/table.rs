@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use crate::program::fault::{Context, Result};
-use crate::program::side_door;
+use crate::program::{side_door, visitor};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
@@ -56,13 +56,17 @@ impl Process {
     }
 }
 
-/// Every live process but the guest and its doorman.
+/// Every live process but the guest and its doorman. A visitor sees only its own descendants.
 pub fn processes() -> Result<Vec<Process>> {
     let mut all = Vec::new();
     for pid in
         numbered("/proc")?.into_iter().filter(|pid| *pid != 1 && Some(*pid) != side_door::doorman())
     {
         all.extend(Process::parse(&read(&format!("/proc/{pid}/stat"))?).filter(Process::is_alive));
+    }
+    if visitor::is_visiting() {
+        let own = families(&all, |process| process.parent as u32 == std::process::id());
+        all.retain(|process| own.contains(&process.pid));
     }
     Ok(all)
 }

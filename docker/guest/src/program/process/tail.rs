@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-const KEPT: usize = 1024 * 1024;
+pub const KEPT: usize = 1024 * 1024;
 
 #[derive(Default)]
 pub struct Tail {

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::check;
 use super::libc::{self, PollFd, Siginfo, Sigset};
 
+pub const SIGHUP: i32 = 1;
 pub const SIGKILL: i32 = 9;
 pub const SIGUSR1: i32 = 10;
 pub const SIGTERM: i32 = 15;
@@ -105,10 +106,26 @@ pub(super) fn set_thread_groups(groups: &[u32]) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_SETGROUPS, groups.len(), groups.as_ptr()) }).map(drop)
 }
 
-/// In a forked child: leaves the guest's session, signal mask, extra capabilities and identity.
-pub fn become_command(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+pub fn own_uid() -> u32 {
+    libc::geteuid()
+}
+
+pub fn lead_own_group() -> io::Result<()> {
+    if libc::getpgrp() as u32 == std::process::id() {
+        Ok(())
+    } else {
+        check(libc::setsid()).map(drop)
+    }
+}
+
+/// In a forked child: leaves the guest's session and signal mask.
+pub fn leave_session() -> io::Result<()> {
     check(libc::setsid())?;
-    set_signal_mask(&[0; 16])?;
+    set_signal_mask(&[0; 16])
+}
+
+/// In a forked child: gives up the capabilities that only the guest needs.
+pub fn drop_guest_capabilities() -> io::Result<()> {
     prctl(libc::PR_CAPBSET_DROP, libc::CAP_SYS_PTRACE)?;
     prctl(libc::PR_CAPBSET_DROP, libc::CAP_SETPCAP)?;
     // Older engines also fill the inheritable set, which would bring both back at exec.
@@ -118,7 +135,10 @@ pub fn become_command(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_CAPGET, &raw mut header, &raw mut sets) })?;
     sets.iter_mut().for_each(|set| set[2] = 0);
     // SAFETY: as above.
-    check(unsafe { libc::syscall(libc::SYS_CAPSET, &raw mut header, &raw const sets) })?;
+    check(unsafe { libc::syscall(libc::SYS_CAPSET, &raw mut header, &raw const sets) }).map(drop)
+}
+
+pub fn become_user(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     set_thread_groups(groups)?;
     check(libc::setgid(gid))?;
     check(libc::setuid(uid)).map(drop)

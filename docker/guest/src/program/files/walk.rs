@@ -1,0 +1,73 @@
+//! Goes through many files in one call, for the host to match patterns against.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::Read;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use super::read;
+use crate::program::call::Call;
+use crate::program::fault::{Context, Result};
+use crate::protocol::{CHUNK, FaultKind, FileInfo, FileKind, Output};
+
+/// Few enough to fit in a frame even if each has the longest path.
+const ENTRIES_PER_MESSAGE: usize = 200;
+const KERNELS: [&str; 3] = ["/proc", "/sys", "/dev"];
+
+/// What has gone meanwhile, or is not the user's to read, is passed over.
+fn if_readable<T>(result: Result<T>) -> Result<Option<T>> {
+    use FaultKind::*;
+    match result {
+        Err(fault) if matches!(fault.kind, NotFound | PermissionDenied | WrongKind | Invalid) => {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}
+
+/// In reverse order of name, so that a stack gives them in order.
+fn children(root: &Path, relative: &Path) -> Result<Vec<PathBuf>> {
+    let folder = root.join(relative);
+    let entries = fs::read_dir(&folder).at(&folder)?;
+    let paths = entries.map(|entry| entry.map(|entry| relative.join(entry.file_name())));
+    let mut paths = paths.collect::<Result<Vec<_>, _>>().at(&folder)?;
+    paths.sort_unstable_by(|a, b| b.as_os_str().cmp(a.as_os_str()));
+    Ok(paths)
+}
+
+pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result<()> {
+    let (mut pending, mut files) = (children(root, Path::new(""))?, Vec::new());
+    while let Some(relative) = pending.pop() {
+        let path = root.join(&relative);
+        let Some(file) = if_readable(read::describe(&path))? else { continue };
+        if file.kind == FileKind::Directory
+            && relative.iter().count() < depth as usize
+            && !skip.contains(&file.name)
+            && !KERNELS.iter().any(|kernels| path == Path::new(kernels))
+        {
+            pending.extend(if_readable(children(root, &relative))?.into_iter().flatten());
+        }
+        files.push(FileInfo { name: relative.into_os_string().into_vec(), target: None, ..file });
+        if files.len() == ENTRIES_PER_MESSAGE {
+            call.send(Output::Files { files: std::mem::take(&mut files) })?;
+        }
+    }
+    call.send(Output::Files { files })
+}
+
+pub fn texts(call: &Call, paths: Vec<Vec<u8>>) -> Result<()> {
+    for name in paths {
+        let path = super::paths::absolute(&name);
+        let Some((mut file, info)) = if_readable(read::open(&path))? else { continue };
+        let mut bytes = Vec::new();
+        (&mut file).take(CHUNK as u64).read_to_end(&mut bytes).at(&path)?;
+        if !bytes.contains(&0) {
+            let rest = info.size.saturating_sub(bytes.len() as u64);
+            call.send(Output::Files { files: vec![FileInfo { name: name.clone(), ..info }] })?;
+            call.send(Output::Data { bytes })?;
+            read::send_bytes(call, file.take(rest), Path::new(OsStr::from_bytes(&name)))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! `holdover shell`.
+
+use std::io::IsTerminal;
+
+use futures_util::{SinkExt, StreamExt, TryStreamExt};
+use tokio::io::AsyncReadExt;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_tungstenite::tungstenite::Message;
+
+use super::args::{Program, RunArgs, ShellArgs};
+use super::client::{Client, Fetch, Socket, TurnOptions, segment};
+use super::screen::{self, Screen};
+use super::{Failure, Outcome, Signals, run, say};
+use crate::http::wire::{self, TerminalNews};
+
+const BEST_SHELL: [&str; 3] = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
+/// How much of a session's earlier output is shown on coming back to it.
+const REPLAYED: u64 = 16 << 10;
+
+pub async fn shell(client: &Client, args: ShellArgs, signals: &mut Signals) -> Outcome<i32> {
+    let ShellArgs { scope, session, container, surroundings, mut argv } = args;
+    if argv.is_empty() {
+        argv = BEST_SHELL.map(String::from).into();
+    }
+    let program = Program { surroundings, argv };
+    if !std::io::stdin().is_terminal() && session.is_none() {
+        return run::run(
+            client,
+            RunArgs { scope, container, timeout: None, wait: None, program },
+            signals,
+        )
+        .await;
+    }
+    let mut env = program.variables()?;
+    for name in ["TERM", "COLORTERM"] {
+        if let Ok(value) = std::env::var(name) {
+            env.entry(name.into()).or_insert(value);
+        }
+    }
+    let Program { surroundings, argv } = program;
+    let request = wire::ProcessRequest {
+        name: session
+            .clone()
+            .unwrap_or_else(|| format!("shell-{:.6}", crate::runtime::random_id())),
+        lifetime: session.as_ref().map(|_| wire::Lifetime::Workspace),
+        terminal: Some(screen::size()),
+        argv: Some(argv),
+        env: Some(env),
+        cwd: surroundings.cwd,
+        user: surroundings.user,
+        command: None,
+    };
+    let options = TurnOptions { template: surroundings.template, container, ..Default::default() };
+    let status = client
+        .turn(&scope, options, signals, async |lease, signals| {
+            signals.interrupt(visit(client, lease, &request)).await
+        })
+        .await?;
+    if let (None, Some(session)) = (status, session) {
+        say(format_args!(
+            "left {session}, which goes on running; the same command comes back to it"
+        ));
+    }
+    Ok(status.unwrap_or(0))
+}
+
+/// Gives the program's status, or `None` if the user left it.
+async fn visit(
+    client: &Client,
+    lease: &str,
+    request: &wire::ProcessRequest,
+) -> Outcome<Option<i32>> {
+    let (processes, name) = (format!("{lease}/processes"), segment(&request.name)?);
+    let offset = match client.post(&processes).json(request).fetch().await {
+        Err(failure) if failure.code() == "process_exists" => client
+            .get(&format!("{processes}/{name}"))
+            .answer::<wire::Process>()
+            .await?
+            .output_bytes
+            .saturating_sub(REPLAYED),
+        started => started.map(|_| 0)?,
+    };
+    converse(client.socket(&format!("{processes}/{name}/attach?offset={offset}")).await?).await
+}
+
+async fn converse(socket: Socket) -> Outcome<Option<i32>> {
+    let broken = |error: &dyn std::fmt::Display| {
+        Failure::Other(format!("the terminal's connection broke: {error}"))
+    };
+    let mut resized = signal(SignalKind::window_change()).map_err(|error| broken(&error))?;
+    let ((mut sink, mut messages), mut screen) = (socket.split(), Screen::take()?);
+    let typing = async {
+        let (mut stdin, mut keys, mut escape) =
+            (tokio::io::stdin(), vec![0; 16 << 10], Escape::LineStart);
+        let size = || Message::text(serde_json::json!(screen::size()).to_string());
+        let mut message = size();
+        // If sending fails, what is still to be read says why.
+        while sink.send(message).await.is_ok() {
+            message = tokio::select! {
+                _ = resized.recv() => size(),
+                read = stdin.read(&mut keys) => match read.ok().filter(|length| *length > 0).and_then(|length| escape.filter(&keys[..length])) {
+                    Some(keys) => Message::binary(keys),
+                    None => return,
+                },
+            };
+        }
+        std::future::pending().await
+    };
+    let showing = async {
+        loop {
+            match messages.try_next().await.map_err(|error| broken(&error))? {
+                Some(Message::Binary(bytes)) => screen.show(&bytes)?,
+                Some(Message::Text(text)) => {
+                    match serde_json::from_str(&text).map_err(|error| broken(&error))? {
+                        TerminalNews::Exit(process) => {
+                            return Ok(process
+                                .exit_code
+                                .or(process.signal.map(|signal| 128 + signal))
+                                .unwrap_or(super::FAILED));
+                        }
+                        TerminalNews::Error(failure) => return Err(Failure::Other(failure.detail)),
+                        TerminalNews::Skipped { .. } => {}
+                    }
+                }
+                Some(Message::Close(_)) | None => return Err(broken(&"the server closed it")),
+                Some(_) => {}
+            }
+        }
+    };
+    tokio::select! {
+        status = showing => status.map(Some),
+        () = typing => Ok(None),
+    }
+}
+
+/// As in ssh, `~.` at the start of a line leaves, and `~~` there is one `~`.
+enum Escape {
+    LineStart,
+    Tilde,
+    InLine,
+}
+
+impl Escape {
+    /// The keys to pass on, or `None` to leave.
+    fn filter(&mut self, keys: &[u8]) -> Option<Vec<u8>> {
+        let mut passed = Vec::with_capacity(keys.len() + 1);
+        for &key in keys {
+            match (&*self, key) {
+                (Self::LineStart, b'~') => {
+                    *self = Self::Tilde;
+                    continue;
+                }
+                (Self::Tilde, b'.') => return None,
+                (Self::Tilde, key) if key != b'~' => passed.extend([b'~', key]),
+                _ => passed.push(key),
+            }
+            *self = if matches!(key, b'\r' | b'\n') { Self::LineStart } else { Self::InLine };
+        }
+        Some(passed)
+    }
+}

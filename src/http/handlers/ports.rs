@@ -1,0 +1,128 @@
+use actix_web::http::StatusCode;
+use actix_web::http::header::{self, HeaderValue};
+use actix_web::web;
+use actix_ws::AggregatedMessage;
+use futures_util::TryStreamExt;
+use tokio::io::AsyncWriteExt;
+use tokio_util::io::ReaderStream;
+
+use crate::http::extract::{Answer, Caller, invalid};
+use crate::http::relay;
+use crate::http::socket::Socket;
+use crate::web::Problem;
+use crate::{Error, Result};
+
+/// Without `allow-same-origin`, the page gets an origin of its own that matches nothing.
+const CONFINED: &str =
+    "sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads";
+
+fn port(caller: &Caller) -> Answer<u16> {
+    caller.segment("port").parse().map_err(|_| invalid("a port is a number between 1 and 65535"))
+}
+
+/// The caller's credentials, under the names that gateways and their proxies commonly give them.
+fn is_credential(name: &str) -> bool {
+    matches!(name, "authorization" | "cookie" | "cf-access-jwt-assertion")
+        || name.starts_with("holdover-")
+        || (name.starts_with("x-")
+            && ["auth", "token", "key", "jwt", "oidc", "secret", "session"]
+                .iter()
+                .any(|word| name.contains(word)))
+}
+
+/// Headers that would act on the API's whole origin, or on a proxy in front of it.
+fn acts_on_the_origin(name: &str) -> bool {
+    matches!(
+        name,
+        "set-cookie"
+            | "set-cookie2"
+            | "clear-site-data"
+            | "service-worker-allowed"
+            | "strict-transport-security"
+            | "alt-svc"
+            | "nel"
+            | "report-to"
+            | "www-authenticate"
+            | "access-control-allow-credentials"
+            | "x-accel-redirect"
+            | "x-sendfile"
+    ) || name.starts_with("holdover-")
+}
+
+pub async fn proxy(caller: Caller, payload: web::Payload) -> Answer {
+    let (port, request) = (port(&caller)?, &caller.request);
+    // The rest is taken from the URL as it came, since the router has decoded its own copy.
+    let steps = request.match_info().get("rest").map_or(0, |rest| rest.matches('/').count() + 1);
+    let path = request.uri().path();
+    let (prefix, rest) =
+        path.split_at(path.rmatch_indices('/').take(steps).last().map_or(path.len(), |(at, _)| at));
+    let query = request.uri().query().map_or(String::new(), |query| format!("?{query}"));
+    let target = format!("/{}{query}", rest.strip_prefix('/').unwrap_or(rest));
+    let head = relay::head(request, &target, |name| {
+        !is_credential(name) && !matches!(name, "host" | "x-forwarded-prefix")
+    })
+    .header("host", format!("localhost:{port}"))
+    .header("x-forwarded-prefix", prefix);
+
+    let tunnel = caller.state.holdover.connect(&caller.scope()?, port).await?;
+    let failed = |error: relay::Failure| Error::PortFailed(crate::error::root_cause(&*error));
+    let relayed = relay::send(tunnel, head, request, payload.into_inner()).await.map_err(failed)?;
+    let own = |location: &str| {
+        location.strip_prefix(&format!("http://localhost:{port}")).unwrap_or(location).to_owned()
+    };
+    let redirect = relayed
+        .header("location")
+        .map(own)
+        .filter(|to| to.starts_with('/') && !to.starts_with("//"));
+    let mut response = relayed.respond(|name| !acts_on_the_origin(name)).await.map_err(failed)?;
+    let headers = response.headers_mut();
+    if let Some(Ok(location)) = redirect.map(|to| format!("{prefix}{to}").parse()) {
+        headers.insert(header::LOCATION, location);
+    }
+    headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(CONFINED));
+    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    Ok(response)
+}
+
+/// Bytes go in binary messages, and an empty one ends its direction.
+pub async fn tunnel(caller: Caller, payload: web::Payload) -> Answer {
+    // Any site may open a WebSocket, and a browser would send the host app's cookies with it.
+    if caller.request.headers().contains_key(header::ORIGIN)
+        && !caller.request.headers().contains_key(header::AUTHORIZATION)
+    {
+        return Err(Problem::new(
+            StatusCode::FORBIDDEN,
+            "permission_denied",
+            "a web page cannot open a tunnel; use the proxy",
+        ));
+    }
+    let (scope, port, socket) =
+        (caller.scope()?, port(&caller)?, Socket::accept(&caller, payload)?);
+    let (from_sandbox, mut to_sandbox) =
+        tokio::io::split(caller.state.holdover.connect(&scope, port).await?);
+    Ok(socket.serve(async move |mut session, mut messages| {
+        let down = async {
+            let mut chunks = ReaderStream::with_capacity(from_sandbox, 64 << 10);
+            while let Some(chunk) = chunks.try_next().await.map_err(Error::from_io)? {
+                if session.binary(chunk).await.is_err() {
+                    return Ok(());
+                }
+            }
+            drop(session.binary("").await);
+            // The client closes the socket, once it has ended its own direction too.
+            std::future::pending::<Result<()>>().await
+        };
+        let up = async {
+            while let Some(AggregatedMessage::Binary(bytes)) = messages.next().await {
+                let sent = if bytes.is_empty() {
+                    to_sandbox.shutdown().await
+                } else {
+                    to_sandbox.write_all(&bytes).await
+                };
+                sent.map_err(|error| Error::PortFailed(error.to_string()))?;
+            }
+            Ok(())
+        };
+        tokio::select! { ended = down => ended, ended = up => ended }
+    }))
+}

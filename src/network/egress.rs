@@ -1,0 +1,226 @@
+//! The HTTP proxy through which a sandbox reaches what its allowlist names.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use holdover_guest::protocol::{PROXY_PORT, Request as GuestRequest};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderMap};
+use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::allowlist::{self, Allowed, Host};
+use super::{Tunnel, is_hop_by_hop};
+use crate::channel::{Connection, Share};
+use crate::{EventKind, Result};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const BUFFER: usize = 64 << 10;
+
+type Answer = Response<Either<Incoming, Full<Bytes>>>;
+
+/// The variables by which programs find the proxy.
+pub fn proxy_variables(list: &[Allowed]) -> impl Iterator<Item = (String, String)> + use<> {
+    // Loopback is the sandbox's own, unless the list names the host's.
+    let is_own = |name: &&str| {
+        let host = name.parse().map_or_else(|_| Host::Name(name.to_string()), Host::Address);
+        !list.iter().any(|entry| entry.names(&host))
+    };
+    let direct =
+        ["localhost", "127.0.0.1", "::1"].into_iter().filter(is_own).collect::<Vec<_>>().join(",");
+    let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
+    [("http_proxy", proxy.clone()), ("https_proxy", proxy), ("no_proxy", direct)]
+        .into_iter()
+        .flat_map(|(name, value)| [(name.to_uppercase(), value.clone()), (name.to_owned(), value)])
+        .chain([("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned())])
+}
+
+struct Proxy {
+    list: Vec<Allowed>,
+    tell: Arc<dyn Fn(EventKind) + Send + Sync>,
+}
+
+/// Serves the sandbox's connections to the proxy for as long as this attachment lasts.
+pub async fn offer_proxy(
+    connection: Arc<Connection>,
+    list: Vec<Allowed>,
+    tell: Arc<dyn Fn(EventKind) + Send + Sync>,
+) {
+    let (proxy, mut serving) = (Arc::new(Proxy { list, tell }), JoinSet::new());
+    while connection.is_open() {
+        match accept(&connection).await {
+            Ok(tunnel) => drop(serving.spawn(proxy.clone().serve(tunnel))),
+            // The sandbox may have no thread to spare just now.
+            Err(error) => {
+                tracing::debug!(%error, "the proxy could not take a connection");
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+        while serving.try_join_next().is_some() {}
+    }
+}
+
+async fn accept(connection: &Arc<Connection>) -> Result<Tunnel> {
+    let room = connection.room(Share::Egress).await?;
+    Tunnel::over(connection.open(GuestRequest::Accept, Some(room))?).await
+}
+
+/// Why a request went no further, in words for the command that made it.
+struct Refusal(StatusCode, String);
+
+impl Proxy {
+    async fn serve(self: Arc<Self>, tunnel: Tunnel) {
+        let (upgrade, mut upgrades) = mpsc::channel(1);
+        let answer = hyper::service::service_fn(|request| {
+            let (proxy, upgrade) = (self.clone(), upgrade.clone());
+            async move {
+                Ok::<_, Infallible>(
+                    proxy.answer(request, upgrade).await.unwrap_or_else(Refusal::into_answer),
+                )
+            }
+        });
+        let served = hyper::server::conn::http1::Builder::new()
+            .half_close(true)
+            .serve_connection(TokioIo::new(tunnel), answer)
+            .with_upgrades()
+            .await;
+        let carried = async {
+            served.map_err(std::io::Error::other)?;
+            let Ok((inside, mut outside)) = upgrades.try_recv() else { return Ok(()) };
+            let mut inside = TokioIo::new(inside.await.map_err(std::io::Error::other)?);
+            tokio::io::copy_bidirectional_with_sizes(&mut inside, &mut outside, BUFFER, BUFFER)
+                .await
+                .map(drop)
+        };
+        // Its command sees the connection end, and that is all that there is to tell it.
+        if let Err(error) = carried.await {
+            tracing::debug!(%error, "a connection through the proxy broke");
+        }
+    }
+
+    async fn answer(
+        &self,
+        mut request: Request<Incoming>,
+        upgrade: mpsc::Sender<(hyper::upgrade::OnUpgrade, TcpStream)>,
+    ) -> Result<Answer, Refusal> {
+        let (target, is_tunnel) = (request.uri().clone(), request.method() == Method::CONNECT);
+        let port = match target.scheme_str() {
+            None if is_tunnel => target.port_u16(),
+            Some("http") if !is_tunnel => target.port_u16().or(Some(80)),
+            _ => None,
+        };
+        let (host, port) = target.host().zip(port).ok_or_else(|| {
+            Refusal(
+                StatusCode::BAD_REQUEST,
+                "this is a proxy; send it CONNECT HOST:PORT, or a whole http:// URL".into(),
+            )
+        })?;
+        let outside = self.dial(host, port).await?;
+        if is_tunnel {
+            // A connection ends with its first tunnel, so there is room.
+            drop(upgrade.try_send((hyper::upgrade::on(&mut request), outside)));
+            return Ok(Response::new(Either::Right(Full::default())));
+        }
+        forward(request, &target, outside).await.map_err(|error| {
+            Refusal(
+                StatusCode::BAD_GATEWAY,
+                format!("{host}:{port} did not answer: {}", crate::error::root_cause(&*error)),
+            )
+        })
+    }
+
+    /// Connects to an address that was itself checked, so a name cannot change in between.
+    async fn dial(&self, name: &str, port: u16) -> Result<TcpStream, Refusal> {
+        let refuse = |why: &str| {
+            let host = format!("{name:.253}");
+            let message = format!("{host}:{port} {why}");
+            (self.tell)(EventKind::EgressRefused { host, port, reason: message.clone() });
+            Refusal(StatusCode::FORBIDDEN, message)
+        };
+        let failed = |error: std::io::Error| {
+            Refusal(StatusCode::BAD_GATEWAY, format!("cannot reach {name}:{port}: {error}"))
+        };
+        let host = Host::parse(name).filter(|host| allowlist::allows_host(&self.list, host, port));
+        let mut addresses: Vec<SocketAddr> = match host {
+            None => {
+                return Err(refuse(
+                    "is not on this sandbox's allowlist; its operator can add it to `allow`",
+                ));
+            }
+            Some(Host::Address(address)) => vec![(address, port).into()],
+            Some(Host::Name(name)) => {
+                promptly(tokio::net::lookup_host((name, port))).await.map_err(failed)?.collect()
+            }
+        };
+        addresses.retain(|address| allowlist::allows_address(&self.list, *address));
+        let mut outcome = Err(None);
+        for address in addresses {
+            outcome = promptly(TcpStream::connect(address)).await.map_err(Some);
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        match outcome {
+            Ok(socket) => socket.set_nodelay(true).map(|()| socket).map_err(failed),
+            Err(Some(error)) => Err(failed(error)),
+            Err(None) => Err(refuse(
+                "has a private, loopback or link-local address, which the allowlist must name itself",
+            )),
+        }
+    }
+}
+
+async fn promptly<T>(work: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
+    timeout(DIAL_TIMEOUT, work).await?
+}
+
+async fn forward(
+    mut request: Request<Incoming>,
+    target: &Uri,
+    outside: TcpStream,
+) -> Result<Answer, Box<dyn std::error::Error + Send + Sync>> {
+    *request.uri_mut() = target.path_and_query().map_or("/", |path| path.as_str()).parse()?;
+    drop_hop_by_hop(request.headers_mut());
+    // The host that was checked, and not another that the same server also has.
+    let authority = target.authority().and_then(|authority| authority.as_str().rsplit('@').next());
+    request.headers_mut().insert(header::HOST, authority.unwrap_or_default().parse()?);
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(outside)).await?;
+    // It ends with the answer's body, which reports its errors.
+    tokio::spawn(connection);
+    let mut answer = sender.send_request(request).await?;
+    drop_hop_by_hop(answer.headers_mut());
+    Ok(answer.map(Either::Left))
+}
+
+fn drop_hop_by_hop(headers: &mut HeaderMap) {
+    let names: Vec<_> =
+        headers.keys().filter(|name| is_hop_by_hop(name.as_str())).cloned().collect();
+    names.iter().for_each(|name| drop(headers.remove(name)));
+}
+
+impl Refusal {
+    fn into_answer(self) -> Answer {
+        let Self(status, why) = self;
+        let why = format!("Holdover: {why}");
+        let mut answer = Response::new(Either::Right(Full::from(format!("{why}\n"))));
+        *answer.status_mut() = status;
+        // Of a refused tunnel, most programs show only the status line.
+        hyper::ext::ReasonPhrase::try_from(why)
+            .into_iter()
+            .for_each(|phrase| drop(answer.extensions_mut().insert(phrase)));
+        answer
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("text/plain"));
+        answer
+    }
+}

@@ -1,0 +1,29 @@
+//! Connections into and out of sandboxes. All go over the channel, so none needs an interface.
+
+mod addresses;
+mod allowlist;
+mod egress;
+mod ports;
+mod tunnel;
+
+pub use allowlist::Allowed;
+pub(crate) use egress::{offer_proxy, proxy_variables};
+pub(crate) use ports::Ports;
+pub use tunnel::Tunnel;
+
+/// The headers that belong to one connection, and that no proxy passes on.
+pub(crate) fn is_hop_by_hop(name: &str) -> bool {
+    matches!(
+        name,
+        "connection"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-connection"
+            | "te"
+            | "trailer"
+            | "transfer-encoding"
+            | "upgrade"
+            | "expect"
+    )
+}
