@@ -46,8 +46,8 @@ pub fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
 }
 
 /// Like [`replace_file`], except that a file which is already there stays.
-#[cfg(feature = "server")]
-pub fn create_file(path: &Path, content: &[u8]) -> io::Result<()> {
+#[cfg(any(feature = "server", feature = "postgres"))]
+fn create_file(path: &Path, content: &[u8]) -> io::Result<()> {
     publish(path, content, |temporary| match fs::hard_link(temporary, path) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
         _ => fs::remove_file(temporary),
@@ -69,11 +69,34 @@ fn publish(
     written.inspect_err(|_| drop(fs::remove_file(&temporary)))
 }
 
-/// The path in a URL of the given scheme, or `default` if there is no URL.
-pub fn local_path(key: &str, url: Option<&str>, scheme: &str, default: PathBuf) -> Result<PathBuf> {
+/// The path in a URL of the local scheme, or `default` if there is no URL.
+pub fn local_path(
+    key: &str,
+    url: Option<&str>,
+    [local, remote]: [&str; 2],
+    default: PathBuf,
+) -> Result<PathBuf> {
     let Some(url) = url else { return Ok(default) };
-    let path = url.strip_prefix(scheme).filter(|path| path.starts_with('/'));
+    let path = url.strip_prefix(local).filter(|path| path.starts_with('/'));
     path.map(PathBuf::from).ok_or_else(|| {
-        Error::Settings(format!("the setting `{key}` must be {scheme} and an absolute path"))
+        Error::Settings(format!(
+            "the setting `{key}` must begin with {remote}, or be {local} and an absolute path"
+        ))
     })
+}
+
+/// The one line of a file that is made the first time.
+#[cfg(any(feature = "server", feature = "postgres"))]
+pub fn kept_line(path: &Path, make: impl FnOnce() -> String) -> Result<String> {
+    let text = match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            create_file(path, format!("{}\n", make()).as_bytes())
+                .and_then(|()| fs::read_to_string(path))
+        }
+        read => read,
+    };
+    match text.map_err(|error| unusable(path, &error))?.trim_start_matches('\u{feff}').trim() {
+        "" => Err(Error::Settings(format!("{path:?} is empty; delete it, and it is made again"))),
+        line => Ok(line.to_owned()),
+    }
 }

@@ -164,7 +164,9 @@ pub enum Error {
     Setup(String),
 
     /// The snapshot store failed.
-    #[error("the snapshot store failed while {doing}: {cause}; check its space and permissions")]
+    #[error(
+        "the snapshot store failed while {doing}: {cause}; check its space, its permissions and `store_url`"
+    )]
     Store {
         /// What was asked of it.
         doing: String,
@@ -179,8 +181,14 @@ pub enum Error {
     Corrupt(String),
 
     /// The catalog failed.
-    #[error("the catalog failed: {0}; check the data directory's space and permissions")]
+    #[error("the catalog failed: {0}")]
     Catalog(String),
+
+    /// This replica is out of touch with PostgreSQL, or another has taken the scope over.
+    #[error(
+        "this replica can no longer be sure that it owns the scope; check its connection to the PostgreSQL catalog, and try again; what it could not save is kept"
+    )]
+    OwnershipLost,
 
     /// The stored data was written by a later version of Holdover.
     #[error(
@@ -283,6 +291,7 @@ impl Error {
             Self::Store { .. } => "store_failed",
             Self::Corrupt(_) => "snapshot_corrupt",
             Self::Catalog(_) => "catalog_failed",
+            Self::OwnershipLost => "ownership_lost",
             Self::NewerFormat { .. } => "newer_format",
             Self::TimedOut { .. } => "timed_out",
             Self::Source(_) => "source_failed",

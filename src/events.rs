@@ -80,6 +80,13 @@ pub enum EventKind {
         /// What the command was told.
         reason: String,
     },
+    /// This replica went on from the last snapshot, because the one with the container was out of touch.
+    TookOver,
+    /// Work that was unsaved here when another replica took over is now a named side snapshot.
+    Rescued {
+        /// Its number.
+        snapshot: u64,
+    },
     /// The scope and all its data were deleted.
     Deleted,
     /// The default image could not be pulled, so one was made from the host's own tools.

@@ -121,11 +121,7 @@ impl Holdover {
     /// Waits for the scope's turn, and removes its container *without* saving it. The scope goes
     /// back to its last snapshot. This is the way out for one that cannot be saved.
     pub async fn discard(&self, scope: &Scope) -> Result<()> {
-        self.maintain(scope, Needs::Nothing, async |mut owner| {
-            owner.record()?;
-            owner.remove_container().await
-        })
-        .await
+        self.maintain(scope, Needs::Nothing, async |mut owner| owner.discard().await).await
     }
 
     /// Waits for the scope's turn, and deletes its container and all its snapshots.
@@ -288,6 +284,7 @@ impl Acquire {
             link: guard.link.clone(),
             owner: ready.owner,
             is_borrowed,
+            tenure: ready.tenure,
             span,
         };
         Ok(Lease {
@@ -295,6 +292,7 @@ impl Acquire {
             guard,
             start: ready.start,
             snapshot: ready.snapshot,
+            took_over: ready.took_over,
         })
     }
 }

@@ -16,7 +16,7 @@ use crate::metrics::Metrics;
 use crate::network::Ports;
 use crate::runtime::Io;
 use crate::snapshot::Store;
-use crate::{Ending, Error, EventKind, Result, Scope, Secret, Settings, data_dir};
+use crate::{Ending, Error, EventKind, Result, Scope, Settings, data_dir};
 
 /// The adapters, which know nothing of the actors.
 pub struct Core {
@@ -37,27 +37,18 @@ impl Core {
         objects: Option<Arc<dyn ObjectStore>>,
         io: Io,
     ) -> Result<Self> {
-        let folder = &settings.data_dir;
-        let catalog_url = settings.catalog_url.as_ref().map(Secret::expose);
-        let catalog_path = data_dir::local_path(
-            "catalog_url",
-            catalog_url,
-            "sqlite://",
-            folder.join("catalog.db"),
-        )?;
-        let store_path = data_dir::local_path(
-            "store_url",
-            settings.store_url.as_deref(),
-            "file://",
-            folder.join("store"),
-        )?;
-        data_dir::prepare(folder)?;
+        data_dir::prepare(&settings.data_dir)?;
         let store = match objects {
             Some(objects) => Store::custom(objects, settings.store_timeout),
-            None => Store::local(store_path, settings.store_timeout)?,
+            None => Store::open(&settings)?,
         };
+        // Neither is written to until both are known to be of a format that this version has.
         store.check_format().await?;
-        let catalog = Catalog::open(&catalog_path, settings.store_timeout).await?;
+        let catalog = Catalog::open(&settings, &io).await?;
+        if let Err(error) = store.pair_with(&catalog).await {
+            catalog.close().await;
+            return Err(error);
+        }
         let engine = Engine::new(
             settings.docker_host.clone(),
             catalog.store_id.clone(),

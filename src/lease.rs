@@ -37,6 +37,7 @@ pub struct Lease {
     pub(crate) guard: LeaseGuard<Sandboxes>,
     pub(crate) start: Start,
     pub(crate) snapshot: Option<u64>,
+    pub(crate) took_over: bool,
 }
 
 impl Lease {
@@ -58,6 +59,13 @@ impl Lease {
     /// Whether the sandbox has changes that an earlier release could not save. They are all there.
     pub fn unsaved(&self) -> bool {
         self.guard.unsaved
+    }
+
+    /// Whether the scope's container was on a replica that is out of touch, so that this lease
+    /// starts from the last snapshot. What that replica had not saved becomes a side snapshot when
+    /// it returns.
+    pub fn took_over(&self) -> bool {
+        self.took_over
     }
 
     /// Whether it has been released, by its holder or by expiry.

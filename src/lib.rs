@@ -80,7 +80,9 @@ pub use crate::history::{Origin, Snapshot, SnapshotRef};
 pub use crate::holdover::{Acquire, Builder, Holdover};
 pub use crate::lease::{Hold, Lease, Release, Start};
 pub use crate::life::CloseReport;
-pub use crate::maintenance::{Damage, Garbage, GarbageKind, GcReport, Skipped, VerifyReport};
+pub use crate::maintenance::{
+    Damage, Garbage, GarbageKind, GcReport, MigrationReport, Skipped, VerifyReport,
+};
 pub use crate::network::{Allowed, Tunnel};
 pub use crate::runtime::ByteStream;
 pub use crate::sandbox::{

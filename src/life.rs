@@ -219,6 +219,7 @@ async fn live(
             return Err(error);
         }
         helpers.push(io.spawn(maintenance::keep_tidy(instance.clone(), closing.clone())));
+        helpers.push(io.spawn(maintenance::watch_for_stranded(instance.clone(), closing.clone())));
         helpers.push(io.spawn(Pool::keep(core.clone(), closing.clone())));
     }
     // If the caller has gone, so has its `Life`, and closing has begun.
@@ -227,6 +228,12 @@ async fn live(
 
     let (now, allowed) = (Instant::now(), settings.shutdown_timeout);
     let deadline = now + allowed;
+    let announcer = core.clone();
+    let _announcing = io.spawn(async move {
+        announcer.catalog.announce_closing().await.inspect_err(
+            |error| tracing::warn!(%error, "other replicas do not know that this one is closing"),
+        )
+    });
     let mut report = CloseReport::default();
     let mut left = instance.registry.close(now + allowed / 2, deadline).await?;
     if !left.is_empty() {
@@ -239,7 +246,9 @@ async fn live(
         .await
         {
             left.retain(|(scope, _)| {
-                records.iter().any(|record| record.in_use && record.scope.as_ref() == Some(scope))
+                records
+                    .iter()
+                    .any(|record| record.holds_work() && record.scope.as_ref() == Some(scope))
             });
         }
     }

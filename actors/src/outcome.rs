@@ -32,7 +32,7 @@ pub enum Ending {
     Forced,
     /// The sandbox made room for another, or gave way to another process.
     Evicted,
-    /// The container died or was removed from outside.
+    /// The container died or was removed from outside, or another replica took the scope over.
     Lost,
     /// The sandbox was stopped, deleted or rolled back on request.
     Stopped,

@@ -1,9 +1,8 @@
 //! The record of every container, from before it is made until after it is removed.
 
 use serde::{Deserialize, Serialize};
-use sqlx::Row;
-use sqlx::sqlite::SqliteRow;
 
+use super::database::{Row, sql};
 use super::{Catalog, Fence, from_json, to_json};
 use crate::docker::Image;
 use crate::{Coverage, Result, Scope};
@@ -23,13 +22,23 @@ pub struct ContainerFacts {
 #[derive(Debug, Clone)]
 pub struct ContainerRecord {
     pub name: String,
+    pub replica: String,
     pub scope: Option<Scope>,
     /// The instance in whose pool it is.
     pub holder: Option<String>,
     /// Whether it holds its scope's files.
     pub in_use: bool,
+    /// If another replica took its scope over: the root that was the head then, or else empty.
+    pub stranded_at: Option<String>,
     pub facts: ContainerFacts,
     pub save_error: Option<String>,
+}
+
+impl ContainerRecord {
+    /// Whether it may have files that no snapshot has.
+    pub fn holds_work(&self) -> bool {
+        self.in_use || self.stranded_at.is_some()
+    }
 }
 
 macro_rules! containers {
@@ -38,16 +47,17 @@ macro_rules! containers {
     };
 }
 
-fn record(row: &SqliteRow) -> Result<ContainerRecord> {
-    let (name, tenant): (Option<&str>, Option<&str>) =
-        (row.try_get("scope")?, row.try_get("tenant")?);
+fn record(row: &Row) -> Result<ContainerRecord> {
+    let (name, tenant) = (row.text_or_null("scope")?, row.text_or_null("tenant")?);
     Ok(ContainerRecord {
-        name: row.try_get("name")?,
+        name: row.text("name")?,
+        replica: row.text("replica")?,
         scope: name.zip(tenant).map(|(name, tenant)| Scope::new(name).in_tenant(tenant)),
-        holder: row.try_get("holder")?,
-        in_use: row.try_get::<i64, _>("in_use")? != 0,
-        facts: from_json(row.try_get("facts")?)?,
-        save_error: row.try_get("save_error")?,
+        holder: row.text_or_null("holder")?,
+        in_use: row.flag("in_use")?,
+        stranded_at: row.text_or_null("stranded_at")?,
+        facts: from_json(&row.text("facts")?)?,
+        save_error: row.text_or_null("save_error")?,
     })
 }
 
@@ -62,14 +72,13 @@ impl Catalog {
     ) -> Result<()> {
         let facts = to_json(facts)?;
         let mut transaction = self.begin_as(owner).await?;
-        sqlx::query("INSERT INTO containers VALUES ($1, $2, NULL, $3, $4, NULL) ON CONFLICT (name) DO UPDATE SET scope_id = $2, holder = NULL, in_use = $3")
-            .bind(name)
-            .bind(&owner.scope_id)
-            .bind(i64::from(in_use))
-            .bind(facts)
-            .execute(&mut *transaction)
-            .await?;
-        Ok(transaction.commit().await?)
+        let assign = sql!(
+            "INSERT INTO containers (name, replica, scope_id, in_use, facts) VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT (name) DO UPDATE SET scope_id = $3, holder = NULL, in_use = $4",
+            name, &self.replica, &owner.scope_id, in_use, facts,
+        );
+        assign.run(&mut transaction).await?;
+        transaction.commit().await
     }
 
     /// Records a container that is about to be made for the pool of the instance `holder`.
@@ -79,44 +88,54 @@ impl Catalog {
         name: &str,
         facts: &ContainerFacts,
     ) -> Result<()> {
-        let query = sqlx::query("INSERT INTO containers VALUES ($1, NULL, $2, 0, $3, NULL)")
-            .bind(name)
-            .bind(holder)
-            .bind(to_json(facts)?);
-        Ok(query.execute(&self.writer).await.map(drop)?)
+        let text = "INSERT INTO containers (name, replica, holder, in_use, facts) VALUES ($1, $2, $3, 0, $4)";
+        sql!(text, name, &self.replica, holder, to_json(facts)?).run(&self.writer).await
+    }
+
+    /// From now on, what another replica's container holds can only become a side snapshot.
+    pub async fn strand_containers(&self, owner: &Fence, head_root: String) -> Result<()> {
+        let mut transaction = self.begin_as(owner).await?;
+        let strand = sql!(
+            "UPDATE containers SET in_use = 0, stranded_at = $1, save_error = NULL WHERE scope_id = $2 AND in_use = 1 AND replica <> $3",
+            head_root,
+            &owner.scope_id,
+            &self.replica,
+        );
+        strand.run(&mut transaction).await?;
+        transaction.commit().await
+    }
+
+    /// Forgets a container that may hold work. Its replica then removes it as a stray.
+    pub async fn abandon_container(&self, owner: &Fence, name: &str) -> Result<()> {
+        let mut transaction = self.begin_as(owner).await?;
+        sql!("DELETE FROM containers WHERE name = $1", name).run(&mut transaction).await?;
+        transaction.commit().await
     }
 
     pub async fn set_save_error(&self, name: &str, error: Option<&str>) -> Result<()> {
-        let query = sqlx::query("UPDATE containers SET save_error = $1 WHERE name = $2")
-            .bind(error)
-            .bind(name);
-        Ok(query.execute(&self.writer).await.map(drop)?)
+        sql!("UPDATE containers SET save_error = $1 WHERE name = $2", error.map(String::from), name)
+            .run(&self.writer)
+            .await
     }
 
     pub async fn forget_container(&self, name: &str) -> Result<()> {
-        Ok(sqlx::query("DELETE FROM containers WHERE name = $1")
-            .bind(name)
-            .execute(&self.writer)
-            .await
-            .map(drop)?)
+        sql!("DELETE FROM containers WHERE name = $1", name).run(&self.writer).await
     }
 
+    /// On every replica.
     pub async fn containers_of(&self, scope_id: &str) -> Result<Vec<ContainerRecord>> {
-        sqlx::query(containers!("WHERE c.scope_id = $1"))
-            .bind(scope_id)
-            .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(record)
-            .collect()
+        sql!(containers!("WHERE c.scope_id = $1"), scope_id).all(&self.readers, record).await
     }
 
+    /// This replica's.
     pub async fn containers(&self) -> Result<Vec<ContainerRecord>> {
-        sqlx::query(containers!("ORDER BY c.name"))
-            .fetch_all(&self.readers)
-            .await?
-            .iter()
-            .map(record)
-            .collect()
+        sql!(containers!("WHERE c.replica = $1 ORDER BY c.name"), &self.replica)
+            .all(&self.readers, record)
+            .await
+    }
+
+    /// Every replica's, since some may share an engine.
+    pub async fn all_containers(&self) -> Result<Vec<ContainerRecord>> {
+        sql!(containers!("")).all(&self.readers, record).await
     }
 }

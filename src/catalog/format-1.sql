@@ -67,16 +67,23 @@ CREATE TABLE pins (
 -- A row is written before its container is made, and removed after its container is.
 CREATE TABLE containers (
     name TEXT PRIMARY KEY,
+    -- The machine that it is on. Empty in SQLite.
+    replica TEXT NOT NULL,
     scope_id TEXT REFERENCES scopes,
     -- For a container of a pool: the instance that keeps it.
     holder TEXT,
-    -- 1 while it holds the scope's files. Any other is removed and never saved.
+    -- 1 while it holds the scope's files.
     in_use BIGINT NOT NULL,
+    -- Once another replica has taken the scope over: the root of the head at that time, or ''.
+    -- A container that is neither in use nor stranded is removed, and never saved.
+    stranded_at TEXT,
     -- JSON.
     facts TEXT NOT NULL,
     save_error TEXT
 );
 CREATE INDEX containers_by_scope ON containers (scope_id);
+CREATE INDEX containers_by_replica ON containers (replica);
+CREATE UNIQUE INDEX one_container_in_use ON containers (scope_id) WHERE in_use = 1;
 
 CREATE TABLE services (
     scope_id TEXT NOT NULL REFERENCES scopes ON DELETE CASCADE,

@@ -3,8 +3,14 @@
 //! Every change to a scope names the epoch at which its owner claimed it, so a former owner's late
 //! write changes nothing.
 
+#[cfg(feature = "postgres")]
+mod cluster;
+#[cfg(all(test, feature = "postgres"))]
+mod conformance;
 mod containers;
+mod database;
 mod ownership;
+mod packs;
 mod schema;
 mod scopes;
 mod snapshots;
@@ -13,29 +19,59 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{Sqlite, SqlitePool};
 use tokio::time::Instant;
 
-use crate::{Error, Result, data_dir};
+use crate::runtime::Io;
+use crate::{Error, Result, Secret, Settings, data_dir};
+#[cfg(all(feature = "postgres", feature = "server"))]
+pub use cluster::{Cluster, PROCESS_ID_LENGTH, Peer};
 pub use containers::{ContainerFacts, ContainerRecord};
-pub use ownership::{Owned, Ownership};
+use database::{Pool, sql};
+pub use ownership::{Owned, Ownership, Tenure};
+pub use packs::Collection;
 pub use scopes::{Fence, ScopeRecord, ScopeSummary};
-pub use snapshots::{Collection, NewSnapshot, SnapshotRecord};
-
-type Transaction = sqlx::Transaction<'static, Sqlite>;
+pub use snapshots::{NewSnapshot, SnapshotRecord};
 
 pub struct Catalog {
-    /// One connection, so that this process's writers queue here and not on SQLite's lock.
-    writer: SqlitePool,
-    readers: SqlitePool,
+    writer: Pool,
+    readers: Pool,
     /// Labels all that this catalog's sandboxes make on the engine.
     pub store_id: String,
+    /// Names this machine among those that share the catalog. Each touches only its own containers.
+    pub replica: String,
     pub ownership: Arc<dyn Ownership>,
+    #[cfg(feature = "postgres")]
+    pub cluster: Option<Arc<cluster::Cluster>>,
+}
+
+pub fn is_postgres(url: &Secret) -> bool {
+    ["postgres://", "postgresql://"].iter().any(|scheme| url.expose().starts_with(scheme))
 }
 
 impl Catalog {
-    pub async fn open(path: &Path, timeout: Duration) -> Result<Self> {
+    #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+    pub async fn open(settings: &Settings, io: &Io) -> Result<Self> {
+        match &settings.catalog_url {
+            #[cfg(feature = "postgres")]
+            Some(url) if is_postgres(url) => Self::open_postgres(url, settings, io).await,
+            #[cfg(not(feature = "postgres"))]
+            Some(url) if is_postgres(url) => Err(Error::Settings(
+                "a PostgreSQL catalog needs Holdover's `postgres` feature".into(),
+            )),
+            url => {
+                let default = settings.data_dir.join("catalog.db");
+                let path = data_dir::local_path(
+                    "catalog_url",
+                    url.as_ref().map(Secret::expose),
+                    ["sqlite://", "postgres://"],
+                    default,
+                )?;
+                Self::open_sqlite(&path, settings.store_timeout).await
+            }
+        }
+    }
+
+    async fn open_sqlite(path: &Path, timeout: Duration) -> Result<Self> {
         let locks = path.with_file_name("locks");
         data_dir::private_dir(&locks).map_err(|error| data_dir::unusable(&locks, &error))?;
         let ownership = Arc::new(ownership::FileLocks::new(locks));
@@ -47,58 +83,80 @@ impl Catalog {
         if !path.exists() {
             data_dir::private_file(path).map_err(|error| data_dir::unusable(path, &error))?;
         }
-
-        let options = SqliteConnectOptions::new()
-            .filename(path)
-            .busy_timeout(timeout.min(Duration::from_secs(3600)))
-            .synchronous(SqliteSynchronous::Full)
-            .foreign_keys(true);
-        let pool = |size| {
-            SqlitePoolOptions::new()
-                .max_connections(size)
-                .acquire_timeout(timeout)
-                .test_before_acquire(false)
-                .idle_timeout(None)
-                .max_lifetime(None)
-        };
-        let readers = pool(2).connect_lazy_with(options.clone());
-        // A short log keeps the data directory's size close to that of its data.
-        let writer = pool(1).connect_lazy_with(
-            options.journal_mode(SqliteJournalMode::Wal).pragma("wal_autocheckpoint", "128"),
-        );
-        let mut catalog = Self { writer, readers, store_id: String::new(), ownership };
-        match catalog.migrate().await {
-            Ok(store_id) => catalog.store_id = store_id,
-            Err(error) => {
-                catalog.close().await;
-                return Err(error);
-            }
-        }
-        Ok(catalog)
+        let (writer, readers) = Pool::sqlite(path, timeout);
+        Ok(Self {
+            store_id: schema::migrate(&writer, &readers).await?,
+            writer,
+            readers,
+            replica: String::new(),
+            ownership,
+            #[cfg(feature = "postgres")]
+            cluster: None,
+        })
     }
 
-    async fn begin(&self) -> Result<Transaction> {
-        Ok(self.writer.begin_with("BEGIN IMMEDIATE").await?)
+    /// Whether other machines may use it too.
+    pub fn is_shared(&self) -> bool {
+        !matches!(self.writer, Pool::Sqlite(_))
+    }
+
+    /// Names this process among those of a cluster. Empty on one machine.
+    #[cfg(feature = "server")]
+    pub fn process(&self) -> &str {
+        #[cfg(feature = "postgres")]
+        if let Some(cluster) = &self.cluster {
+            return &cluster.process;
+        }
+        ""
+    }
+
+    pub async fn meta(&self, key: &str) -> Result<Option<String>> {
+        schema::meta(&self.readers, key).await
+    }
+
+    pub async fn set_meta(&self, key: &str, value: &str) -> Result<()> {
+        schema::set_meta(key, value).run(&self.writer).await
+    }
+
+    /// The time by the one clock that all who use the catalog share.
+    async fn clock(&self) -> Result<i64> {
+        let shared = if self.is_shared() {
+            sql!("SELECT now_ms() AS now").first(&self.readers, |row| row.number("now")).await?
+        } else {
+            None
+        };
+        Ok(shared.unwrap_or_else(now))
     }
 
     pub async fn check(&self) -> Result<()> {
-        sqlx::query("SELECT value FROM meta").fetch_one(&self.readers).await?;
-        Ok(self.begin().await?.rollback().await?)
+        self.meta("format").await?;
+        let mut transaction = self.writer.begin().await?;
+        // It changes nothing, and a database that is read-only refuses it.
+        sql!("DELETE FROM meta WHERE key = ''").run(&mut transaction).await?;
+        transaction.commit().await
+    }
+
+    /// Tells the other replicas to send this one no new work.
+    pub async fn announce_closing(&self) -> Result<()> {
+        #[cfg(feature = "postgres")]
+        if let Some(cluster) = &self.cluster {
+            cluster.announce_closing().await?;
+        }
+        Ok(())
     }
 
     pub async fn close(&self) {
+        #[cfg(feature = "postgres")]
+        if let Some(cluster) = &self.cluster {
+            cluster.leave().await;
+        }
         self.readers.close().await;
         self.writer.close().await;
     }
 }
 
-impl From<sqlx::Error> for Error {
-    fn from(error: sqlx::Error) -> Self {
-        match error {
-            sqlx::Error::PoolClosed => Self::Closed,
-            other => Self::Catalog(crate::error::root_cause(&other)),
-        }
-    }
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    Error::Catalog(format!("a record is damaged: {cause}; restore the catalog from a backup"))
 }
 
 fn to_millis(time: SystemTime) -> i64 {
@@ -118,8 +176,5 @@ fn to_json(value: &impl serde::Serialize) -> Result<String> {
 }
 
 fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
-    serde_json::from_str(text)
-        .map_err(|error| Error::Catalog(format!("a record is damaged: {error}")))
+    serde_json::from_str(text).map_err(damaged)
 }
-#[derive(Default, Clone)]
-pub struct Tenure(());

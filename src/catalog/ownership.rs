@@ -4,13 +4,15 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
-use crate::{Result, data_dir};
+use crate::runtime::lock;
+use crate::{Error, Result, data_dir};
 
 /// Gives each key to one process at a time. A process that dies owns nothing.
 pub trait Ownership: Send + Sync {
@@ -27,6 +29,32 @@ pub trait Ownership: Send + Sync {
 pub trait Owned: Send + Sync {
     /// Ends when another process is waiting for the key.
     fn wanted(&self) -> BoxFuture<'static, ()>;
+
+    /// Ends when the key is known to have been taken away, which a live process can suffer only
+    /// from being out of touch.
+    fn lost(&self) -> BoxFuture<'static, ()> {
+        std::future::pending().boxed()
+    }
+
+    fn tenure(&self) -> Tenure {
+        Tenure::default()
+    }
+}
+
+/// Says whether ownership can be relied on just now.
+#[derive(Clone, Default)]
+pub struct Tenure {
+    /// `None` if it lasts as long as the process.
+    pub(super) until: Option<Arc<Mutex<Instant>>>,
+}
+
+impl Tenure {
+    pub fn check(&self) -> Result<()> {
+        match &self.until {
+            Some(until) if *lock(until) <= Instant::now() => Err(Error::OwnershipLost),
+            _ => Ok(()),
+        }
+    }
 }
 
 const CLAIM_POLL: Duration = Duration::from_millis(10);

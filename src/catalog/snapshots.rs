@@ -1,13 +1,10 @@
-//! Snapshots, their names, their packs, and the pins of their readers.
+//! Snapshots and their names.
 
 use std::collections::HashSet;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use sqlx::Row;
-use sqlx::sqlite::SqliteRow;
-
-use super::scopes::taken_over;
-use super::{Catalog, Fence, Transaction, from_json, from_millis, now, to_json};
+use super::database::{Row, Transaction, sql};
+use super::{Catalog, Fence, damaged, from_json, from_millis, now, packs, to_json, to_millis};
 use crate::docker::ImageRef;
 use crate::snapshot::{ObjectId, PackRecord, Totals};
 use crate::{Error, Origin, Result};
@@ -47,44 +44,56 @@ pub struct SnapshotRecord {
     pub content: NewSnapshot,
 }
 
-/// What one collection changes, all at once.
-pub struct Collection<'a> {
-    pub snapshots_removed: &'a [u64],
-    pub packs_removed: &'a [String],
-    pub packs_added: &'a [PackRecord],
+impl SnapshotRecord {
+    /// Whether it stands beside the line of the scope's heads.
+    pub fn is_side(&self) -> bool {
+        self.content.origin == Origin::Rescue
+    }
 }
 
-fn record(row: &SqliteRow) -> Result<SnapshotRecord> {
-    let damaged = || Error::Catalog("a snapshot's record is damaged".into());
+fn record(row: &Row) -> Result<SnapshotRecord> {
     Ok(SnapshotRecord {
-        number: row.try_get("number")?,
-        created_at: from_millis(row.try_get("created_at")?),
+        number: row.count("number")?,
+        created_at: from_millis(row.number("created_at")?),
         names: Vec::new(),
         content: NewSnapshot {
-            root: ObjectId::from_hex(row.try_get("root")?).ok_or_else(damaged)?,
-            image: row.try_get::<Option<&str>, _>("image")?.map(from_json).transpose()?,
-            origin: Origin::parse(row.try_get("origin")?).ok_or_else(damaged)?,
-            totals: Totals { files: row.try_get("files")?, bytes: row.try_get("bytes")? },
-            changed_files: row.try_get("changed_files")?,
-            bytes_written: row.try_get("bytes_written")?,
-            imported: row.try_get::<i64, _>("imported")? != 0,
+            root: ObjectId::from_hex(&row.text("root")?)
+                .ok_or_else(|| damaged("a snapshot's root"))?,
+            image: row.text_or_null("image")?.as_deref().map(from_json).transpose()?,
+            origin: Origin::parse(&row.text("origin")?)
+                .ok_or_else(|| damaged("a snapshot's origin"))?,
+            totals: Totals { files: row.count("files")?, bytes: row.count("bytes")? },
+            changed_files: row.count("changed_files")?,
+            bytes_written: row.count("bytes_written")?,
+            imported: row.flag("imported")?,
         },
     })
 }
 
-async fn add_packs(
+pub(super) async fn insert(
     transaction: &mut Transaction,
     scope_id: &str,
-    packs: &[PackRecord],
+    snapshot: &SnapshotRecord,
 ) -> Result<()> {
-    for pack in packs {
-        sqlx::query("INSERT INTO packs VALUES ($1, (SELECT COALESCE(MAX(position), 0) + 1 FROM packs WHERE scope_id = $1), $2, $3, $4, 1)")
-            .bind(scope_id)
-            .bind(&pack.id)
-            .bind(pack.bytes as i64)
-            .bind(i64::from(pack.objects))
-            .execute(&mut **transaction)
-            .await?;
+    let SnapshotRecord { number, created_at, names, content } = snapshot;
+    let insert = sql!(
+        "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        scope_id,
+        *number,
+        content.root.to_string(),
+        content.image.as_ref().map(to_json).transpose()?,
+        content.origin.as_str(),
+        to_millis(*created_at),
+        content.totals.files,
+        content.totals.bytes,
+        content.changed_files,
+        content.bytes_written,
+        content.imported,
+    );
+    insert.run(&mut *transaction).await?;
+    for name in names {
+        let text = "INSERT INTO snapshot_names VALUES ($1, $2, $3) ON CONFLICT (scope_id, name) DO UPDATE SET number = $3";
+        sql!(text, scope_id, name, *number).run(&mut *transaction).await?;
     }
     Ok(())
 }
@@ -98,54 +107,69 @@ impl Catalog {
         content: NewSnapshot,
         packs: &[PackRecord],
     ) -> Result<SnapshotRecord> {
-        let (number, created_at, image) =
-            (after + 1, now(), content.image.as_ref().map(to_json).transpose()?);
-        let mut transaction = self.begin().await?;
-        let moved = sqlx::query("UPDATE scopes SET head = $1, used_at = $2 WHERE id = $3 AND epoch = $4 AND head = $1 - 1")
-            .bind(number as i64)
-            .bind(created_at)
-            .bind(&owner.scope_id)
-            .bind(owner.epoch())
-            .execute(&mut *transaction)
-            .await?;
-        if moved.rows_affected() != 1 {
-            return Err(taken_over());
-        }
-        sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)")
-            .bind(&owner.scope_id)
-            .bind(number as i64)
-            .bind(content.root.to_string())
-            .bind(image)
-            .bind(content.origin.as_str())
-            .bind(created_at)
-            .bind(content.totals.files as i64)
-            .bind(content.totals.bytes as i64)
-            .bind(content.changed_files as i64)
-            .bind(content.bytes_written as i64)
-            .bind(i64::from(content.imported))
-            .execute(&mut *transaction)
-            .await?;
-        add_packs(&mut transaction, &owner.scope_id, packs).await?;
-        transaction.commit().await?;
-        Ok(SnapshotRecord {
+        let (mut transaction, created_at) = (self.writer.begin().await?, now());
+        let advance = sql!(
+            "UPDATE scopes SET head = (SELECT COALESCE(MAX(number), 0) + 1 FROM snapshots WHERE scope_id = $1), used_at = $2
+             WHERE id = $1 AND epoch = $3 AND head = $4 RETURNING head",
+            &owner.scope_id, created_at, owner.epoch, after,
+        );
+        let number = advance
+            .first(&mut transaction, |row| row.count("head"))
+            .await?
+            .ok_or(Error::OwnershipLost)?;
+        let snapshot = SnapshotRecord {
             number,
             created_at: from_millis(created_at),
             names: Vec::new(),
             content,
-        })
+        };
+        insert(&mut transaction, &owner.scope_id, &snapshot).await?;
+        packs::insert(&mut transaction, &owner.scope_id, packs).await?;
+        transaction.commit().await.map(|()| snapshot)
+    }
+
+    /// Keeps what a stranded container held as a named snapshot, and leaves the head where it is.
+    pub async fn commit_beside(
+        &self,
+        owner: &Fence,
+        container: &str,
+        content: NewSnapshot,
+        packs: &[PackRecord],
+    ) -> Result<SnapshotRecord> {
+        let mut transaction = self.begin_as(owner).await?;
+        let newest = sql!(
+            "SELECT number FROM snapshots WHERE scope_id = $1 ORDER BY number DESC LIMIT 1",
+            &owner.scope_id
+        );
+        let number =
+            newest.first(&mut transaction, |row| row.count("number")).await?.unwrap_or(0) + 1;
+        let snapshot = SnapshotRecord {
+            number,
+            created_at: SystemTime::now(),
+            names: vec![format!("rescued-{number}")],
+            content,
+        };
+        insert(&mut transaction, &owner.scope_id, &snapshot).await?;
+        packs::insert(&mut transaction, &owner.scope_id, packs).await?;
+        sql!("UPDATE containers SET stranded_at = NULL WHERE name = $1", container)
+            .run(&mut transaction)
+            .await?;
+        transaction.commit().await.map(|()| snapshot)
     }
 
     /// A scope's snapshots, newest first.
     pub async fn snapshots(&self, scope_id: &str) -> Result<Vec<SnapshotRecord>> {
-        let rows = sqlx::query("SELECT * FROM snapshots WHERE scope_id = $1 ORDER BY number DESC")
-            .bind(scope_id)
-            .fetch_all(&self.readers)
-            .await?;
-        let mut snapshots = rows.iter().map(record).collect::<Result<Vec<_>>>()?;
-        let names = sqlx::query_as::<_, (String, u64)>(
+        let mut snapshots =
+            sql!("SELECT * FROM snapshots WHERE scope_id = $1 ORDER BY number DESC", scope_id)
+                .all(&self.readers, record)
+                .await?;
+        let names = sql!(
             "SELECT name, number FROM snapshot_names WHERE scope_id = $1 ORDER BY name",
+            scope_id
         );
-        for (name, number) in names.bind(scope_id).fetch_all(&self.readers).await? {
+        for (name, number) in
+            names.all(&self.readers, |row| Ok((row.text("name")?, row.count("number")?))).await?
+        {
             if let Ok(index) = snapshots.binary_search_by(|snapshot| number.cmp(&snapshot.number)) {
                 snapshots[index].names.push(name);
             }
@@ -153,149 +177,52 @@ impl Catalog {
         Ok(snapshots)
     }
 
-    /// Read through the writer, behind any commit whose caller stopped waiting for it.
+    /// Read behind any commit whose caller stopped waiting for it.
     pub async fn head(&self, scope_id: &str) -> Result<Option<SnapshotRecord>> {
-        let query =
-            sqlx::query("SELECT * FROM snapshots WHERE scope_id = $1 ORDER BY number DESC LIMIT 1")
-                .bind(scope_id);
-        query.fetch_optional(&self.writer).await?.as_ref().map(record).transpose()
-    }
-
-    /// Read through the writer, like [`Self::head`]: a pack missed here could be deleted as a stray.
-    pub async fn packs(&self, scope_id: &str) -> Result<Vec<PackRecord>> {
-        let query = sqlx::query_as(
-            "SELECT id, bytes, objects, trusted FROM packs WHERE scope_id = $1 ORDER BY position",
-        )
-        .bind(scope_id);
-        Ok(query
-            .fetch_all(&self.writer)
-            .await?
-            .into_iter()
-            .map(|(id, bytes, objects, trusted)| PackRecord { id, bytes, objects, trusted })
-            .collect())
-    }
-
-    pub async fn distrust_packs(&self, scope_id: &str) -> Result<()> {
-        Ok(sqlx::query("UPDATE packs SET trusted = 0 WHERE scope_id = $1")
-            .bind(scope_id)
-            .execute(&self.writer)
-            .await
-            .map(drop)?)
+        let head = sql!(
+            "SELECT * FROM snapshots WHERE scope_id = $1 AND number = (SELECT head FROM scopes WHERE id = $1)",
+            scope_id
+        );
+        self.read_settled(scope_id, head, record).await.map(|mut found| found.pop())
     }
 
     /// Points a name at a snapshot, and says whether there is such a snapshot.
     pub async fn name_snapshot(&self, scope_id: &str, name: &str, number: u64) -> Result<bool> {
-        let query = sqlx::query(
+        let (mut transaction, _) = self.begin_on(scope_id).await?;
+        let point = sql!(
             "INSERT INTO snapshot_names SELECT scope_id, $2, number FROM snapshots WHERE scope_id = $1 AND number = $3
-            ON CONFLICT (scope_id, name) DO UPDATE SET number = $3",
+             ON CONFLICT (scope_id, name) DO UPDATE SET number = $3 RETURNING 1",
+            scope_id, name, number,
         );
-        Ok(query
-            .bind(scope_id)
-            .bind(name)
-            .bind(number as i64)
-            .execute(&self.writer)
-            .await?
-            .rows_affected()
-            > 0)
+        let named = point.any(&mut transaction).await?;
+        transaction.commit().await.map(|()| named)
     }
 
     /// Says whether there was such a name.
     pub async fn remove_snapshot_name(&self, scope_id: &str, name: &str) -> Result<bool> {
-        let query = sqlx::query("DELETE FROM snapshot_names WHERE scope_id = $1 AND name = $2")
-            .bind(scope_id)
-            .bind(name);
-        Ok(query.execute(&self.writer).await?.rows_affected() > 0)
-    }
-
-    /// Applies a collection, unless somebody is reading the scope or has just named one of the
-    /// snapshots. Says whether it did.
-    pub async fn collect(&self, owner: &Fence, collection: Collection<'_>) -> Result<bool> {
-        let scope_id = &owner.scope_id;
-        let mut transaction = self.begin_as(owner).await?;
-        sqlx::query("DELETE FROM pins WHERE scope_id = $1 AND expires_at < $2")
-            .bind(scope_id)
-            .bind(now())
-            .execute(&mut *transaction)
-            .await?;
-        let pinned = sqlx::query("SELECT 1 FROM pins WHERE scope_id = $1")
-            .bind(scope_id)
-            .fetch_optional(&mut *transaction)
-            .await?;
-        let named: Vec<u64> =
-            sqlx::query_scalar("SELECT number FROM snapshot_names WHERE scope_id = $1")
-                .bind(scope_id)
-                .fetch_all(&mut *transaction)
-                .await?;
-        let named: HashSet<u64> = named.into_iter().collect();
-        if pinned.is_some()
-            || collection.snapshots_removed.iter().any(|number| named.contains(number))
-        {
-            return Ok(false);
-        }
-        for number in collection.snapshots_removed {
-            sqlx::query("DELETE FROM snapshots WHERE scope_id = $1 AND number = $2")
-                .bind(scope_id)
-                .bind(*number as i64)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        add_packs(&mut transaction, scope_id, collection.packs_added).await?;
-        for pack in collection.packs_removed {
-            sqlx::query("DELETE FROM packs WHERE scope_id = $1 AND id = $2")
-                .bind(scope_id)
-                .bind(pack)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        transaction.commit().await?;
-        Ok(true)
-    }
-
-    /// Makes or renews a pin. Once the scope is deleted this does nothing.
-    pub async fn pin(&self, scope_id: &str, pin: &str, lifetime: Duration) -> Result<()> {
-        let query = sqlx::query(
-            "INSERT INTO pins SELECT $1, id, $3 FROM scopes WHERE id = $2 ON CONFLICT (id) DO UPDATE SET expires_at = $3",
+        let remove = sql!(
+            "DELETE FROM snapshot_names WHERE scope_id = $1 AND name = $2 RETURNING 1",
+            scope_id,
+            name
         );
-        Ok(query
-            .bind(pin)
-            .bind(scope_id)
-            .bind(now() + lifetime.as_millis() as i64)
-            .execute(&self.writer)
-            .await
-            .map(drop)?)
-    }
-
-    pub async fn unpin(&self, pin: &str) -> Result<()> {
-        Ok(sqlx::query("DELETE FROM pins WHERE id = $1")
-            .bind(pin)
-            .execute(&self.writer)
-            .await
-            .map(drop)?)
-    }
-
-    pub async fn is_pinned(&self, scope_id: &str) -> Result<bool> {
-        let query = sqlx::query("SELECT 1 FROM pins WHERE scope_id = $1 AND expires_at >= $2")
-            .bind(scope_id)
-            .bind(now());
-        Ok(query.fetch_optional(&self.readers).await?.is_some())
+        Ok(!name.contains('\0') && remove.any(&self.writer).await?)
     }
 
     /// The ids of the images that some snapshot or container needs.
     pub async fn images_in_use(&self) -> Result<HashSet<String>> {
         // Containers first: one is recorded before, and forgotten after, the snapshots that it makes.
-        let mut ids: HashSet<String> = self
-            .containers()
+        let running = self
+            .all_containers()
             .await?
             .into_iter()
-            .map(|container| container.facts.image.reference.id)
-            .collect();
-        let images: Vec<String> =
-            sqlx::query_scalar("SELECT DISTINCT image FROM snapshots WHERE image IS NOT NULL")
-                .fetch_all(&self.readers)
-                .await?;
-        for image in images {
-            ids.insert(from_json::<ImageRef>(&image)?.id);
-        }
-        Ok(ids)
+            .map(|container| container.facts.image.reference.id);
+        let saved = sql!("SELECT DISTINCT image FROM snapshots WHERE image IS NOT NULL");
+        Ok(running
+            .chain(
+                saved
+                    .all(&self.readers, |row| Ok(from_json::<ImageRef>(&row.text("image")?)?.id))
+                    .await?,
+            )
+            .collect())
     }
 }

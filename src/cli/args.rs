@@ -73,6 +73,8 @@ pub enum Command {
         #[arg(long, value_name = "ADDRESS")]
         listen: Option<String>,
     },
+    /// Copy one machine's scopes into the catalog and the store that the settings name
+    Migrate(MigrateArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -272,6 +274,19 @@ pub struct RunArgs {
     pub wait: Option<Duration>,
     #[command(flatten)]
     pub program: Program,
+}
+
+#[derive(clap::Args)]
+pub struct MigrateArgs {
+    /// The old data directory [default: the data directory]
+    #[arg(long, value_name = "DIR")]
+    pub from: Option<PathBuf>,
+    /// The old `catalog_url`, if there was one
+    #[arg(long, value_name = "URL")]
+    pub from_catalog: Option<String>,
+    /// The old `store_url`, if there was one
+    #[arg(long, value_name = "URL")]
+    pub from_store: Option<String>,
 }
 
 #[derive(clap::Args)]

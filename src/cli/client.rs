@@ -140,6 +140,11 @@ impl Client {
         };
         let lease = signals.interrupt(acquire).await?;
         progress.clear();
+        if lease.took_over {
+            say(format_args!(
+                "{scope} goes on from its last snapshot, because the replica that had it is out of touch"
+            ));
+        }
         if lease.unsaved {
             say(format_args!(
                 "{scope} has changes that could not be saved so far; `holdover ls` says why"

@@ -82,6 +82,8 @@ pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
         tenant.as_ref().unwrap_or(&own_token),
     )?;
     let tokens = Tokens::of_tenants(&settings).with(&own_token, Scope::DEFAULT_TENANT);
+    // No other replica can reach this process.
+    settings.advertise_url = None;
     // A pool would not be used before this process ends.
     settings
         .templates
@@ -146,7 +148,7 @@ impl Advertisement {
     }
 
     /// Without one, a command runs by itself, which is safe beside a server too.
-    fn find(data_dir: &Path) -> Option<Self> {
+    pub fn find(data_dir: &Path) -> Option<Self> {
         let mut file = File::open(Self::path(data_dir)).ok()?;
         let mut text = String::new();
         matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))

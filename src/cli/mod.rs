@@ -10,6 +10,7 @@ mod copy;
 mod forward;
 mod history;
 mod mcp;
+mod migrate;
 mod operations;
 mod output;
 mod progress;
@@ -136,6 +137,7 @@ async fn execute(Args { global, command }: Args) -> Outcome<i32> {
             output::print(&script).map(|()| 0)
         }
         Command::Serve { listen } => serve::serve(&global, listen).await.map(|()| 0),
+        Command::Migrate(args) => migrate::migrate(&global, args).await.map(|()| 0),
         Command::Client(command) => with_server(&global, command).await,
     }
 }

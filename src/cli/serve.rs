@@ -35,14 +35,25 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
         _ => {}
     }
     let advertisement = Advertisement { url: format!("http://{local}"), token: random_id() };
-    let tokens = Tokens::from_settings(&settings)?
-        .with(&Secret::new(&advertisement.token), Scope::DEFAULT_TENANT);
+    if settings.is_cluster() && settings.advertise_url.is_none() {
+        if address.ip().is_unspecified() {
+            return Err(Failure::Other(format!(
+                "{address} is no address for other replicas to use; set `advertise_url`, such as http://10.0.0.5:{}",
+                address.port()
+            )));
+        }
+        settings.advertise_url = Some(format!("http://{address}"));
+    }
     let token_file =
         settings.token.is_none().then(|| settings.data_dir.join("token").display().to_string());
-
     let holdover = Holdover::start(settings).await?;
-    let _advertised = match advertisement.publish(&holdover.settings().data_dir) {
-        Ok(file) => file,
+    let prepare = || {
+        let tokens =
+            tokens(&holdover)?.with(&Secret::new(&advertisement.token), Scope::DEFAULT_TENANT);
+        Ok((tokens, advertisement.publish(&holdover.settings().data_dir)?))
+    };
+    let (tokens, _advertised) = match prepare() {
+        Ok(prepared) => prepared,
         Err(failure) => return holdover.close().await.map_err(Failure::from).and(Err(failure)),
     };
     tracing::info!(url = format!("http://{address}"), token_file, "listening");
@@ -54,4 +65,20 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
         http::serve(Api::with_tokens(holdover, tokens).with_ports(), listener, shutdown).await?;
     tracing::info!(containers_left_for_services = report.serving.len(), "closed");
     Ok(())
+}
+
+/// Behind a load balancer every replica must take the same token, so a cluster's is made from its
+/// catalog's secret.
+fn tokens(holdover: &Holdover) -> Outcome<Tokens> {
+    let settings = holdover.settings();
+    if let (None, Some(cluster)) = (&settings.token, &holdover.instance.core.catalog.cluster) {
+        let token = blake3::Hash::from(blake3::derive_key(
+            "holdover operator token 1",
+            cluster.secret.expose().as_bytes(),
+        ));
+        let path = settings.data_dir.join("token");
+        crate::data_dir::replace_file(&path, format!("{token}\n").as_bytes())
+            .map_err(Failure::at(&path))?;
+    }
+    Ok(Tokens::from_settings(settings)?)
 }

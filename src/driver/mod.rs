@@ -6,6 +6,7 @@ mod container;
 mod furnish;
 mod owner;
 mod pool;
+mod rescue;
 mod save;
 mod services;
 mod start;

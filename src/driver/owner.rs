@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use holdover_actors::machine::{Claimed, Services};
 use holdover_actors::{Notice, Notices};
 use tokio::task::JoinHandle;
@@ -13,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::container::{Container, discard_container};
 use super::services::Service;
 use super::stored::Stored;
-use crate::catalog::{Fence, Owned, ScopeRecord};
+use crate::catalog::{Fence, Owned, ScopeRecord, Tenure};
 use crate::channel::LinkEvent;
 use crate::instance::Core;
 use crate::runtime::within;
@@ -44,6 +45,8 @@ pub(super) struct Held {
     pub used: bool,
     /// Whether a save may have been cut short, and left packs that nothing needs.
     pub untidy: bool,
+    /// Whether a replica that no longer owns the scope has the container with its files.
+    pub is_in_use_elsewhere: bool,
     /// Last, so that it is dropped last.
     ownership: Option<(AbortOnDropHandle<()>, Box<dyn Owned>)>,
 }
@@ -65,6 +68,10 @@ impl Owner {
         Ok(self.record()?.fence.clone())
     }
 
+    pub(super) fn tenure(&self) -> Tenure {
+        self.held.ownership.as_ref().map(|(_, owned)| owned.tenure()).unwrap_or_default()
+    }
+
     /// The scope's template. If that has been taken out of the settings, the scope's files must
     /// still be saved, and the default one does for that.
     pub fn template(&self) -> &Template {
@@ -79,7 +86,9 @@ impl Owner {
     pub async fn ensure_record(&mut self, template: &str) -> Result<Fence> {
         if self.held.record.is_none() {
             // An earlier try may have been cut short after its write.
+            self.tenure().check()?;
             let existing = self.core.catalog.claim_scope(&self.scope).await?;
+            self.tenure().check()?;
             self.held.record = Some(match existing {
                 Some(record) => record,
                 None => self.core.catalog.create_scope(&self.scope, template).await?,
@@ -97,25 +106,31 @@ impl Owner {
             .claim(&ownership_key(&self.scope), deadline)
             .await?
             .ok_or(Error::ScopeBusy)?;
-        let (wanted, notices) = (owned.wanted(), self.notices.clone());
+        let (wanted, lost, notices) = (owned.wanted(), owned.lost(), self.notices.clone());
         let watcher = core.io.spawn(async move {
-            wanted.await;
-            notices(Notice::Wanted);
+            tokio::join!(
+                wanted.map(|()| notices(Notice::Wanted)),
+                lost.map(|()| notices(Notice::Deposed))
+            );
         });
         self.held.ownership = Some((watcher, owned));
-        self.held.record = core.catalog.claim_scope(&self.scope).await?;
+        let record = core.catalog.claim_scope(&self.scope).await?;
+        // Paused in between, this process could have raised the epoch after a later owner did.
+        self.tenure().check()?;
+        self.held.record = record;
 
         if let Ok(fence) = self.fence() {
             self.held.services =
                 core.catalog.services(&fence.scope_id).await?.into_iter().collect();
-            // The others hold nothing of the scope's, and collection removes them.
-            if let Some(record) = core
+            let in_use = core
                 .catalog
                 .containers_of(&fence.scope_id)
                 .await?
                 .into_iter()
-                .find(|record| record.in_use)
-            {
+                .find(|record| record.in_use);
+            self.held.is_in_use_elsewhere =
+                in_use.as_ref().is_some_and(|record| record.replica != core.catalog.replica);
+            if let Some(record) = in_use.filter(|_| !self.held.is_in_use_elsewhere) {
                 let mut container =
                     Container::new(&core, record.name, record.facts, self.template());
                 (container.in_use, container.marked_unsaved) = (true, record.save_error.is_some());
@@ -126,7 +141,7 @@ impl Owner {
         Ok(Claimed {
             leftover: self.held.container.is_some(),
             timers: self.template().timers(),
-            moves_between_machines: false,
+            moves_between_machines: core.catalog.is_shared(),
         })
     }
 
@@ -209,13 +224,10 @@ impl Owner {
     async fn tidy(&mut self) -> Result<()> {
         let Ok(fence) = self.fence() else { return Ok(()) };
         // Their removal failed earlier, and nobody else may try while the scope is owned.
-        for container in self
-            .core
-            .catalog
-            .containers_of(&fence.scope_id)
-            .await?
-            .iter()
-            .filter(|container| !container.in_use)
+        for container in
+            self.core.catalog.containers_of(&fence.scope_id).await?.iter().filter(|container| {
+                !container.holds_work() && container.replica == self.core.catalog.replica
+            })
         {
             if let Err(error) = within(
                 BLOCKED_REMOVAL,
@@ -229,7 +241,11 @@ impl Owner {
         }
         match self.core.catalog.scope(&self.scope).await? {
             // Its first start or import failed, and should leave no trace.
-            Some(summary) if summary.head.is_none() && summary.container.is_none() => {
+            Some(summary)
+                if summary.head.is_none()
+                    && self.core.catalog.snapshots(&fence.scope_id).await?.is_empty()
+                    && !self.has_work_elsewhere().await? =>
+            {
                 self.erase().await
             }
             Some(summary)
@@ -248,7 +264,7 @@ impl Owner {
         let (core, fence) = (self.core.clone(), self.fence()?);
         self.remove_container().await?;
         for container in core.catalog.containers_of(&fence.scope_id).await? {
-            discard_container(&core, &container.name).await?;
+            self.abandon(&container).await?;
         }
         core.catalog.delete_scope(&fence).await?;
         self.held = Held { ownership: self.held.ownership.take(), ..Held::default() };

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdover_actors::Notice;
 use holdover_actors::machine::{Saved, Services};
 use holdover_guest::protocol::{Captured, Input, Output, Request};
 
 use super::Owner;
-use crate::catalog::NewSnapshot;
-use crate::channel::{Call, Incoming, Turn};
+use crate::catalog::{ContainerFacts, NewSnapshot};
+use crate::channel::{Call, Incoming, Link, Turn};
 use crate::snapshot::{Access, Builder, Index, ObjectId, Reader, Root, Writer, Written};
 use crate::{Error, EventKind, Origin, Receipt, Result, Work};
 
@@ -19,11 +20,11 @@ const RETRIES: usize = 2;
 const USE_PRECISION: Duration = Duration::from_secs(60);
 
 /// A capture whose packs are durable.
-struct Capture {
+pub(super) struct Capture {
     call: Call,
-    content: NewSnapshot,
+    pub content: NewSnapshot,
     summary: Captured,
-    written: Written,
+    pub written: Written,
 }
 
 fn was_interrupted(error: &Error) -> bool {
@@ -92,8 +93,11 @@ impl Owner {
 
     /// Tells other processes, through the catalog, whether this scope is unsaved.
     async fn note_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        if let Err(error) = &outcome {
-            self.mark_unsaved(Some(error)).await;
+        match &outcome {
+            Ok(_) => {}
+            // Only a new claim can mend that, so this one has to end.
+            Err(Error::OwnershipLost) => (self.notices)(Notice::Deposed),
+            Err(error) => self.mark_unsaved(Some(error)).await,
         }
         outcome
     }
@@ -123,12 +127,13 @@ impl Owner {
     /// Gives the receipt, and whether any process was running.
     async fn snapshot(&mut self, turn: Option<Turn>, origin: Origin) -> Result<(Receipt, bool)> {
         self.require_whole_container().await?;
-        let capture = match self.capture(turn, origin).await {
+        let (link, facts) = (self.link()?, self.container()?.facts.clone());
+        let capture = match self.capture(&link, &facts, turn, origin).await {
             // The container has every file, so damage in the store is no reason to lose them.
             Err(Error::Corrupt(damage)) => {
                 tracing::warn!(damage, "saving every file afresh");
                 self.distrust_store().await?;
-                self.capture(turn, origin).await?
+                self.capture(&link, &facts, turn, origin).await?
             }
             other => other?,
         };
@@ -140,6 +145,9 @@ impl Owner {
         };
         match self.head().await? {
             Some(head) if unchanged(&head.content) && written.packs.is_empty() => {
+                if self.tenure().check().is_err() {
+                    self.core.catalog.confirm(&self.fence()?).await?;
+                }
                 receipt.snapshot = head.number;
                 self.mark_used().await?;
             }
@@ -173,21 +181,26 @@ impl Owner {
         Ok(())
     }
 
-    async fn capture(&mut self, turn: Option<Turn>, origin: Origin) -> Result<Capture> {
+    pub(super) async fn capture(
+        &mut self,
+        link: &Arc<Link>,
+        facts: &ContainerFacts,
+        turn: Option<Turn>,
+        origin: Origin,
+    ) -> Result<Capture> {
         let (space, mut index) = self.objects().await?;
         let mut base: Option<ObjectId> = self.head().await?.map(|head| head.content.root);
         if self.held.stored.suspect {
             (index, base) = (Arc::new(Index::default()), None);
         }
-        let (link, request) =
-            (self.link()?, Request::Capture { base: base.map(|root| root.0.to_vec()) });
+        let request = Request::Capture { base: base.map(|root| root.0.to_vec()) };
         let mut call = match turn {
             Some(turn) => link.open_in(turn, request).await?,
             None => link.open(request).await?,
         };
         let (core, scope, limits) =
             (self.core.clone(), self.scope.clone(), self.template().limits());
-        let image = Some(self.container()?.facts.image.reference.clone());
+        let image = Some(facts.image.reference.clone());
         let receive = move |bridge: &crate::runtime::Bridge| {
             let ((content, summary), written) = Writer::with(&space, &index, bridge, |writer| {
                 let mut reader = Reader::new(&space, &index, bridge, Access::Sparse);

@@ -33,6 +33,7 @@ impl Owner {
         if unsaved {
             self.require_whole_container().await?;
         }
+        let took_over = self.held.is_in_use_elsewhere;
         let start = match &self.held.container {
             Some(container) if container.in_use => {
                 if !unsaved && container.facts.fingerprint != template.fingerprint() {
@@ -66,8 +67,8 @@ impl Owner {
             Ready {
                 port: Port::new(link),
                 owner: handle,
-                tenure: Default::default(),
-                took_over: false,
+                tenure: self.tenure(),
+                took_over,
                 template: name.to_owned(),
                 start,
                 snapshot,
@@ -180,6 +181,7 @@ impl Owner {
             furnish::sync(&port, template).await?;
             furnish::set_up(&port, template).await?;
         }
+        self.take_over().await?;
         // Only now is it the scope's files. Saved any earlier, it would replace them with a part.
         self.held.container.iter_mut().for_each(|container| container.in_use = true);
         core.catalog.assign_container(&fence, &link.name, &facts, true).await?;

@@ -56,6 +56,7 @@ impl Owner {
         content: NewSnapshot,
         written: Written,
     ) -> Result<SnapshotRecord> {
+        self.take_over().await?;
         let (fence, after) = (self.fence()?, self.head().await?.map_or(0, |head| head.number));
         let (catalog, stored) = (&self.core.catalog, &mut self.held.stored);
         let mut index = stored.index.take();

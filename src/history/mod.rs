@@ -70,6 +70,9 @@ pub enum Origin {
     Import,
     /// A move to the template's image.
     Upgrade,
+    /// Work that was unsaved on one replica when another took the scope over. It was never the
+    /// scope's current state, and `latest` passes over it.
+    Rescue,
 }
 
 impl Origin {
@@ -83,6 +86,7 @@ impl Origin {
             Self::Seed => "seed",
             Self::Import => "import",
             Self::Upgrade => "upgrade",
+            Self::Rescue => "rescue",
         }
     }
 
@@ -95,6 +99,7 @@ impl Origin {
             Self::Seed,
             Self::Import,
             Self::Upgrade,
+            Self::Rescue,
         ];
         all.into_iter().find(|origin| origin.as_str() == name)
     }
@@ -103,7 +108,7 @@ impl Origin {
 /// Picks one of a scope's snapshots. It parses from `latest`, a number or a name.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum SnapshotRef {
-    /// The newest.
+    /// The current one.
     #[default]
     Latest,
     /// The one with this number.
@@ -115,7 +120,7 @@ pub enum SnapshotRef {
 impl SnapshotRef {
     fn pick(&self, snapshots: Vec<SnapshotRecord>) -> Result<SnapshotRecord> {
         let found = snapshots.into_iter().find(|snapshot| match self {
-            Self::Latest => true,
+            Self::Latest => !snapshot.is_side(),
             Self::Number(number) => snapshot.number == *number,
             Self::Name(name) => snapshot.names.contains(name),
         });

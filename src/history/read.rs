@@ -108,17 +108,16 @@ impl Holdover {
         let (scope, to) = (scope.clone(), to.into());
         self.with_core(async move |core| {
             let pinned = Pinned::open(&core, &scope, &to).await?;
-            // The first snapshot differs from nothing.
-            let from = from.or_else(|| {
-                Some(pinned.snapshot.number - 1)
-                    .filter(|number| *number > 0)
-                    .map(SnapshotRef::Number)
+            let from = pinned.pin.snapshots().await.and_then(|mut snapshots| match from {
+                Some(from) => from.pick(snapshots).map(Some),
+                None => {
+                    snapshots.retain(|snapshot| snapshot.number < pinned.snapshot.number);
+                    let sides = snapshots.iter().take_while(|snapshot| snapshot.is_side());
+                    let before = pinned.snapshot.number - 1 - sides.count() as u64;
+                    // The first snapshot differs from nothing.
+                    (before > 0).then(|| SnapshotRef::Number(before).pick(snapshots)).transpose()
+                }
             });
-            let from = pinned
-                .pin
-                .snapshots()
-                .await
-                .and_then(|snapshots| from.map(|from| from.pick(snapshots)).transpose());
             let images = async {
                 let earlier =
                     from.as_ref().ok().and_then(Option::as_ref).unwrap_or(&pinned.snapshot);

@@ -1,7 +1,5 @@
 //! Works out whose request this is.
 
-use std::io::ErrorKind;
-
 use actix_web::body::MessageBody;
 use actix_web::dev::{ServiceRequest, ServiceResponse};
 use actix_web::http::{StatusCode, header};
@@ -13,7 +11,7 @@ use super::State;
 use super::extract::invalid;
 use crate::runtime::random_id;
 use crate::web::Problem;
-use crate::{Error, Result, Scope, Secret, Settings, data_dir};
+use crate::{Result, Scope, Secret, Settings, data_dir};
 
 /// Bearer tokens, each with its tenant.
 #[derive(Clone, Default)]
@@ -70,24 +68,8 @@ fn operator_token(settings: &Settings) -> Result<Secret> {
         return Ok(token.clone());
     }
     data_dir::prepare(&settings.data_dir)?;
-    let path = settings.data_dir.join("token");
-    let read_or_make = || match std::fs::read_to_string(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            data_dir::create_file(&path, format!("{}{}\n", random_id(), random_id()).as_bytes())?;
-            std::fs::read_to_string(&path)
-        }
-        read => read,
-    };
-    match read_or_make()
-        .map_err(|error| data_dir::unusable(&path, &error))?
-        .trim_start_matches('\u{feff}')
-        .trim()
-    {
-        "" => {
-            Err(Error::Settings(format!("{path:?} is empty; delete it, and a new token is made")))
-        }
-        token => Ok(Secret::new(token)),
-    }
+    data_dir::kept_line(&settings.data_dir.join("token"), || random_id() + &random_id())
+        .map(Secret::new)
 }
 
 /// The tenant of an authenticated request.
@@ -99,6 +81,11 @@ pub async fn guard(
     request: ServiceRequest,
     next: Next<impl MessageBody + 'static>,
 ) -> actix_web::Result<ServiceResponse> {
+    #[cfg(feature = "postgres")]
+    if let Some(tenant) = super::forward::vouched_tenant(&state.holdover, request.request()) {
+        request.extensions_mut().insert(Tenant(tenant));
+        return Ok(next.call(request).await?.map_into_boxed_body());
+    }
     let admit = || -> actix_web::Result<Tenant> {
         let tenant = (state.authenticate)(request.request())?;
         // Otherwise it would be decoded lossily, and different names would become the same.
@@ -110,6 +97,20 @@ pub async fn guard(
     };
     match admit() {
         Ok(tenant) => {
+            #[cfg(feature = "postgres")]
+            let request = {
+                let mut request = request;
+                let caller = super::extract::Caller {
+                    state: state.into_inner(),
+                    tenant: tenant.0.clone(),
+                    request: request.request().clone(),
+                };
+                match super::forward::elsewhere(caller, &mut request).await {
+                    Ok(None) => request,
+                    Ok(Some(answer)) => return Ok(request.into_response(answer)),
+                    Err(problem) => return Ok(request.error_response(problem)),
+                }
+            };
             request.extensions_mut().insert(tenant);
             Ok(next.call(request).await?.map_into_boxed_body())
         }

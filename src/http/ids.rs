@@ -20,10 +20,12 @@ use crate::{Ending, Error, Hold, Lease, Receipt, Result, Sandbox, Stdin};
 
 const RECEIPT_LIFETIME: Duration = Duration::from_secs(600);
 const MAX_RECEIPTS: usize = 65_536;
-const RANDOM_LENGTH: usize = 32;
+const TAG_LENGTH: usize = 16;
 
 pub struct Ids {
     key: [u8; 32],
+    /// In a cluster, ids begin with this process's, so that any replica can find it.
+    process: String,
     leases: DashMap<String, Arc<Lease>>,
     holds: DashMap<String, Arc<Hold>>,
     executions: DashMap<String, Arc<Running>>,
@@ -57,9 +59,10 @@ impl Receipts {
 }
 
 impl Ids {
-    pub fn new(store_id: &str) -> Self {
+    pub fn new(holdover: &crate::Holdover) -> Self {
         Self {
-            key: blake3::derive_key("holdover http ids 1", store_id.as_bytes()),
+            key: blake3::derive_key("holdover http ids 1", holdover.store_id().as_bytes()),
+            process: holdover.instance.core.catalog.process().to_owned(),
             leases: DashMap::new(),
             holds: DashMap::new(),
             executions: DashMap::new(),
@@ -72,12 +75,16 @@ impl Ids {
         format!(
             "{random}{}",
             &blake3::keyed_hash(&self.key, format!("{kind}\n{random}\n{tenant}").as_bytes())
-                .to_hex()[..16]
+                .to_hex()[..TAG_LENGTH]
         )
     }
 
+    fn issue(&self, kind: &str, tenant: &str, random: &str) -> String {
+        self.tagged(kind, tenant, &format!("{}{random}", self.process))
+    }
+
     fn check(&self, kind: &str, tenant: &str, id: &str) -> Answer<()> {
-        if id.get(..RANDOM_LENGTH).is_some_and(|random| {
+        if id.get(..id.len().saturating_sub(TAG_LENGTH)).is_some_and(|random| {
             subtle::ConstantTimeEq::ct_eq(
                 self.tagged(kind, tenant, random).as_bytes(),
                 id.as_bytes(),
@@ -96,7 +103,7 @@ impl Ids {
     /// Keeps a lease until it has been saved, and its receipt for a while after.
     pub fn add_lease(state: &Arc<State>, lease: Lease) -> String {
         let (own_id, outcome) = (lease.id().to_owned(), lease.outcome());
-        let id = state.ids.tagged("lease", lease.scope().tenant(), &own_id);
+        let id = state.ids.issue("lease", lease.scope().tenant(), &own_id);
         state.ids.holds_of.insert(own_id.clone(), Vec::new());
         state.ids.leases.insert(id.clone(), Arc::new(lease));
         let (weak, lease_id) = (Arc::downgrade(state), id.clone());
@@ -138,7 +145,7 @@ impl Ids {
     }
 
     pub fn add_hold(&self, hold: Hold) -> Answer<String> {
-        let id = self.tagged("hold", hold.scope().tenant(), &random_id());
+        let id = self.issue("hold", hold.scope().tenant(), &random_id());
         // Under the lease's entry, so that it cannot be added just after the lease was retired.
         let mut holds = self.holds_of.get_mut(&hold.lease.id).ok_or_else(ended)?;
         holds.push(id.clone());
@@ -162,7 +169,7 @@ impl Ids {
 
     /// The command can be reached by its id until the guard is dropped.
     pub fn add_execution(state: &Arc<State>, sandbox: &Sandbox, running: Running) -> Registered {
-        let id = state.ids.tagged("command", sandbox.scope().tenant(), &random_id());
+        let id = state.ids.issue("command", sandbox.scope().tenant(), &random_id());
         state.ids.executions.insert(id.clone(), Arc::new(running));
         Registered { state: state.clone(), id }
     }

@@ -20,6 +20,8 @@
 
 mod auth;
 mod extract;
+#[cfg(feature = "postgres")]
+mod forward;
 mod handlers;
 mod idempotency;
 mod ids;
@@ -40,6 +42,9 @@ use actix_web::{HttpRequest, web};
 use crate::Holdover;
 pub use auth::Tokens;
 pub use server::serve;
+
+/// On the answer of a closing replica that did nothing with the request.
+const UNSTARTED: &str = "holdover-unstarted";
 
 type Authenticate = dyn Fn(&HttpRequest) -> actix_web::Result<String> + Send + Sync;
 
@@ -69,7 +74,7 @@ impl Api {
         holdover: Holdover,
         authenticate: impl Fn(&HttpRequest) -> actix_web::Result<String> + Send + Sync + 'static,
     ) -> Self {
-        let ids = ids::Ids::new(holdover.store_id());
+        let ids = ids::Ids::new(&holdover);
         let state = Arc::new(State {
             holdover,
             authenticate: Box::new(authenticate),

@@ -34,7 +34,7 @@ pub(super) async fn sweep(core: &Core, mode: Mode) -> Result<Vec<Garbage>> {
 }
 
 async fn recorded_names(core: &Core) -> Result<HashSet<String>> {
-    Ok(core.catalog.containers().await?.into_iter().map(|record| record.name).collect())
+    Ok(core.catalog.all_containers().await?.into_iter().map(|record| record.name).collect())
 }
 
 /// The key whose owner may still have a use for a container that holds no scope's files.
@@ -44,7 +44,7 @@ fn guardian(record: &ContainerRecord) -> Option<String> {
         .as_ref()
         .map(ownership_key)
         .or_else(|| record.holder.as_deref().map(pool_key))
-        .filter(|_| !record.in_use)
+        .filter(|_| !record.holds_work())
 }
 
 pub(super) async fn containers(core: &Core, mode: Mode) -> Result<Vec<Garbage>> {

@@ -8,12 +8,33 @@ use holdover_actors::machine::Needs;
 use tokio_util::sync::CancellationToken;
 
 use super::{Mode, engine, scopes};
+use crate::catalog::ContainerRecord;
 use crate::instance::Instance;
 use crate::{Error, Result};
 
 pub(crate) async fn recover_at_start(instance: Arc<Instance>) -> Result<()> {
     instance.core.engine.info().await?;
-    recover(&instance, Pace::AllAtOnce).await
+    recover(&instance, Pace::AllAtOnce, |_| true).await
+}
+
+/// In a cluster, a replica that was out of touch finds out here what became of its containers.
+pub(crate) async fn watch_for_stranded(
+    instance: Arc<Instance>,
+    closing: CancellationToken,
+) -> Result<()> {
+    let passes = async {
+        while instance.core.catalog.is_shared() {
+            tokio::time::sleep(instance.core.settings.ownership_ttl / 2).await;
+            // Those that have failed wait for the slower pass, since each try disturbs an owner.
+            if let Err(error) =
+                recover(&instance, Pace::OneByOne, |record| record.save_error.is_none()).await
+            {
+                tracing::debug!(%error, "could not look for stranded containers");
+            }
+        }
+    };
+    closing.run_until_cancelled(passes).await;
+    Ok(())
 }
 
 #[derive(PartialEq, Eq)]
@@ -23,20 +44,39 @@ enum Pace {
     OneByOne,
 }
 
-/// Queues a turn for each scope whose container no live process owns. The turn itself does nothing:
-/// it is claiming a scope that adopts its container and saves it.
-async fn recover(instance: &Arc<Instance>, pace: Pace) -> Result<()> {
-    let in_use =
-        instance.core.catalog.containers().await?.into_iter().filter(|record| record.in_use);
-    for scope in in_use.filter_map(|record| record.scope) {
-        if instance.registry.inspect(Some(scope.clone())).await?.iter().any(|view| view.status.live)
+/// Queues a turn for each scope whose container no live process owns. It is claiming a scope that
+/// adopts its container and saves it, so the turn itself has only stranded ones to deal with.
+async fn recover(
+    instance: &Arc<Instance>,
+    pace: Pace,
+    worth_a_try: fn(&ContainerRecord) -> bool,
+) -> Result<()> {
+    for record in instance.core.catalog.containers().await? {
+        let Some(scope) =
+            record.scope.clone().filter(|_| record.holds_work() && worth_a_try(&record))
+        else {
+            continue;
+        };
+        if record.in_use
+            && instance
+                .registry
+                .inspect(Some(scope.clone()))
+                .await?
+                .iter()
+                .any(|view| view.status.live)
         {
             continue;
         }
-        let owner = instance.clone();
+        // Only a rescue is worth asking another process to give way for.
+        let wait =
+            if record.in_use { Duration::ZERO } else { instance.core.settings.acquire_timeout };
+        let instance_of_turn = instance.clone();
         let mut turn = Box::pin(async move {
-            match owner.maintain(&scope, Needs::SaveTried, Duration::ZERO, async |_| Ok(())).await {
-                Ok(()) | Err(Error::ScopeBusy | Error::Closed) => {}
+            match instance_of_turn
+                .maintain(&scope, Needs::SaveTried, wait, async |mut owner| owner.rescue().await)
+                .await
+            {
+                Ok(()) | Err(Error::ScopeBusy | Error::Closed | Error::ScopeNotFound(_)) => {}
                 Err(error) => tracing::warn!(%scope, %error, "could not recover a container"),
             }
         });
@@ -71,7 +111,7 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
     let passes = async {
         while !interval.is_zero() {
             tokio::time::sleep(interval).await;
-            recover(&instance, Pace::OneByOne).await.err().inspect(failed);
+            recover(&instance, Pace::OneByOne, |_| true).await.err().inspect(failed);
             match super::collect(&instance, Mode::Remove, |summary| scopes::is_due(core, summary))
                 .await
             {

@@ -5,13 +5,15 @@
 
 mod engine;
 mod janitor;
+mod migrate;
 mod scopes;
 mod verify;
 
 use crate::catalog::ScopeSummary;
 use crate::instance::{Core, Instance};
 use crate::{Error, Holdover, Result, Scope};
-pub(crate) use janitor::{keep_tidy, recover_at_start};
+pub(crate) use janitor::{keep_tidy, recover_at_start, watch_for_stranded};
+pub use migrate::MigrationReport;
 pub(crate) use scopes::collect_scope;
 pub use verify::{Damage, VerifyReport};
 
@@ -138,7 +140,18 @@ async fn collect(
         }
     }
     report.add(None, scopes::erase_deleted(&instance.core, mode).await);
+    if mode == Mode::Remove {
+        report.add(None, forget_what_others_left(&instance.core).await.map(|()| Vec::new()));
+    }
     Ok(report)
+}
+
+async fn forget_what_others_left(core: &Core) -> Result<()> {
+    #[cfg(feature = "postgres")]
+    if let Some(cluster) = &core.catalog.cluster {
+        cluster.forget_old().await?;
+    }
+    core.store.tidy_cache(&core.catalog).await
 }
 
 /// Goes through every tenant's scopes, a page at a time.

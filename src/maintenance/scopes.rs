@@ -63,6 +63,7 @@ pub(super) async fn collect(
                     .scope(&owner.scope)
                     .await?
                     .is_some_and(|summary| is_expired(&owner.core, &summary))
+                    || owner.has_work_elsewhere().await?
                 {
                     return Ok(Vec::new());
                 }
@@ -98,7 +99,11 @@ impl Survey {
             .settings
             .template(template)
             .map_or(usize::MAX, |template| template.keep_snapshots as usize);
-        let all = core.catalog.snapshots(&space.scope_id).await?.into_iter().enumerate();
+        let all = core.catalog.snapshots(&space.scope_id).await?;
+        // Side snapshots that are newer than the head must not push it out.
+        let keep =
+            keep.saturating_add(all.iter().take_while(|snapshot| snapshot.is_side()).count());
+        let all = all.into_iter().enumerate();
         let (kept, old): (Vec<_>, Vec<_>) =
             all.partition(|(age, snapshot)| *age < keep || !snapshot.names.is_empty());
         let known: HashSet<String> =
@@ -146,6 +151,10 @@ pub(crate) async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
     let (core, (space, index)) = (owner.core.clone(), owner.objects().await?);
     let survey = Survey::take(&core, &record.template, space.clone(), index.clone()).await?;
     let plan = survey.plan.clone();
+    // After the listing: a later owner's new packs would look like strays to this one.
+    if !survey.strays.is_empty() {
+        core.catalog.confirm(&record.fence).await?;
+    }
     for (name, _) in &survey.strays {
         space.delete_file(name).await?;
     }

@@ -7,7 +7,7 @@ use holdover_actors::machine::Needs;
 use super::{ScopePages, Skipped};
 use crate::history::Pin;
 use crate::instance::{Core, Instance};
-use crate::snapshot::{self, Access, Reached, Reader};
+use crate::snapshot::{self, Access, Index, Reached, Reader};
 use crate::{Error, Holdover, Result, Scope};
 
 /// What checking the stored data found.
@@ -70,6 +70,7 @@ impl Holdover {
 impl VerifyReport {
     async fn check(&mut self, instance: &Instance, scope: &Scope) -> Result<()> {
         let pin = Pin::open(&instance.core, scope).await?;
+        let head = pin.scope.head;
         let (has_container, checked) =
             (pin.scope.container.is_some(), problems(&instance.core, &pin).await);
         let scope_id = pin.scope.id.clone();
@@ -78,7 +79,8 @@ impl VerifyReport {
         if checked.iter().any(|(_, problem)| problem.is_some()) {
             instance.core.catalog.distrust_packs(&scope_id).await?;
         }
-        let head_is_damaged = checked.first().is_some_and(|(_, problem)| problem.is_some());
+        let head_is_damaged =
+            checked.iter().any(|(number, problem)| Some(*number) == head && problem.is_some());
         self.scopes += 1;
         self.snapshots += checked.len() as u64;
         self.damaged.extend(checked.into_iter().filter_map(|(snapshot, problem)| {
@@ -111,7 +113,8 @@ impl VerifyReport {
 /// Each snapshot's number, newest first, with what is wrong with it.
 async fn problems(core: &Arc<Core>, pin: &Pin) -> Result<Vec<(u64, Option<String>)>> {
     let snapshots = pin.snapshots().await?;
-    let (space, index) = pin.objects().await?;
+    let space = core.store.space(&pin.scope.id).uncached();
+    let index = Index::load(&space, core.catalog.packs(&pin.scope.id).await?).await?;
     let check = move |bridge: &_| {
         let (mut reader, mut reached) =
             (Reader::new(&space, &index, bridge, Access::Bulk), Reached::default());

@@ -61,6 +61,7 @@ pub(crate) struct Leased {
     pub owner: Weak<Mutex<Owner>>,
     /// Whether the container is the caller's own, and so has no owner.
     pub is_borrowed: bool,
+    pub tenure: crate::catalog::Tenure,
     pub span: Span,
 }
 
@@ -112,11 +113,13 @@ impl Sandbox {
     }
 
     async fn leave(&self) -> Result<Leave> {
-        self.lease
+        let leave = self
+            .lease
             .link
             .claim(self.via, Claim::Call)
             .await
-            .map_err(|refusal| self.explain(refusal.into()))
+            .map_err(|refusal| self.explain(refusal.into()))?;
+        self.lease.tenure.check().map(|()| leave)
     }
 
     /// Makes a call that is over when `work` is.
@@ -129,7 +132,7 @@ impl Sandbox {
         let leave = self.leave().await?;
         let value =
             work.instrument(self.lease.span.clone()).await.map_err(|error| self.explain(error))?;
-        Ok((value, leave))
+        self.lease.tenure.check().map(|()| (value, leave))
     }
 
     /// Begins a call that changes no file itself, and so need not delay a release.
@@ -167,6 +170,9 @@ impl Sandbox {
     /// The channel knows only that a call was cut off. The lease knows why.
     pub(crate) fn explain(&self, error: Error) -> Error {
         match (error, self.lease.link.status().ending()) {
+            (Error::LeaseEnded(_), Some(Ending::Lost)) if self.lease.tenure.check().is_err() => {
+                Error::LeaseEnded(Ending::Lost)
+            }
             (Error::LeaseEnded(_), Some(Ending::Lost)) => {
                 self.port.link().death().unwrap_or(Error::SandboxLost {
                     reason: "its container stopped".into(),

@@ -13,7 +13,8 @@ const DEFAULTS: &str = include_str!("../../config/default.toml");
 const PREFIX: &str = "HOLDOVER_";
 
 /// The top-level keys that the defaults leave unset.
-const OPTIONAL: [&str; 5] = ["data_dir", "catalog_url", "store_url", "docker_host", "token"];
+const OPTIONAL: [&str; 7] =
+    ["replica", "advertise_url", "data_dir", "catalog_url", "store_url", "docker_host", "token"];
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 

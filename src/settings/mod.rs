@@ -31,10 +31,20 @@ pub struct Settings {
     /// Where the catalog, the snapshots and the server's token are kept.
     #[serde(default = "default_data_dir")]
     pub data_dir: PathBuf,
-    /// The catalog, as `sqlite://PATH`, if not in the data directory.
+    /// The catalog, as `postgres://…` or `sqlite://PATH`, if not in the data directory.
     pub catalog_url: Option<Secret>,
-    /// The snapshot store, as `file://PATH`, if not in the data directory.
+    /// The snapshot store, as `s3://BUCKET/PREFIX` or `file://PATH`, if not in the data directory.
     pub store_url: Option<String>,
+    /// The most bytes of an S3 store's packs that are kept in the data directory.
+    #[serde(deserialize_with = "units::size")]
+    pub cache_size: u64,
+    /// With PostgreSQL: how long a replica that is out of touch keeps its scopes.
+    #[serde(deserialize_with = "units::duration")]
+    pub ownership_ttl: Duration,
+    /// With PostgreSQL: this machine's name, if not the one kept in the data directory.
+    pub replica: Option<String>,
+    /// With PostgreSQL: where other replicas reach this one's HTTP API.
+    pub advertise_url: Option<String>,
     /// The engine, if not the one that `DOCKER_HOST` or Docker's context names.
     pub docker_host: Option<String>,
     /// Where the server listens.
@@ -203,6 +213,7 @@ impl Settings {
                 "must be more than 0 and at most 10 years",
             )?;
         }
+        self.validate_cluster()?;
         require(self.gc_interval <= LONGEST, "gc_interval", "must be at most 10 years")?;
         require(
             !self.templates.contains_key(DEFAULT_TEMPLATE),
@@ -214,6 +225,28 @@ impl Settings {
             .iter()
             .try_for_each(|(name, template)| template.validate(&format!("templates.{name}")))?;
         self.validate_tenants()
+    }
+
+    /// Whether the catalog is one that several machines can share.
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.catalog_url.as_ref().is_some_and(crate::catalog::is_postgres)
+    }
+
+    fn validate_cluster(&self) -> Result<()> {
+        let ttls = Duration::from_secs(1)..=Duration::from_secs(3600);
+        require(ttls.contains(&self.ownership_ttl), "ownership_ttl", "must be between 1s and 1h")?;
+        let is_name = |name: &String| Scope::new(name).validate().is_ok();
+        require(
+            self.replica.as_ref().is_none_or(is_name),
+            "replica",
+            "needs 1 to 256 bytes with no control characters",
+        )?;
+        let is_url = |url: hyper::Uri| url.scheme_str() == Some("http") && url.query().is_none();
+        require(
+            self.advertise_url.as_ref().is_none_or(|url| url.parse().is_ok_and(is_url)),
+            "advertise_url",
+            "must look like http://10.0.0.5:7878",
+        )
     }
 
     fn validate_tenants(&self) -> Result<()> {

@@ -9,6 +9,8 @@ use super::{ObjectId, Space};
 use crate::{Error, Result};
 
 const PARALLEL_READS: usize = 8;
+/// Such a pack costs no more to download than its table does.
+const SMALL_PACK: u64 = 256 << 10;
 
 /// Half of an id, which halves the index. Every read checks the whole id.
 pub type Key = [u8; 16];
@@ -82,12 +84,20 @@ async fn read_table(space: Space, pack: PackRecord) -> (PackRecord, Result<Vec<T
     let damaged = || {
         Error::Corrupt(format!("the table of the pack {} fails its checksum", space.path(&pack.id)))
     };
-    let table = match pack.table_range() {
-        Some(range) => space
-            .get(&pack.id, range.clone())
-            .await
-            .and_then(|bytes| pack::parse_table(&bytes, range.start).ok_or_else(damaged)),
-        None => Err(damaged()),
+    let read = async || {
+        let range = pack.table_range().ok_or_else(damaged)?;
+        pack::parse_table(&space.get(&pack.id, range.clone()).await?, range.start)
+            .ok_or_else(damaged)
     };
+    let table = async {
+        if pack.bytes <= SMALL_PACK {
+            space.download(&pack).await?;
+        }
+        match read().await {
+            Err(Error::Corrupt(_)) if space.forget_cached(&pack.id).await => read().await,
+            table => table,
+        }
+    };
+    let table = table.await;
     (pack, table)
 }

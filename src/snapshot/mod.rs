@@ -6,12 +6,17 @@
 
 mod browse;
 mod builder;
+mod cache;
 mod collect;
+#[cfg(test)]
+mod conformance;
 mod diff;
 mod import;
 mod index;
 mod pack;
 mod reader;
+#[cfg(feature = "s3")]
+mod s3;
 mod store;
 #[cfg(test)]
 mod tests;

@@ -1,10 +1,11 @@
 //! Reads objects, and checks each against its id.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use bytes::Bytes;
 use holdover_guest::protocol::is_valid_name;
 use serde::de::DeserializeOwned;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::index::Place;
 use super::pack::Decoder;
@@ -15,6 +16,8 @@ use crate::{Error, Result};
 
 const SEGMENT: u64 = 1 << 20;
 const CACHED_SEGMENTS: usize = 12;
+/// How many packs of a remote store are downloaded ahead of the one being read.
+const PACKS_AHEAD: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -32,6 +35,8 @@ pub struct Reader<'a> {
     decoder: Decoder,
     /// By pack and number, the latest used first.
     segments: VecDeque<((u32, u64), Bytes)>,
+    /// By pack. `None` once it has been waited for.
+    downloads: HashMap<usize, Option<AbortOnDropHandle<Result<()>>>>,
 }
 
 impl<'a> Reader<'a> {
@@ -43,26 +48,58 @@ impl<'a> Reader<'a> {
             access,
             decoder: Decoder::default(),
             segments: VecDeque::new(),
+            downloads: HashMap::new(),
         }
     }
 
     /// An object as it is stored, and as it was written.
     pub fn stored_and_plain(&mut self, id: ObjectId) -> Result<(Bytes, Vec<u8>)> {
         let place = self.index.place(id)?;
-        let stored = self.fetch(place)?;
-        match self.decoder.decode(id, &stored) {
-            Some(plain) => Ok((stored, plain)),
-            None => {
-                let path = self.space.path(&self.index.packs[place.pack as usize].id);
-                Err(Error::Corrupt(format!(
+        let pack = &self.index.packs[place.pack as usize].id;
+        let mut may_be_the_cache = true;
+        loop {
+            let stored = self.fetch(place)?;
+            if let Some(plain) = self.decoder.decode(id, &stored) {
+                return Ok((stored, plain));
+            }
+            self.segments.clear();
+            let was_cached =
+                self.bridge.wait(async { Ok(self.space.forget_cached(pack).await) })?;
+            if !(std::mem::take(&mut may_be_the_cache) && was_cached) {
+                let path = self.space.path(pack);
+                return Err(Error::Corrupt(format!(
                     "the pack {path} fails its checksum at byte {}",
                     place.offset
-                )))
+                )));
             }
         }
     }
 
+    /// Trees are written in the order in which they are read, so the next packs are needed next.
+    fn download_from(&mut self, first: usize) -> Result<()> {
+        if matches!(self.downloads.get(&first), Some(None)) {
+            return Ok(());
+        }
+        for (number, pack) in self.index.packs.iter().enumerate().skip(first).take(1 + PACKS_AHEAD)
+        {
+            if !self.downloads.contains_key(&number) && self.space.is_worth_downloading(pack) {
+                let (space, pack) = (self.space.clone(), pack.clone());
+                self.downloads.insert(
+                    number,
+                    Some(self.bridge.io.spawn(async move { space.download(&pack).await })),
+                );
+            }
+        }
+        self.downloads
+            .insert(first, None)
+            .flatten()
+            .map_or(Ok(()), |download| self.bridge.wait(async { download.await? }))
+    }
+
     fn fetch(&mut self, place: Place) -> Result<Bytes> {
+        if self.access == Access::Bulk {
+            self.download_from(place.pack as usize)?;
+        }
         let range = u64::from(place.offset)..u64::from(place.offset) + u64::from(place.length);
         let number = range.start / SEGMENT;
         if self.access == Access::Sparse || range.end > (number + 1) * SEGMENT {

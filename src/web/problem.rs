@@ -107,6 +107,7 @@ impl ResponseError for Error {
             Self::EngineUnavailable(_)
             | Self::Store { .. }
             | Self::Catalog(_)
+            | Self::OwnershipLost
             | Self::Closed
             | Self::ShutdownTimedOut => StatusCode::SERVICE_UNAVAILABLE,
             Self::TimedOut { .. } => StatusCode::GATEWAY_TIMEOUT,

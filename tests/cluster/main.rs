@@ -1,1 +1,10 @@
-//! x
+//! Several replicas on a real PostgreSQL and a real S3 server. scripts/test-cluster runs these.
+
+mod chaos;
+mod failover;
+mod routing;
+mod services;
+mod storage;
+#[path = "../integration/support/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the other tests use the rest")]
+mod support;

@@ -114,9 +114,9 @@ async fn a_secret_is_never_stored_logged_or_passed_on() {
     );
     holdover.close().await.unwrap();
 
-    let mut server =
-        Server::spawn(rig.command(&["serve", "--log", "trace", "--log-format", "json"])).await;
-    server.token = std::fs::read_to_string(rig.path("data/token")).unwrap().trim().into();
+    let server = Server::spawn(rig.command(&["serve", "--log", "trace", "--log-format", "json"]))
+        .await
+        .with_token_of(&rig);
     let lease =
         server.post("/v1/leases", json!({"scope": "a", "env": {"KEY": SECRET}})).await.expect(201);
     let lease = format!("/v1/leases/{}", lease["id"].as_str().unwrap());

@@ -5,7 +5,7 @@ use actix_web::web;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
-use super::leases::{acquiring, receipt};
+use super::leases::{acquiring, receipt, refuse_unstarted};
 use super::no_content;
 use crate::http::State;
 use crate::http::extract::{Answer, Caller, invalid, parse_json, upload};
@@ -50,7 +50,10 @@ pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,
     };
-    let lease = acquire.await?;
+    let lease = match acquire.await {
+        Ok(lease) => lease,
+        Err(error) => return refuse_unstarted(error),
+    };
     ticket.iter_mut().for_each(Ticket::commit);
     if caller.wants_stream() {
         let output = events(&caller.state, &lease, command, encoding, ticket).await?;

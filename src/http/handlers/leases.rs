@@ -1,13 +1,14 @@
 use actix_web::http::StatusCode;
-use actix_web::{HttpResponse, web};
+use actix_web::http::header::{HeaderName, HeaderValue};
+use actix_web::{HttpResponse, ResponseError, web};
 
 use super::{no_content, ok};
 use crate::http::extract::{Answer, Caller, invalid, millis, parse_json};
 use crate::http::idempotency::{self, Admission};
 use crate::http::ids::Ids;
-use crate::http::wire;
+use crate::http::{UNSTARTED, wire};
 use crate::web::Problem;
-use crate::{Acquire, Receipt};
+use crate::{Acquire, Error, Receipt};
 
 pub fn acquiring(
     acquire: Acquire,
@@ -42,10 +43,14 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
     };
 
     // A failure or a disconnection has had no effect, and leaves the key free for the retry.
-    let lease = acquire.await?;
+    let lease = match acquire.await {
+        Ok(lease) => lease,
+        Err(error) => return refuse_unstarted(error),
+    };
     let (start, snapshot, unsaved) = (lease.start().to_string(), lease.snapshot(), lease.unsaved());
     let answer = wire::Lease {
         scope: lease.scope().to_string(),
+        took_over: lease.took_over(),
         id: Ids::add_lease(&caller.state, lease),
         start,
         snapshot,
@@ -54,6 +59,16 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
     let outcome = idempotency::outcome(StatusCode::CREATED, &answer);
     ticket.into_iter().for_each(|ticket| ticket.finish(&outcome));
     idempotency::respond(outcome)
+}
+
+/// A replica that forwarded the request here can serve it itself, if this one is closing.
+pub fn refuse_unstarted(error: Error) -> Answer {
+    let Error::Closed = error else { return Err(error.into()) };
+    let mut response = error.error_response();
+    response
+        .headers_mut()
+        .insert(HeaderName::from_static(UNSTARTED), HeaderValue::from_static("1"));
+    Ok(response)
 }
 
 pub async fn renew(caller: Caller) -> Answer {

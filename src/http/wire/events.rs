@@ -32,6 +32,8 @@ answer! {
         SandboxEnded { reason: String },
         DiskFilled { used: u64 },
         EgressRefused { host: String, port: u16, reason: String },
+        TookOver,
+        Rescued { snapshot: u64 },
         Deleted,
         StarterImage { image: String, instead_of: String },
         Progress { work: String, done: u64, total: Option<u64> },
@@ -73,6 +75,8 @@ impl From<crate::Event> for Event {
             EventKind::EgressRefused { host, port, reason } => {
                 Details::EgressRefused { host, port, reason }
             }
+            EventKind::TookOver => Details::TookOver,
+            EventKind::Rescued { snapshot } => Details::Rescued { snapshot },
             EventKind::Deleted => Details::Deleted,
             EventKind::StarterImage { image, instead_of } => {
                 Details::StarterImage { image, instead_of }

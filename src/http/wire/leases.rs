@@ -46,6 +46,8 @@ answer! {
         pub snapshot: Option<u64>,
         /// Whether the sandbox has changes that an earlier release could not save.
         pub unsaved: bool,
+        /// Whether it starts from the last snapshot because the replica with its container is out of touch.
+        pub took_over: bool,
     }
 
     pub struct Id {

@@ -62,9 +62,14 @@ impl Answer {
 
 impl Server {
     pub async fn start(rig: &Rig) -> Self {
-        let mut server = Self::spawn(rig.command(&["serve", "--log-format", "json"])).await;
-        server.token = std::fs::read_to_string(rig.path("data/token")).unwrap().trim().to_owned();
-        server
+        Self::spawn(rig.command(&["serve", "--log-format", "json"])).await.with_token_of(rig)
+    }
+
+    pub fn with_token_of(self, rig: &Rig) -> Self {
+        Self {
+            token: std::fs::read_to_string(rig.path("data/token")).unwrap().trim().to_owned(),
+            ..self
+        }
     }
 
     /// Starts a program that logs its URL once it listens.

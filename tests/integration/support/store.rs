@@ -19,6 +19,7 @@ pub enum Op {
     /// The moment after a put has been made durable.
     AfterPut,
     Get,
+    List,
     Delete,
 }
 
@@ -139,7 +140,10 @@ impl ObjectStore for FaultyStore {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.real.list(prefix)
+        let (store, prefix) = (self.clone(), prefix.cloned());
+        let listing =
+            async move { store.pass(Op::List).await.map(|()| store.real.list(prefix.as_ref())) };
+        futures_util::stream::once(listing).try_flatten().boxed()
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {

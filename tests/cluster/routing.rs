@@ -1,0 +1,158 @@
+//! Any replica serves any request.
+
+use futures_util::{SinkExt, StreamExt};
+use holdover::{Lifetime, Start};
+use reqwest::Method;
+use serde_json::json;
+use tokio_tungstenite::tungstenite::Message;
+
+use crate::services::Cluster;
+use crate::support::*;
+
+#[tokio::test]
+async fn embedded_replicas_hand_a_scope_over_behind_its_lease_holds_and_save() {
+    let cluster = Cluster::new().await;
+    // So long that only a notification can wake the waiter.
+    let (one, two) = (
+        cluster.replica("ownership_ttl = '1h'").await,
+        cluster.replica("ownership_ttl = '1h'").await,
+    );
+    let (first, second) = (one.start().await, two.start().await);
+    let lease = acquire(&first, "a").await;
+    lease
+        .start_process("web", "echo started >> starts; exec sleep 600", Lifetime::Workspace)
+        .await
+        .unwrap();
+    until_exists(&lease, "starts").await;
+    let hold = lease.hold("flush").await.unwrap();
+    let waiting = tokio::spawn(second.acquire(scope("a")).into_future());
+    until_state(&second, "a", holdover::ScopeState::Starting).await;
+    let release = lease.release();
+    assert_eq!(
+        code(second.acquire(scope("a")).wait(std::time::Duration::from_millis(300)).await),
+        "scope_busy"
+    );
+    // The owner's own next caller came later, and so goes after.
+    let later = tokio::spawn(first.acquire(scope("a")).into_future());
+    hold.write("late", "held").await.unwrap();
+    drop(hold);
+
+    let lease = waiting.await.unwrap().unwrap();
+    assert_eq!(
+        (lease.start(), lease.took_over(), lease.snapshot()),
+        (Start::Restored, false, Some(release.await.unwrap().snapshot))
+    );
+    assert_eq!(lease.read_to_string("late").await.unwrap(), "held");
+    until("the service runs here", async || sh(&lease, "wc -l < starts").await == "2").await;
+    assert!(one.containers().await.len() == 1 && !later.is_finished());
+    drop(lease);
+    drop(later.await.unwrap().unwrap());
+    second.close().await.unwrap();
+    one.close(first).await;
+}
+
+#[tokio::test]
+async fn servers_forward_every_request_to_the_warm_sandbox() {
+    let cluster = Cluster::new().await;
+    let tenant = "tenants.other.token = 'other'";
+    let rigs = [
+        cluster.replica(tenant).await,
+        cluster.replica(tenant).await,
+        cluster.replica(tenant).await,
+    ];
+    let (a, b, c) = (
+        Server::start(&rigs[0]).await,
+        Server::start(&rigs[1]).await,
+        Server::start(&rigs[2]).await,
+    );
+    assert!(a.token == b.token && b.token == c.token);
+
+    let lease = a.acquire("x/y").await;
+    let hold = b.hold(&lease, "flush").await;
+    c.put(&format!("{lease}/files?path=big"), reqwest::Body::wrap_stream(noise(1, 5 << 20)))
+        .await
+        .expect(204);
+    let download = b.request(Method::GET, &format!("{lease}/files?path=big")).send().await.unwrap();
+    assert_eq!(hash(download.bytes_stream()).await, hash(noise(1, 5 << 20)).await);
+    let mut cat = Sse::open(
+        b.request(Method::POST, &format!("{lease}/exec"))
+            .json(&json!({"command": "cat", "stdin_open": true})),
+    )
+    .await;
+    let stdin = format!(
+        "/v1/commands/{}/stdin?close=true",
+        cat.until("started").await["id"].as_str().unwrap()
+    );
+    Answer::to(c.request(Method::POST, &stdin).body("typed")).await.expect(204);
+    assert_eq!(
+        (cat.until("stdout").await["data"].clone(), cat.until("exit").await["exit_code"].clone()),
+        (json!("typed"), json!(0))
+    );
+    b.post(&format!("{lease}/processes"), json!({"name": "t", "command": "cat"})).await.expect(201);
+    let mut socket = c.socket(&format!("{lease}/processes/t/attach")).await;
+    socket.send(Message::binary("echo")).await.unwrap();
+    assert_eq!(socket.next().await.unwrap().unwrap(), Message::binary("echo"));
+
+    Answer::to(b.request_as("other", Method::POST, &format!("{lease}/renew")))
+        .await
+        .refused(404, "lease_not_found");
+    let forged = a
+        .request_as("none", Method::GET, "/v1/scopes")
+        .header("holdover-forwarded", format!("{} default", "0".repeat(64)));
+    Answer::to(forged).await.refused(401, "unauthorized");
+
+    c.post(&format!("{lease}/release"), json!({})).await.expect(202);
+    assert_eq!(b.get("/v1/scopes/x%2Fy").await.expect(200)["holds"], json!(["flush"]));
+    b.put(&format!("{hold}/files?path=late"), "held").await.expect(204);
+    c.delete(&hold).await.expect(204);
+    assert_eq!(b.release(&lease).await, c.release(&lease).await);
+    let again = c.post("/v1/leases", json!({"scope": "x/y"})).await.expect(201);
+    assert_eq!(again["start"], "warm");
+    b.release(&format!("/v1/leases/{}", again["id"].as_str().unwrap())).await;
+    assert_eq!(rigs[1].cli(&["run", "x/y", "--", "cat", "late"]).await, "held");
+    assert_eq!(rigs[0].containers().await.len(), 1);
+
+    let once = async |server: &Server| {
+        let request =
+            server.request(Method::POST, "/v1/scopes/x%2Fy/exec").header("idempotency-key", "k");
+        Answer::to(request.json(&json!({"command": "echo ran >> runs"}))).await
+    };
+    let answer = once(&b).await.expect(200);
+    c.post("/v1/scopes/x%2Fy/stop", json!({})).await.expect(204);
+    assert_eq!(once(&c).await.expect(200), answer);
+    assert!(a.terminate().await.success());
+    once(&c).await.refused(409, "already_executed");
+    b.post(&format!("{lease}/renew"), json!({})).await.refused(410, "lease_ended");
+    assert_eq!(b.sh("/v1/scopes/x%2Fy", "cat runs").await, "ran");
+    assert!(b.terminate().await.success());
+    c.stop(&rigs[2]).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_is_stopped_saves_its_scopes_and_hands_them_over() {
+    let cluster = Cluster::new().await;
+    let (one, two) = (
+        cluster.replica("ownership_ttl = '1h'").await,
+        cluster.replica("ownership_ttl = '1h'").await,
+    );
+    let (old, new) = (Server::start(&one).await, Server::start(&two).await);
+    let lease = old.acquire("a").await;
+    old.post(
+        &format!("{lease}/processes"),
+        json!({"name": "web", "command": "exec sleep 600", "lifetime": "workspace"}),
+    )
+    .await
+    .expect(201);
+    let queued = new.sh("/v1/scopes/a", "cat late; until pidof sleep >/dev/null; do :; done");
+    let restart = async {
+        old.until_status("a", "waiting", 1).await;
+        signal(&old.process, "TERM").await;
+        old.until_logged("closing").await;
+        new.put(&format!("{lease}/files?path=late"), "written while closing").await.expect(204);
+        new.release(&lease).await;
+    };
+    assert_eq!(tokio::join!(queued, restart).0, "written while closing");
+    assert!({ old }.process.wait().await.unwrap().success());
+    assert!(!new.log().contains("taking the scope over"));
+    new.stop(&two).await;
+}

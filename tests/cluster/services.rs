@@ -1,0 +1,129 @@
+//! A database and a prefix of the bucket for each test, and wires to them that can be cut.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::support::{BUSYBOX, Rig};
+
+pub fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run this through scripts/test-cluster, which starts PostgreSQL and S3"))
+}
+
+pub struct Cluster {
+    pub catalog_url: String,
+    pub store_url: String,
+}
+
+impl Cluster {
+    pub async fn new() -> Self {
+        let (url, name) = (variable("TEST_CATALOG_URL"), format!("t{}", fastrand::u64(..)));
+        let server = sqlx::PgPool::connect(&url).await.unwrap();
+        sqlx::raw_sql(sqlx::AssertSqlSafe(format!("CREATE DATABASE {name}")))
+            .execute(&server)
+            .await
+            .unwrap();
+        Self {
+            catalog_url: format!("{}/{name}", url.rsplit_once('/').unwrap().0),
+            store_url: format!("{}/{name}", variable("TEST_STORE_URL")),
+        }
+    }
+
+    pub fn settings(&self, extra: &str) -> String {
+        format!("catalog_url = '{}'\nstore_url = '{}'\n{extra}", self.catalog_url, self.store_url)
+    }
+
+    /// A machine of its own, as far as Holdover can tell.
+    pub async fn replica(&self, extra: &str) -> Rig {
+        Rig::on(BUSYBOX, &self.settings(extra)).await
+    }
+
+    pub async fn replica_on_a_wire(&self, extra: &str) -> (Rig, Wire) {
+        let address = self.catalog_url.split(['@', '/']).nth(3).unwrap();
+        let wire = Wire::to(address).await;
+        (Rig::on(BUSYBOX, &self.settings(extra).replace(address, &wire.address)).await, wire)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Weather {
+    Fine,
+    /// Nothing gets through, and neither end is told.
+    Silent,
+    /// Every connection is dropped.
+    Down,
+}
+
+/// A TCP proxy on loopback.
+pub struct Wire {
+    pub address: String,
+    weather: watch::Sender<Weather>,
+    requests: Arc<Mutex<Vec<String>>>,
+    _listener: AbortOnDropHandle<()>,
+}
+
+impl Wire {
+    pub async fn to(server: &str) -> Self {
+        let (listener, server) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), server.to_owned());
+        let (weather, requests) =
+            (watch::Sender::new(Weather::Fine), Arc::<Mutex<Vec<String>>>::default());
+        let (address, sky, log) =
+            (listener.local_addr().unwrap().to_string(), weather.subscribe(), requests.clone());
+        let accept = async move {
+            while let Ok((mut client, _)) = listener.accept().await {
+                let (mut server, mut sky, log) =
+                    (TcpStream::connect(&server).await.unwrap(), sky.clone(), log.clone());
+                client.set_nodelay(true).and(server.set_nodelay(true)).unwrap();
+                tokio::spawn(async move {
+                    let ((from_client, to_client), (from_server, to_server)) =
+                        (client.split(), server.split());
+                    tokio::select! {
+                        () = carry(from_client, to_server, sky.clone(), Some(&log)) => {}
+                        () = carry(from_server, to_client, sky.clone(), None) => {}
+                        _ = sky.wait_for(|weather| *weather == Weather::Down) => {}
+                    }
+                });
+            }
+        };
+        Self { address, weather, requests, _listener: AbortOnDropHandle::new(tokio::spawn(accept)) }
+    }
+
+    pub async fn to_s3() -> Self {
+        Self::to(variable("AWS_ENDPOINT_URL").trim_start_matches("http://")).await
+    }
+
+    pub fn set(&self, weather: Weather) {
+        self.weather.send_replace(weather);
+    }
+
+    /// The first lines of the HTTP requests since this was last asked.
+    pub fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.requests.lock().unwrap())
+    }
+}
+
+async fn carry(
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
+    mut sky: watch::Receiver<Weather>,
+    log: Option<&Mutex<Vec<String>>>,
+) {
+    let mut buffer = vec![0; 1 << 16];
+    loop {
+        let length = from.read(&mut buffer).await.unwrap_or(0);
+        let start = String::from_utf8_lossy(&buffer[..length.min(400)]).into_owned();
+        if let (Some(log), Some((request, _))) = (log, start.split_once(" HTTP/1.1\r\n")) {
+            log.lock().unwrap().push(request.to_owned());
+        }
+        if sky.wait_for(|weather| *weather == Weather::Fine).await.is_err()
+            || length == 0
+            || to.write_all(&buffer[..length]).await.is_err()
+        {
+            return;
+        }
+    }
+}
