@@ -20,10 +20,10 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-import docker
 from agents import set_tracing_disabled
 from agents.sandbox.sandboxes.docker import DockerSandboxClient, DockerSandboxClientOptions
 from agents.sandbox.snapshot import LocalSnapshotSpec
+from docker.client import from_env
 from matplotlib import pyplot
 from swerex.runtime.abstract import Command, ReadFileRequest, WriteFileRequest
 from swerex.runtime.remote import RemoteRuntime
@@ -68,10 +68,11 @@ class Holdover:
     async def call(self, method: str, path: str, **body: Any) -> Any:
         # A new session and connection for each request, exactly as swe-rex's own client has it.
         connector = aiohttp.TCPConnector(force_close=True)
-        async with aiohttp.ClientSession(connector=connector, raise_for_status=True) as session:
-            async with session.request(method, self.url + path, headers=self.headers, **body) as answer:
-                is_json = answer.content_type == "application/json"
-                return await (answer.json() if is_json else answer.read())
+        async with (
+            aiohttp.ClientSession(connector=connector, raise_for_status=True) as session,
+            session.request(method, self.url + path, headers=self.headers, **body) as answer,
+        ):
+            return await (answer.json() if answer.content_type == "application/json" else answer.read())
 
     async def acquire(self, scope: str) -> str:
         return f"/v1/leases/{(await self.call('POST', '/v1/leases', json={'scope': scope}))['id']}"
@@ -88,15 +89,15 @@ async def holdover(binary: str, folder: Path) -> AsyncIterator[Holdover]:
     token = secrets.token_hex()
     settings = {"DATA_DIR": str(folder), "TOKEN": token, "SANDBOX__IMAGE": IMAGE, "SANDBOX__POOL": "0"}
     env = os.environ | {f"HOLDOVER_{name}": value for name, value in settings.items()}
-    server = subprocess.Popen([binary, "serve", "--listen", "127.0.0.1:0", "--log", "off"], env=env)
+    server = await asyncio.create_subprocess_exec(binary, "serve", "--listen", "127.0.0.1:0", "--log", "off", env=env)
     try:
         advertisement = folder / "server.json"
-        while server.poll() is None and not (advertisement.exists() and advertisement.read_text()):
+        while server.returncode is None and not (advertisement.exists() and advertisement.read_text()):
             await asyncio.sleep(0.05)
         yield Holdover(json.loads(advertisement.read_text())["url"], token)
     finally:
         server.terminate()
-        server.wait()
+        await server.wait()
         forget(folder)
 
 
@@ -112,7 +113,7 @@ def forget(folder: Path) -> None:
 
 async def openai_agents(tar: bytes, folder: Path, rounds: int) -> tuple[float, float, int]:
     """A warm turn, a turn in a new container, and the bytes that a turn stores."""
-    client = DockerSandboxClient(docker.from_env())
+    client = DockerSandboxClient(from_env())
     options = DockerSandboxClientOptions(image=IMAGE, network_mode="none")
     session = await client.create(snapshot=LocalSnapshotSpec(base_path=folder), options=options)
 
@@ -203,9 +204,17 @@ async def calls(ours: Holdover) -> list[Row]:
                 lambda: rex.write_file(WriteFileRequest(path=path, content=KIB)),
                 lambda: ours.call("PUT", file, data=KIB),
             ),
-            ("1 KiB read over HTTP", 3, lambda: rex.read_file(ReadFileRequest(path=path)), lambda: ours.call("GET", file)),
+            (
+                "1 KiB read over HTTP",
+                3,
+                lambda: rex.read_file(ReadFileRequest(path=path)),
+                lambda: ours.call("GET", file),
+            ),
         ]
-        rows = [Row(name, "swe-rex", target, await typical(500, theirs), await typical(500, our)) for name, target, theirs, our in pairs]
+        rows = [
+            Row(name, "swe-rex", target, await typical(500, theirs), await typical(500, our))
+            for name, target, theirs, our in pairs
+        ]
     await ours.call("POST", f"{lease}/release?wait=true")
     return rows
 
@@ -217,9 +226,13 @@ def millis(time: float) -> str:
 def draw(rows: list[Row], path: str) -> None:
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
-    peers = axes.barh([place - 0.2 for place in range(len(rows))], [row.theirs * 1000 for row in rows], 0.38, color="#a8adb5")
+    peers = axes.barh(
+        [place - 0.2 for place in range(len(rows))], [row.theirs * 1000 for row in rows], 0.38, color="#a8adb5"
+    )
     axes.bar_label(peers, [f"{row.peer}  {millis(row.theirs)}" for row in rows], padding=4, fontsize=9)
-    ours = axes.barh([place + 0.2 for place in range(len(rows))], [row.ours * 1000 for row in rows], 0.38, color="#1f6feb")
+    ours = axes.barh(
+        [place + 0.2 for place in range(len(rows))], [row.ours * 1000 for row in rows], 0.38, color="#1f6feb"
+    )
     axes.bar_label(ours, [f"Holdover  {millis(row.ours)}" for row in rows], padding=4, fontsize=9)
     axes.set_yticks(range(len(rows)), [row.measure for row in rows])
     axes.set(xscale="log", xlim=(0.1, 2e6), xlabel="median time in ms, on a log scale; shorter is better")
@@ -236,7 +249,13 @@ async def main(binary: str, workspace: str, chart: str) -> None:
     print("| Measure | Holdover | Peer | Ratio | Target | Met |\n| --- | --- | --- | --- | --- | --- |")
     for row in rows:
         ratio = row.theirs / row.ours
-        cells = [row.measure, millis(row.ours), f"{row.peer}: {millis(row.theirs)}", f"{ratio:.1f}× faster", f"{row.target}×"]
+        cells = [
+            row.measure,
+            millis(row.ours),
+            f"{row.peer}: {millis(row.theirs)}",
+            f"{ratio:.1f}× faster",
+            f"{row.target}×",
+        ]
         print(f"| {' | '.join(cells)} | {'yes' if ratio >= row.target else 'NO'} |")
     draw(rows, chart)
 

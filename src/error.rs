@@ -190,6 +190,12 @@ pub enum Error {
     )]
     OwnershipLost,
 
+    /// The scope has work that only a container on this other replica holds.
+    #[error(
+        "the scope has unsaved work on the replica {0:?}; use it there, wait until that is saved, or give it up with `holdover discard`"
+    )]
+    UnsavedElsewhere(String),
+
     /// The stored data was written by a later version of Holdover.
     #[error(
         "the {what} has format {found}, and this version reads only up to {known}; upgrade Holdover"
@@ -291,6 +297,7 @@ impl Error {
             Self::Store { .. } => "store_failed",
             Self::Corrupt(_) => "snapshot_corrupt",
             Self::Catalog(_) => "catalog_failed",
+            Self::UnsavedElsewhere(_) => "unsaved_elsewhere",
             Self::OwnershipLost => "ownership_lost",
             Self::NewerFormat { .. } => "newer_format",
             Self::TimedOut { .. } => "timed_out",

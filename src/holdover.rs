@@ -113,6 +113,7 @@ impl Holdover {
     pub async fn stop(&self, scope: &Scope) -> Result<()> {
         self.maintain(scope, Needs::Removed, async |mut owner| {
             owner.record()?;
+            owner.spare_unsaved_elsewhere().await?;
             owner.remove_container().await
         })
         .await

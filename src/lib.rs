@@ -97,3 +97,7 @@ pub use crate::settings::{
 pub use crate::snapshot::{Change, ChangeKind};
 pub use crate::status::{Health, ScopeState, ScopeStatus};
 pub use crate::tasks::Task;
+
+#[cfg(all(doctest, feature = "actix-web"))]
+#[doc = include_str!("../docs/embedding.md")]
+struct EmbeddingExamplesCompile;

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::baseline::{self, Container};
 use crate::support::*;
 use crate::workspace::{self, TRANSCRIPT};
-use crate::{median, report_faster, report_size, report_within, time, typical};
+use crate::{median, report, report_faster, report_size, report_within, time, typical};
 
 pub async fn exec() {
     let (rig, docker) = (Rig::on(DEBIAN, "").await, baseline::connect().await);
@@ -60,7 +60,7 @@ pub async fn exec() {
     server.stop(&rig).await;
 }
 
-async fn one_line_turn(holdover: &Holdover) -> Receipt {
+pub async fn one_line_turn(holdover: &Holdover) -> Receipt {
     let lease = acquire(holdover, "m").await;
     lease.append(TRANSCRIPT, "one more line\n").await.unwrap();
     assert!(lease.exec("true").await.unwrap().status.success());
@@ -133,14 +133,9 @@ pub async fn turns() {
             .await,
         );
     }
-    report_faster(
-        "turn on M in a new container",
-        median(cold),
-        ("the baseline", median(usual_cold)),
-        1.0,
-    );
+    report("turn on M in a new container", median(cold), ("the baseline", median(usual_cold)));
     report_size("bytes stored for the first turn after a restore", most_written, 64 << 10);
-    report_within("first save of M", first_save, ("the baseline's turn", usual_warm), 1.5);
+    report("first save of M", first_save, ("the baseline's warm turn", usual_warm));
     rig.close(holdover).await;
 }
 

@@ -1,10 +1,13 @@
 //! Measures Holdover beside Docker's own API, in one run. docs/performance.md has the method.
 //!
 //! `cargo bench` runs every group, and `cargo bench -- turns pool` only those named.
+//! `scripts/test-cluster cargo bench -- cluster` runs the one that needs PostgreSQL and S3.
 //! `cargo bench -- --workspace-tar FILE` writes workspace M instead.
 
 mod baseline;
+mod cluster;
 mod latency;
+mod network;
 mod scale;
 #[path = "../../tests/integration/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -36,10 +39,14 @@ async fn main() {
         latency::exec,
         latency::turns,
         latency::pool,
+        network::tunnel,
         scale::large_file,
         scale::many_files,
         scale::many_sandboxes
     );
+    if args.iter().any(|arg| arg == "cluster") {
+        cluster::cluster().await;
+    }
 }
 
 async fn time<T>(work: impl Future<Output = T>) -> Duration {
@@ -89,6 +96,15 @@ fn report_within(measure: &str, ours: Duration, (other, theirs): (&str, Duration
         millis(ours),
         millis(theirs),
         verdict(ratio <= target)
+    );
+}
+
+fn report(measure: &str, ours: Duration, (other, theirs): (&str, Duration)) {
+    println!(
+        "| {measure} | {} | {other}: {} | {:.2}× | | |",
+        millis(ours),
+        millis(theirs),
+        ours.div_duration_f64(theirs)
     );
 }
 

@@ -112,10 +112,28 @@ impl Catalog {
         transaction.commit().await
     }
 
+    /// Does nothing to a container that has been stranded meanwhile.
     pub async fn set_save_error(&self, name: &str, error: Option<&str>) -> Result<()> {
-        sql!("UPDATE containers SET save_error = $1 WHERE name = $2", error.map(String::from), name)
+        sql!(
+            "UPDATE containers SET save_error = $1 WHERE name = $2 AND in_use = 1",
+            error.map(String::from),
+            name
+        )
+        .run(&self.writer)
+        .await
+    }
+
+    pub async fn set_rescue_error(&self, name: &str, error: String) -> Result<()> {
+        sql!("UPDATE containers SET save_error = $1 WHERE name = $2", error, name)
             .run(&self.writer)
             .await
+    }
+
+    /// The other replica that is up, and has a container of the scope that it could not save.
+    pub async fn replica_with_unsaved(&self, scope_id: &str) -> Result<Option<String>> {
+        let text = "SELECT c.replica FROM containers c JOIN sessions s ON s.replica = c.replica
+            WHERE c.scope_id = $1 AND c.in_use = 1 AND c.save_error IS NOT NULL AND c.replica <> $2 AND s.expires_at > now_ms()";
+        sql!(text, scope_id, &self.replica).first(&self.readers, |row| row.text("replica")).await
     }
 
     pub async fn forget_container(&self, name: &str) -> Result<()> {

@@ -89,6 +89,13 @@ impl Call {
         }
     }
 
+    /// Lets a connection deliver what was sent, instead of cancelling it.
+    pub fn hang_up(&mut self) {
+        if !std::mem::replace(&mut self.ended, true) {
+            self.input.signal(1);
+        }
+    }
+
     pub async fn connected(&mut self) -> Result<()> {
         match self.next().await? {
             Incoming::Output(Output::Connected) => Ok(()),

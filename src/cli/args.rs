@@ -293,8 +293,8 @@ pub struct MigrateArgs {
 pub struct ShellArgs {
     /// Whose files to use, such as user:alice
     pub scope: String,
-    /// Keep the terminal under this name when you leave it, or come back to it
-    #[arg(short, long, value_name = "NAME")]
+    /// Keep the terminal under this name when you leave it, or come back to it; it is stored, so it takes no --env
+    #[arg(short, long, value_name = "NAME", conflicts_with = "env")]
     pub session: Option<String>,
     /// SCOPE names a running container of your own, which is not saved
     #[arg(long, conflicts_with = "session")]

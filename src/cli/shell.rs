@@ -71,16 +71,24 @@ async fn visit(
     request: &wire::ProcessRequest,
 ) -> Outcome<Option<i32>> {
     let (processes, name) = (format!("{lease}/processes"), segment(&request.name)?);
-    let offset = match client.post(&processes).json(request).fetch().await {
-        Err(failure) if failure.code() == "process_exists" => client
-            .get(&format!("{processes}/{name}"))
-            .answer::<wire::Process>()
-            .await?
-            .output_bytes
-            .saturating_sub(REPLAYED),
+    let (process, start) =
+        (format!("{processes}/{name}"), || client.post(&processes).json(request).fetch());
+    let offset = match start().await {
+        Err(failure) if failure.code() == "process_exists" => {
+            match client.get(&process).answer().await? {
+                wire::Process { exit_code: None, signal: None, output_bytes, .. } => {
+                    output_bytes.saturating_sub(REPLAYED)
+                }
+                // Its shell has ended, and only that shell's jobs are left.
+                _ => {
+                    client.request(reqwest::Method::DELETE, &process).fetch().await?;
+                    start().await.map(|_| 0)?
+                }
+            }
+        }
         started => started.map(|_| 0)?,
     };
-    converse(client.socket(&format!("{processes}/{name}/attach?offset={offset}")).await?).await
+    converse(client.socket(&format!("{process}/attach?offset={offset}")).await?).await
 }
 
 async fn converse(socket: Socket) -> Outcome<Option<i32>> {
@@ -96,11 +104,14 @@ async fn converse(socket: Socket) -> Outcome<Option<i32>> {
         let mut message = size();
         // If sending fails, what is still to be read says why.
         while sink.send(message).await.is_ok() {
+            if matches!(escape, Escape::Leaving) {
+                return;
+            }
             message = tokio::select! {
                 _ = resized.recv() => size(),
-                read = stdin.read(&mut keys) => match read.ok().filter(|length| *length > 0).and_then(|length| escape.filter(&keys[..length])) {
-                    Some(keys) => Message::binary(keys),
-                    None => return,
+                read = stdin.read(&mut keys) => match read {
+                    Ok(length @ 1..) => Message::binary(escape.filter(&keys[..length])),
+                    _ => return,
                 },
             };
         }
@@ -138,11 +149,12 @@ enum Escape {
     LineStart,
     Tilde,
     InLine,
+    Leaving,
 }
 
 impl Escape {
-    /// The keys to pass on, or `None` to leave.
-    fn filter(&mut self, keys: &[u8]) -> Option<Vec<u8>> {
+    /// The keys to pass on.
+    fn filter(&mut self, keys: &[u8]) -> Vec<u8> {
         let mut passed = Vec::with_capacity(keys.len() + 1);
         for &key in keys {
             match (&*self, key) {
@@ -150,12 +162,15 @@ impl Escape {
                     *self = Self::Tilde;
                     continue;
                 }
-                (Self::Tilde, b'.') => return None,
+                (Self::Tilde, b'.') => {
+                    *self = Self::Leaving;
+                    break;
+                }
                 (Self::Tilde, key) if key != b'~' => passed.extend([b'~', key]),
                 _ => passed.push(key),
             }
             *self = if matches!(key, b'\r' | b'\n') { Self::LineStart } else { Self::InLine };
         }
-        Some(passed)
+        passed
     }
 }

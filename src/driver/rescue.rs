@@ -14,12 +14,22 @@ impl Owner {
         if !self.held.is_in_use_elsewhere {
             return Ok(false);
         }
+        self.spare_unsaved_elsewhere().await?;
         let head = self.head().await?.map(|head| head.content.root.to_string());
         self.core.catalog.strand_containers(&self.fence()?, head.unwrap_or_default()).await?;
         self.held.is_in_use_elsewhere = false;
         tracing::warn!(scope = %self.scope, "taking the scope over from another replica, at its last snapshot");
         self.core.events.publish(&self.scope, EventKind::TookOver);
         Ok(true)
+    }
+
+    /// A replica that is up can still let the user in to mend what keeps its container unsaved.
+    pub async fn spare_unsaved_elsewhere(&self) -> Result<()> {
+        if !self.held.is_in_use_elsewhere {
+            return Ok(());
+        }
+        let replica = self.core.catalog.replica_with_unsaved(&self.fence()?.scope_id).await?;
+        replica.map_or(Ok(()), |replica| Err(Error::UnsavedElsewhere(replica)))
     }
 
     /// Whether a container that this owner does not hold may have files that no snapshot has.
@@ -29,13 +39,14 @@ impl Owner {
         Ok(containers.iter().any(|record| record.holds_work() && Some(&record.name) != own))
     }
 
-    /// Gives up the scope's unsaved work: its container wherever that is, and any stranded one
-    /// whose rescue has failed.
+    /// Gives up the scope's container, wherever that is. With none, gives up the stranded ones.
     pub async fn discard(&mut self) -> Result<()> {
         let fence = self.fence()?;
-        self.remove_container().await?;
+        if self.held.container.is_some() {
+            return self.remove_container().await;
+        }
         for record in self.core.catalog.containers_of(&fence.scope_id).await? {
-            if record.in_use || (record.stranded_at.is_some() && record.save_error.is_some()) {
+            if record.in_use || (record.holds_work() && !self.held.is_in_use_elsewhere) {
                 self.abandon(&record).await?;
             }
         }
@@ -60,11 +71,9 @@ impl Owner {
                 if let Err(error) = self.rescue_one(&record).await {
                     self.held.untidy = true;
                     core.events.publish(&self.scope, EventKind::SaveFailed(error.clone()));
-                    return core
-                        .catalog
-                        .set_save_error(&record.name, Some(&error.to_string()))
-                        .await
-                        .and(Err(error));
+                    let noted =
+                        core.catalog.set_rescue_error(&record.name, error.to_string()).await;
+                    return noted.and(core.engine.stop(&record.name).await).and(Err(error));
                 }
                 discard_container(&core, &record.name).await?;
             }

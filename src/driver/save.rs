@@ -57,8 +57,18 @@ impl Owner {
         Ok(self.snapshot(Some(turn), Origin::Checkpoint).await?.0)
     }
 
+    /// An owner that has been out of touch may go on only if nobody has claimed the scope since.
+    async fn require_ownership(&self) -> Result<()> {
+        if self.tenure().check().is_ok() {
+            Ok(())
+        } else {
+            self.core.catalog.confirm(&self.fence()?).await
+        }
+    }
+
     /// Stops the processes and then runs `next`, bringing the container back if it dies meanwhile.
     async fn persevere<T>(&mut self, next: impl AsyncFn(&mut Self) -> Result<T>) -> Result<T> {
+        self.require_ownership().await?;
         self.require_whole_container().await?;
         let mut retries = 0;
         loop {
@@ -126,6 +136,7 @@ impl Owner {
 
     /// Gives the receipt, and whether any process was running.
     async fn snapshot(&mut self, turn: Option<Turn>, origin: Origin) -> Result<(Receipt, bool)> {
+        self.require_ownership().await?;
         self.require_whole_container().await?;
         let (link, facts) = (self.link()?, self.container()?.facts.clone());
         let capture = match self.capture(&link, &facts, turn, origin).await {
@@ -145,9 +156,7 @@ impl Owner {
         };
         match self.head().await? {
             Some(head) if unchanged(&head.content) && written.packs.is_empty() => {
-                if self.tenure().check().is_err() {
-                    self.core.catalog.confirm(&self.fence()?).await?;
-                }
+                self.require_ownership().await?;
                 receipt.snapshot = head.number;
                 self.mark_used().await?;
             }

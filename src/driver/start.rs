@@ -139,6 +139,7 @@ impl Owner {
     }
 
     async fn start_cold(&mut self, name: &str, template: &Template) -> Result<Start> {
+        self.spare_unsaved_elsewhere().await?;
         self.remove_container().await?;
         let core = self.core.clone();
         if let (None, Some(seed)) = (self.head().await?, &template.seed_scope) {

@@ -78,6 +78,11 @@ impl Owner {
                     (Some(Some(record.clone())), index, true);
                 Ok(record)
             }
+            // The scope may have been deleted, and then no collection would ever find them.
+            Err(Error::OwnershipLost) => {
+                written.discard(&self.core.store.space(&fence.scope_id)).await;
+                Err(Error::OwnershipLost)
+            }
             // The packs stay: a commit that reported failure may yet turn out to be on the disk.
             Err(error) => {
                 self.held.untidy = true;

@@ -59,6 +59,7 @@ impl Holdover {
         let (to, snapshot) = (to.parse::<Scope>()?.in_tenant(scope.tenant()), snapshot.into());
         let pinned = self
             .maintain(scope, Needs::Saved, async move |owner| {
+                owner.spare_unsaved_elsewhere().await?;
                 Pinned::open(&owner.core, &owner.scope, &snapshot).await
             })
             .await?;

@@ -88,6 +88,18 @@ pub async fn guard(
     }
     let admit = || -> actix_web::Result<Tenant> {
         let tenant = (state.authenticate)(request.request())?;
+        // A sandbox's page has this origin, and a browser may add the user's credentials by itself.
+        let is_proxied = request.match_info().unprocessed().split('/').nth(4) == Some("ports");
+        if !is_proxied
+            && request.headers().get(header::ORIGIN).is_some_and(|origin| origin == "null")
+        {
+            return Err(Problem::new(
+                StatusCode::FORBIDDEN,
+                "permission_denied",
+                "a page with no origin of its own cannot use the API",
+            )
+            .into());
+        }
         // Otherwise it would be decoded lossily, and different names would become the same.
         let target = request.uri().path_and_query().map_or("", |target| target.as_str());
         percent_encoding::percent_decode_str(target)

@@ -22,8 +22,10 @@ use crate::driver::ownership_key;
 use crate::web::Problem;
 use crate::{Holdover, Result};
 
-/// A signature, and then the tenant that the first replica found the caller to be.
+/// A signature, its time, and the tenant that the first replica found the caller to be.
 const FORWARDED: &str = "holdover-forwarded";
+/// How far a signature's time may be from this machine's.
+const SIGNATURE_SECONDS: u64 = 300;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The path and the query, as they came, without the path at which the API is mounted.
@@ -34,12 +36,16 @@ fn own_target(request: &HttpRequest) -> String {
     [&path[start..]].into_iter().chain(request.uri().query()).collect::<Vec<_>>().join("?")
 }
 
-fn signature(cluster: &Cluster, tenant: &str, request: &HttpRequest) -> blake3::Hash {
+fn seconds_now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+fn signature(cluster: &Cluster, time: u64, tenant: &str, request: &HttpRequest) -> blake3::Hash {
     let key =
         blake3::derive_key("holdover forwarded requests 1", cluster.secret.expose().as_bytes());
     blake3::keyed_hash(
         &key,
-        format!("{tenant}\n{}\n{}", request.method(), own_target(request)).as_bytes(),
+        format!("{time}\n{tenant}\n{}\n{}", request.method(), own_target(request)).as_bytes(),
     )
 }
 
@@ -47,10 +53,29 @@ fn signature(cluster: &Cluster, tenant: &str, request: &HttpRequest) -> blake3::
 pub fn vouched_tenant(holdover: &Holdover, request: &HttpRequest) -> Option<String> {
     let cluster = holdover.instance.core.catalog.cluster.as_ref()?;
     let (signed, tenant) = request.headers().get(FORWARDED)?.to_str().ok()?.split_once(' ')?;
+    let (time, tenant) = tenant.split_once(' ')?;
+    let time =
+        time.parse().ok().filter(|time| seconds_now().abs_diff(*time) <= SIGNATURE_SECONDS)?;
     let tenant = percent_decode_str(tenant).decode_utf8().ok()?;
     // Hashes compare in constant time.
-    (blake3::Hash::from_hex(signed).ok()? == signature(cluster, &tenant, request))
+    (blake3::Hash::from_hex(signed).ok()? == signature(cluster, time, &tenant, request))
         .then(|| tenant.into_owned())
+}
+
+fn request_key(caller: &Caller) -> Option<String> {
+    let key = caller.request.headers().get("idempotency-key")?;
+    Some(blake3::hash(&[caller.tenant.as_bytes(), b"\n", key.as_bytes()].concat()).to_string())
+}
+
+/// Lets a retry run on another replica. If this fails the retry is refused, which is safe.
+pub async fn free_key(caller: &Caller) {
+    let holdover = &caller.state.holdover;
+    if let Some((cluster, key)) =
+        holdover.instance.core.catalog.cluster.clone().zip(request_key(caller))
+        && let Err(error) = holdover.io().run(async move { cluster.free_request(&key).await }).await
+    {
+        tracing::debug!(%error, "could not free an idempotency key");
+    }
 }
 
 /// What a request is about.
@@ -184,26 +209,22 @@ impl Router<'_> {
             },
             Subject::Scope(name) | Subject::Acquire(name) | Subject::Turn(name) => name,
         };
-        let scope = ownership_key(&self.caller.named_scope(name)?);
-        let mut peer =
-            self.ask(&scope, async |cluster, scope| cluster.peer_owning(&scope).await).await?;
+        let scope = self.caller.named_scope(name)?;
+        let mut peer = self
+            .ask(&ownership_key(&scope), async move |cluster, key| {
+                cluster.peer_for(&key, &scope).await
+            })
+            .await?;
         let is_acquire = matches!(subject, Subject::Acquire(_));
 
         // A retry must reach the process that remembers its key.
-        let key =
-            self.caller.request.headers().get("idempotency-key").filter(|_| self.body.is_some());
-        let key = key.map(|key| {
-            blake3::hash(&[self.caller.tenant.as_bytes(), b"\n", key.as_bytes()].concat())
-                .to_string()
-        });
-        let mut is_retry = false;
+        let key = request_key(self.caller).filter(|_| self.body.is_some());
         if let Some(key) = &key {
             let process = peer.as_ref().map_or(&self.cluster.process, |peer| &peer.process).clone();
             if let Some(earlier) = self
                 .ask(key, async move |cluster, key| cluster.direct_request(&key, &process).await)
                 .await?
             {
-                is_retry = true;
                 peer = match self.peer(&earlier).await? {
                     _ if earlier == self.cluster.process => None,
                     Some(peer) => Some(peer),
@@ -220,13 +241,15 @@ impl Router<'_> {
             Ok(answer) => return Ok(Some(answer)),
             Err(miss) => miss,
         };
-        let may_serve_here = is_acquire || (matches!(miss, Miss::Unstarted(_)) && !is_retry);
+        let may_serve_here = is_acquire || matches!(miss, Miss::Unstarted(_));
         let from = peer.process;
         match key {
             _ if !may_serve_here => Err(miss.into()),
             Some(key)
                 if !self
-                    .ask(&key, async move |cluster, key| cluster.take_request(&key, &from).await)
+                    .ask(&key, async move |cluster, key| {
+                        cluster.take_request(&key, &from, is_acquire).await
+                    })
                     .await? =>
             {
                 Err(miss.into())
@@ -245,9 +268,10 @@ impl Router<'_> {
         let stream =
             self.connect(peer, &url).await.map_err(|error| Miss::Unstarted(error.to_string()))?;
         let Caller { tenant, request: original, .. } = self.caller;
+        let time = seconds_now();
         let vouching = format!(
-            "{} {}",
-            signature(&self.cluster, tenant, original),
+            "{} {time} {}",
+            signature(&self.cluster, time, tenant, original),
             utf8_percent_encode(tenant, NON_ALPHANUMERIC)
         );
         let head = relay::head(

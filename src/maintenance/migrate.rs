@@ -31,11 +31,13 @@ impl Holdover {
     /// Each is first saved and stopped, and its latest snapshot is read back before it is recorded.
     /// Nothing is deleted here, and running it again copies only what is missing.
     pub async fn migrate_to(&self, target: &Holdover) -> Result<MigrationReport> {
-        if self.store_id() == target.store_id() {
-            return Err(Error::Settings("the source and the target are the same catalog; set `catalog_url` and `store_url` to the new ones".into()));
-        }
         let (source, target) = (self.clone(), target.clone());
         self.with_core(async move |core| {
+            // Each catalog would take the other's new packs for strays.
+            let old = core.clone();
+            if target.with_core(async move |new| new.store.is_paired_with(&old.catalog).await).await? {
+                return Err(Error::Settings("the new store is also the old one; set `catalog_url` to the new catalog, and `store_url` to another bucket, prefix or folder".into()));
+            }
             let (mut report, mut pages) = (MigrationReport::default(), ScopePages::default());
             while let Some(page) = pages.next(&core).await? {
                 for summary in page {

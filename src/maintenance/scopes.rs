@@ -46,6 +46,15 @@ pub(super) async fn collect(
         instance.registry.inspect(Some(scope.clone())).await?.iter().any(|view| view.status.live);
     let wait = if is_here { PATIENCE } else { Duration::ZERO };
     let expired = vec![GarbageKind::Scope.named(Some(scope), scope, summary.stored_bytes)];
+    if is_expired(core, summary) {
+        let containers = core.catalog.containers_of(&summary.id).await?;
+        if let Some(other) = containers
+            .into_iter()
+            .find(|record| record.holds_work() && record.replica != core.catalog.replica)
+        {
+            return Err(Error::UnsavedElsewhere(other.replica));
+        }
+    }
     match (mode, is_expired(core, summary)) {
         (Mode::DryRun, true) => Ok(expired),
         (Mode::DryRun, false) => {

@@ -14,8 +14,8 @@ use crate::error::printable;
 use crate::http::wire::ToolAnswer;
 use crate::runtime::random_id;
 use crate::{
-    Acquire, Command, Error, Holdover, Lifetime, ProcessInfo, Result, Sandbox, Scope, Search,
-    TerminalEvent,
+    Acquire, Command, Error, Holdover, Lease, Lifetime, ProcessInfo, Result, Sandbox, Scope,
+    Search, TerminalEvent,
 };
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
@@ -39,22 +39,41 @@ fn parse<T: DeserializeOwned>(arguments: JsonObject) -> Result<T> {
     })
 }
 
+impl From<String> for ToolAnswer {
+    fn from(text: String) -> Self {
+        Self { text, is_error: false }
+    }
+}
+
+/// A call that took effect must not look as if it had not, or the model would repeat it.
+async fn once_saved(lease: &Lease, outcome: Result<ToolAnswer>) -> Result<ToolAnswer> {
+    match (lease.release().await, outcome?) {
+        (Ok(_), answer) => Ok(answer),
+        (Err(error), answer) => Ok(ToolAnswer {
+            text: format!(
+                "{}\n[that was done, but the sandbox could not be saved: {error}]",
+                answer.text
+            ),
+            is_error: true,
+        }),
+    }
+}
+
 fn shown(path: &Path) -> String {
     printable(&path.to_string_lossy())
 }
 
 impl Tools {
     pub async fn call(&self, name: &str, arguments: JsonObject) -> Result<ToolAnswer> {
-        let done = |text| ToolAnswer { text, is_error: false };
         match name {
             "run" => self.run(parse(arguments)?).await,
-            "read" => self.with(arguments, read).await.map(done),
-            "write" => self.with(arguments, write).await.map(done),
-            "edit" => self.with(arguments, edit).await.map(done),
-            "search" => self.with(arguments, search).await.map(done),
+            "read" => self.with(arguments, read).await,
+            "write" => self.with(arguments, write).await,
+            "edit" => self.with(arguments, edit).await,
+            "search" => self.with(arguments, search).await,
             "services" => self.with(arguments, services).await,
-            "history" => self.history(parse(arguments)?).await.map(done),
-            "rollback" => self.rollback(parse(arguments)?).await.map(done),
+            "history" => self.history(parse(arguments)?).await.map(Into::into),
+            "rollback" => self.rollback(parse(arguments)?).await.map(Into::into),
             _ => Err(Error::InvalidRequest(format!("there is no tool {name:.100?}"))),
         }
     }
@@ -63,16 +82,15 @@ impl Tools {
         self.template.iter().fold(self.holdover.acquire(self.scope.clone()), Acquire::template)
     }
 
-    async fn with<A: DeserializeOwned, T, F: Future<Output = Result<T>>>(
+    async fn with<A: DeserializeOwned, T: Into<ToolAnswer>, F: Future<Output = Result<T>>>(
         &self,
         arguments: JsonObject,
         tool: impl FnOnce(Sandbox, A) -> F,
-    ) -> Result<T> {
+    ) -> Result<ToolAnswer> {
         let arguments = parse(arguments)?;
         let lease = self.acquire().await?;
         let outcome = tool(Sandbox::clone(&lease), arguments).await;
-        let saved = lease.release().await;
-        outcome.and_then(|answer| saved.map(|_| answer))
+        once_saved(&lease, outcome.map(Into::into)).await
     }
 
     async fn run(&self, arguments: arguments::Run) -> Result<ToolAnswer> {
@@ -95,14 +113,7 @@ impl Tools {
                     () = holdover.closing() => "was killed, because Holdover is closing".into(),
                 }
             };
-            let outcome = run(&lease, command, given_up).await;
-            match (outcome?, lease.release().await) {
-                (answer, Ok(_)) => Ok(answer),
-                (answer, Err(error)) => Ok(ToolAnswer {
-                    text: format!("{}\n[its changes are not saved yet: {error}]", answer.text),
-                    is_error: true,
-                }),
-            }
+            once_saved(&lease, run(&lease, command, given_up).await).await
         };
         self.holdover.io().run_to_end(turn).await
     }
@@ -158,7 +169,7 @@ async fn run(
         process.wait(SETTLING).await
     };
     let ended = tokio::select! {
-        info = follow => Ok(info?),
+        info = follow => info.map_err(|error| format!("was cut off: {error}")),
         why = given_up => Err(why),
     };
     let mut status = match &ended {
@@ -170,7 +181,7 @@ async fn run(
             "\n[what it left running is in `services` as {name}, until the sandbox stops]"
         ));
     } else {
-        process.stop_within(Duration::ZERO).await?;
+        process.kill_lingering().await?;
     }
     let output = clip.text();
     let gap = if output.is_empty() || output.ends_with('\n') { "" } else { "\n" };

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap};
 use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -23,6 +25,7 @@ use crate::channel::{Connection, Share};
 use crate::{EventKind, Result};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const HALF_CLOSED: Duration = Duration::from_secs(300);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const BUFFER: usize = 64 << 10;
 
@@ -89,17 +92,13 @@ impl Proxy {
             }
         });
         let served = hyper::server::conn::http1::Builder::new()
-            .half_close(true)
             .serve_connection(TokioIo::new(tunnel), answer)
             .with_upgrades()
             .await;
         let carried = async {
             served.map_err(std::io::Error::other)?;
-            let Ok((inside, mut outside)) = upgrades.try_recv() else { return Ok(()) };
-            let mut inside = TokioIo::new(inside.await.map_err(std::io::Error::other)?);
-            tokio::io::copy_bidirectional_with_sizes(&mut inside, &mut outside, BUFFER, BUFFER)
-                .await
-                .map(drop)
+            let Ok((inside, outside)) = upgrades.try_recv() else { return Ok(()) };
+            carry(TokioIo::new(inside.await.map_err(std::io::Error::other)?), outside).await
         };
         // Its command sees the connection end, and that is all that there is to tell it.
         if let Err(error) = carried.await {
@@ -176,6 +175,26 @@ impl Proxy {
                 "has a private, loopback or link-local address, which the allowlist must name itself",
             )),
         }
+    }
+}
+
+/// A command that was killed looks like one that has only stopped sending, so a server that then
+/// never answers must not keep the connection for ever.
+async fn carry(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::io::Result<()> {
+    async fn pour(
+        from: impl AsyncRead + Unpin,
+        mut to: impl AsyncWrite + Unpin,
+    ) -> std::io::Result<()> {
+        tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER, from), &mut to).await?;
+        to.shutdown().await
+    }
+    let ((from_inside, to_inside), (from_outside, to_outside)) =
+        (tokio::io::split(inside), outside.into_split());
+    let (mut up, mut down) =
+        (pin!(pour(from_inside, to_outside)), pin!(pour(from_outside, to_inside)));
+    tokio::select! {
+        sent = &mut up => timeout(HALF_CLOSED, down).await?.and(sent),
+        received = &mut down => async { received?; up.await }.await,
     }
 }
 

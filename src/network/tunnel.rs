@@ -13,7 +13,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use crate::channel::{Call, Incoming};
 use crate::{Error, Result};
 
-/// A connection to a port in a sandbox. Its I/O errors wrap an [`Error`].
+/// A connection to a port in a sandbox. Its I/O errors wrap an [`Error`]. What was written before
+/// it is dropped is still delivered.
 pub struct Tunnel {
     call: Call,
     unread: Bytes,
@@ -38,8 +39,15 @@ impl Tunnel {
     }
 
     /// The tunnel keeps `listener`, and whatever that owns, for as long as it lives.
-    pub(crate) fn on_traffic(self, listener: impl FnMut() + Send + 'static) -> Self {
-        Self { on_traffic: Box::new(listener), ..self }
+    pub(crate) fn on_traffic(mut self, listener: impl FnMut() + Send + 'static) -> Self {
+        self.on_traffic = Box::new(listener);
+        self
+    }
+}
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        self.call.hang_up();
     }
 }
 

@@ -267,15 +267,20 @@ impl Process {
         self.sandbox.call(self.sandbox.port.processes(request)).await.map(drop)
     }
 
-    /// Sends SIGTERM, kills what is left of it after `service_grace`, and forgets it.
-    pub async fn stop(&self) -> Result<ProcessInfo> {
-        self.stop_within(self.sandbox.template()?.service_grace).await
+    /// Works even if the lease has been ended, since no release would kill such a process.
+    #[cfg(feature = "mcp")]
+    pub(crate) async fn kill_lingering(&self) -> Result<()> {
+        let request = ProcessRequest::Stop { name: self.name.clone(), grace_ms: 0 };
+        self.sandbox.port.link().open(Request::Process { request }).await?.reply().await.map(drop)
     }
 
-    pub(crate) async fn stop_within(&self, grace: Duration) -> Result<ProcessInfo> {
+    /// Sends SIGTERM, kills what is left of it after `service_grace`, and forgets it.
+    pub async fn stop(&self) -> Result<ProcessInfo> {
         let (sandbox, name) = (&self.sandbox, self.name.clone());
-        let request =
-            ProcessRequest::Stop { name: name.clone(), grace_ms: grace.as_millis() as u64 };
+        let request = ProcessRequest::Stop {
+            name: name.clone(),
+            grace_ms: sandbox.template()?.service_grace.as_millis() as u64,
+        };
         sandbox
             .call(async {
                 if !sandbox.lease.is_borrowed {

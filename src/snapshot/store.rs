@@ -48,6 +48,10 @@ fn failed(doing: String, error: &(dyn std::error::Error + 'static)) -> Error {
     Error::Store { doing, cause: brief.unwrap_or(cause) }
 }
 
+fn marker_of(catalog: &Catalog) -> Path {
+    format!("catalog-{}", catalog.store_id).into()
+}
+
 impl Store {
     pub fn open(settings: &Settings) -> Result<Self> {
         let (url, timeout) = (settings.store_url.as_deref(), settings.store_timeout);
@@ -148,15 +152,20 @@ impl Store {
     /// Marks the store as the catalog's, the first time, and afterwards refuses any other. With a
     /// wrong bucket or an unmounted disk, every pack would seem lost.
     pub async fn pair_with(&self, catalog: &Catalog) -> Result<()> {
-        let marker = Path::from(format!("catalog-{}", catalog.store_id));
+        let marker = marker_of(catalog);
         if catalog.meta("has_store").await?.is_none() {
             self.put(&"format".into(), format!("{FORMAT}\n").into()).await?;
             self.put(&marker, Bytes::new()).await?;
             return catalog.set_meta("has_store", "1").await;
         }
-        self.ask("reading", &marker, self.objects.head(&marker)).await?.map(drop).ok_or_else(|| {
+        self.is_paired_with(catalog).await?.then_some(()).ok_or_else(|| {
             Error::Settings(format!("the snapshot store is not this catalog's, since {}{marker} is missing; check `store_url`, and that its disk is mounted", self.place))
         })
+    }
+
+    pub async fn is_paired_with(&self, catalog: &Catalog) -> Result<bool> {
+        let marker = marker_of(catalog);
+        Ok(self.ask("reading", &marker, self.objects.head(&marker)).await?.is_some())
     }
 
     /// Drops the cached packs of scopes that other replicas have deleted.

@@ -88,6 +88,7 @@ impl ResponseError for Error {
             | Self::SnapshotNotFound(_) => StatusCode::NOT_FOUND,
             Self::ScopeBusy
             | Self::NoRoom
+            | Self::UnsavedElsewhere(_)
             | Self::TemplateMismatch { .. }
             | Self::File { kind: AlreadyExists | WrongKind, .. }
             | Self::EditMismatch(_)

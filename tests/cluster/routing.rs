@@ -96,9 +96,14 @@ async fn servers_forward_every_request_to_the_warm_sandbox() {
     Answer::to(b.request_as("other", Method::POST, &format!("{lease}/renew")))
         .await
         .refused(404, "lease_not_found");
-    let forged = a
-        .request_as("none", Method::GET, "/v1/scopes")
-        .header("holdover-forwarded", format!("{} default", "0".repeat(64)));
+    let forged = a.request_as("none", Method::GET, "/v1/scopes").header(
+        "holdover-forwarded",
+        format!(
+            "{} {} default",
+            "0".repeat(64),
+            std::time::UNIX_EPOCH.elapsed().unwrap().as_secs()
+        ),
+    );
     Answer::to(forged).await.refused(401, "unauthorized");
 
     c.post(&format!("{lease}/release"), json!({})).await.expect(202);
@@ -155,4 +160,31 @@ async fn a_replica_that_is_stopped_saves_its_scopes_and_hands_them_over() {
     assert!({ old }.process.wait().await.unwrap().success());
     assert!(!new.log().contains("taking the scope over"));
     new.stop(&two).await;
+}
+
+#[tokio::test]
+async fn a_sandbox_that_cannot_be_saved_stays_with_its_replica_even_when_it_is_stopped() {
+    let cluster = Cluster::new().await;
+    let settings = "max_sandboxes = 1\nsandbox.max_snapshot_entries = 300";
+    let (one, two) = (cluster.replica(settings).await, cluster.replica(settings).await);
+    let (first, second) = (Server::start(&one).await, Server::start(&two).await);
+    first
+        .post("/v1/scopes/a/exec", json!({"command": "touch kept $(seq 400)"}))
+        .await
+        .refused(507, "snapshot_too_large");
+    first.sh("/v1/scopes/b", "true").await;
+
+    let embedded = two.start().await;
+    until("the owner has let go", async || {
+        code(embedded.acquire(scope("a")).await) == "unsaved_elsewhere"
+    })
+    .await;
+    assert_eq!(
+        code(embedded.fork(&scope("a"), holdover::SnapshotRef::Latest, "copy").await),
+        "unsaved_elsewhere"
+    );
+    embedded.close().await.unwrap();
+    assert_eq!(second.sh("/v1/scopes/a", "rm [0-9]*; ls").await, "kept");
+    assert!(first.terminate().await.success());
+    second.stop(&two).await;
 }

@@ -114,6 +114,11 @@ async fn a_wrong_setting_is_named_without_its_password() {
             "postgres://holdover:hunter2@127.0.0.1:port/x".into(),
             "`catalog_url` must look like",
         ),
+        (
+            "HOLDOVER_CATALOG_URL",
+            format!("{}?sslpassword=hunter2", cluster.catalog_url),
+            "sslpassword",
+        ),
         ("HOLDOVER_STORE_URL", "s3://no-such-bucket".into(), "NoSuchBucket"),
         ("HOLDOVER_STORE_URL", "s3://holdover/elsewhere".into(), "not this catalog's"),
         ("HOLDOVER_STORE_URL", format!("s3://holdover/{newer}"), "upgrade Holdover"),
@@ -172,6 +177,15 @@ async fn one_machines_data_moves_to_the_cluster_whole() {
         )
         .unwrap()
     };
+    let mut onto_itself = single.command(&["migrate"]);
+    onto_itself
+        .env("HOLDOVER_CATALOG_URL", Cluster::new().await.catalog_url)
+        .env("HOLDOVER_STORE_URL", format!("file://{}/store", old.display()));
+    assert!(
+        String::from_utf8(onto_itself.output().await.unwrap().stderr)
+            .unwrap()
+            .contains("the new store is also the old one")
+    );
     let said = migrate().await;
     assert!(said.contains("taken was not copied") && said.contains("copied 2 scope(s)"), "{said}");
     assert_eq!(rig.cli(&["run", "taken", "--", "ls"]).await, "new\n");

@@ -4,6 +4,7 @@ mod chaos;
 mod cleanup;
 mod cli;
 mod commands;
+mod documented;
 mod embedding;
 mod failures;
 mod files;

@@ -50,6 +50,28 @@ async fn a_port_is_a_byte_stream_with_or_without_a_lease() {
         exchange(lease.connect(7000).await.unwrap(), &sent).await == [&sent[..], b"bye\n"].concat()
     );
 
+    let slow = "exec nc -l -p 7001 -e sh -c 'until [ -e go ]; do sleep 0.05; done; wc -c > partial; mv partial count'";
+    lease.start_process("slow", slow, Lifetime::Lease).await.unwrap();
+    let mut written = 0;
+    until("the port is open", async || {
+        let Ok(mut tunnel) = lease.connect(7001).await else { return false };
+        // Until every buffer on the way is full.
+        while let Ok(length) =
+            tokio::time::timeout(std::time::Duration::from_millis(300), tunnel.write(&sent)).await
+        {
+            written += length.unwrap();
+        }
+        true
+    })
+    .await;
+    sh(&lease, "sleep 2.5; touch go").await;
+    until_exists(&lease, "count").await;
+    assert_eq!(
+        sh(&lease, "cat count").await,
+        written.to_string(),
+        "what was written before the drop arrives"
+    );
+
     let (mut leased, visiting) =
         (lease.connect(7000).await.unwrap(), holdover.connect(&scope("a"), 7000).await.unwrap());
     assert!(!lease.release().await.unwrap().forced, "a connection is no hold");
@@ -107,7 +129,7 @@ class App(http.server.BaseHTTPRequestHandler):
         seen = {name.lower(): value for name, value in self.headers.items()}
         self.wfile.write(json.dumps({"path": self.path, "headers": seen, "length": len(body)}).encode())
     def do_GET(self):
-        if self.path == "/old": return self.answer(302, ("Location", "/new?x=1"))
+        if self.path.startswith("/old?"): return self.answer(307, ("Location", self.headers["x-to"]))
         if self.path == "/stream":
             self.answer(200)
             self.wfile.write(b"first")
@@ -167,8 +189,23 @@ async fn the_proxy_streams_and_keeps_a_sandboxs_page_off_the_origin() {
         ["authorization", "cookie", "x-api-key"].iter().all(|name| seen["headers"][name].is_null()),
         "{seen}"
     );
-    let redirected = server.request(Method::GET, &format!("{app}/old")).send().await.unwrap();
-    assert_eq!(redirected.url().path(), format!("{app}/new"));
+    let redirect =
+        |to: &str| server.request(Method::GET, &format!("{app}/old?1")).header("x-to", to);
+    for to in [
+        "/new",
+        "new",
+        "http://localhost:8000/new",
+        "/../../../new",
+        "%2e%2e/..\\../new",
+        &format!("{app}/new"),
+    ] {
+        assert_eq!(redirect(to).send().await.unwrap().url().path(), format!("{app}/new"), "{to}");
+    }
+    Answer::to(redirect(&format!("{}/v1/scopes", server.url))).await.refused(502, "port_failed");
+    let from_a_page =
+        |path: &str| Answer::to(server.request(Method::GET, path).header("origin", "null"));
+    from_a_page("/v1/scopes").await.refused(403, "permission_denied");
+    from_a_page(app).await.expect(204);
 
     let mut stream = server.request(Method::GET, &format!("{app}/stream")).send().await.unwrap();
     assert_eq!(stream.chunk().await.unwrap().unwrap(), "first");

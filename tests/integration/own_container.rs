@@ -6,7 +6,8 @@ use serde_json::json;
 
 use crate::support::*;
 
-struct Own(String);
+/// It is removed when this is dropped.
+pub struct Own(pub String);
 
 impl Own {
     async fn run(options: &[&str]) -> Self {

@@ -42,6 +42,16 @@ async fn a_terminal_can_be_resized_left_and_attached_again() {
         keys.resize(TerminalSize { columns: 61, rows: 17 }).await.unwrap();
         keys.write("stty size\r").await.unwrap();
         let offset = until_shown(&mut terminal, "17 61").await;
+        lease
+            .process("main")
+            .attach(0)
+            .await
+            .unwrap()
+            .keyboard()
+            .write("touch typed\r")
+            .await
+            .unwrap();
+        until_exists(&lease, "typed").await;
         lease.release().await.unwrap();
         assert_eq!(
             code(terminal.filter(|event| std::future::ready(event.is_err())).next().await.unwrap()),

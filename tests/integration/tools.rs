@@ -182,6 +182,14 @@ async fn each_tool_call_is_saved_and_cut_to_size() {
     )
     .await;
     assert!(failed && text.starts_with("begun\n[the command timed out"), "{text}");
+    let cut_off = async {
+        until("it runs", async || {
+            docker(&["top", &rig.containers().await[0]]).await.contains("sleep 605")
+        })
+        .await;
+        server.post("/v1/scopes/m/release", json!({})).await.expect(200);
+    };
+    assert!(tokio::join!(call("run", json!({"command": "sleep 605"})), cut_off).0.1);
     assert!(call("run", json!({"command": "sleep 603 &"})).await.0.contains("left running"));
     assert!(
         call(

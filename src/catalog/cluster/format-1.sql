@@ -7,6 +7,7 @@ CREATE TABLE sessions (
     id TEXT PRIMARY KEY,
     -- Stays the same when a process that was out of touch begins a new session.
     process TEXT NOT NULL,
+    replica TEXT NOT NULL,
     -- Where its HTTP API is, if it has one.
     url TEXT,
     closing BIGINT NOT NULL,
@@ -31,6 +32,8 @@ CREATE TABLE waiters (
 CREATE TABLE requests (
     key TEXT PRIMARY KEY,
     process TEXT NOT NULL,
+    -- 1 once a second copy of the request has been sent there.
+    repeated BIGINT NOT NULL,
     expires_at BIGINT NOT NULL
 );
 

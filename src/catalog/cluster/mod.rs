@@ -34,6 +34,7 @@ pub struct Cluster {
     /// Known to every replica, and to nobody else.
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub secret: Secret,
+    replica: String,
     server: Postgres,
     pool: Pool,
     io: Io,
@@ -62,6 +63,7 @@ impl Catalog {
                     .await?
                     .ok_or_else(|| super::damaged("it has no secret"))?,
             ),
+            replica: replica.clone(),
             server,
             pool: pool.clone(),
             io: io.clone(),

@@ -9,6 +9,20 @@ use sqlx::{Connection, PgConnection, PgPool};
 use crate::error::root_cause;
 use crate::{Error, Result, Secret, Settings};
 
+const PARAMETERS: [&str; 12] = [
+    "application_name",
+    "sslmode",
+    "sslrootcert",
+    "sslcert",
+    "sslkey",
+    "host",
+    "hostaddr",
+    "port",
+    "dbname",
+    "user",
+    "password",
+    "options",
+];
 const CONNECTIONS: u32 = 8;
 /// A pool waits for a server that refuses connections, and a caller should hear of that sooner.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,6 +37,17 @@ pub struct Postgres {
 
 impl Postgres {
     pub async fn connect(url: &Secret, settings: &Settings) -> Result<Self> {
+        // sqlx logs the value of a parameter that it does not know, which may be a password.
+        let parameters = url::Url::parse(url.expose())
+            .map(|url| url.query_pairs().map(|(name, _)| name.into_owned()).collect::<Vec<_>>());
+        if let Some(name) =
+            parameters.unwrap_or_default().iter().find(|name| !PARAMETERS.contains(&name.as_str()))
+        {
+            return Err(Error::Settings(format!(
+                "the setting `catalog_url` takes the parameters {}, and not {name:.20?}",
+                PARAMETERS.join(", ")
+            )));
+        }
         // The parser's own message may quote the URL.
         let options: PgConnectOptions = url.expose().parse().map_err(|_| {
             Error::Settings("the setting `catalog_url` must look like postgres://USER:PASSWORD@HOST:5432/DATABASE, with any special character in the password percent-encoded".into())
@@ -41,6 +66,15 @@ impl Postgres {
             .max_connections(CONNECTIONS)
             .acquire_timeout(timeout.min(CONNECT_TIMEOUT))
             .test_before_acquire(false)
+            // The pool's own check has no time limit, so silent connections would use it up.
+            .after_release(|connection, _| {
+                Box::pin(async move {
+                    tokio::time::timeout(CONNECT_TIMEOUT, connection.ping())
+                        .await
+                        .map_err(std::io::Error::from)?
+                        .map(|()| true)
+                })
+            })
             .before_acquire(|connection, about| {
                 Box::pin(async move {
                     if about.idle_for > Duration::from_secs(1) {

@@ -64,9 +64,10 @@ impl Cluster {
     async fn register(&self, session: &Session) -> Result<()> {
         let sent = Instant::now();
         let register = sql!(
-            "INSERT INTO sessions VALUES ($1, $2, $3, $4, now_ms() + $5)",
+            "INSERT INTO sessions VALUES ($1, $2, $3, $4, $5, now_ms() + $6)",
             &session.id,
             &self.process,
+            &self.replica,
             self.url.clone(),
             self.closing.load(SeqCst),
             self.ttl.as_millis() as u64,

@@ -52,7 +52,7 @@ pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
     };
     let lease = match acquire.await {
         Ok(lease) => lease,
-        Err(error) => return refuse_unstarted(error),
+        Err(error) => return refuse_unstarted(&caller, error).await,
     };
     ticket.iter_mut().for_each(Ticket::commit);
     if caller.wants_stream() {

@@ -45,7 +45,7 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
     // A failure or a disconnection has had no effect, and leaves the key free for the retry.
     let lease = match acquire.await {
         Ok(lease) => lease,
-        Err(error) => return refuse_unstarted(error),
+        Err(error) => return refuse_unstarted(&caller, error).await,
     };
     let (start, snapshot, unsaved) = (lease.start().to_string(), lease.snapshot(), lease.unsaved());
     let answer = wire::Lease {
@@ -62,8 +62,11 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
 }
 
 /// A replica that forwarded the request here can serve it itself, if this one is closing.
-pub fn refuse_unstarted(error: Error) -> Answer {
+#[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+pub async fn refuse_unstarted(caller: &Caller, error: Error) -> Answer {
     let Error::Closed = error else { return Err(error.into()) };
+    #[cfg(feature = "postgres")]
+    crate::http::forward::free_key(caller).await;
     let mut response = error.error_response();
     response
         .headers_mut()

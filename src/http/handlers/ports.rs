@@ -34,7 +34,9 @@ fn is_credential(name: &str) -> bool {
 fn acts_on_the_origin(name: &str) -> bool {
     matches!(
         name,
-        "set-cookie"
+        "location"
+            | "refresh"
+            | "set-cookie"
             | "set-cookie2"
             | "clear-site-data"
             | "service-worker-allowed"
@@ -47,6 +49,17 @@ fn acts_on_the_origin(name: &str) -> bool {
             | "x-accel-redirect"
             | "x-sendfile"
     ) || name.starts_with("holdover-")
+}
+
+/// Where a redirect leads, under `prefix`. A client follows it with its token, so it must never
+/// lead to the API itself.
+fn confine(location: &str, prefix: &str, target: &str, port: u16) -> Option<HeaderValue> {
+    let asked = url::Url::parse(&format!("http://localhost:{port}{target}")).ok()?;
+    let to = asked.join(location).ok().filter(|to| to.origin() == asked.origin())?;
+    let path = &to[url::Position::BeforePath..];
+    // An app that knows its prefix has added it already.
+    let path = path.strip_prefix(prefix).filter(|rest| rest.starts_with('/')).unwrap_or(path);
+    format!("{prefix}{path}").parse().ok()
 }
 
 pub async fn proxy(caller: Caller, payload: web::Payload) -> Answer {
@@ -67,18 +80,19 @@ pub async fn proxy(caller: Caller, payload: web::Payload) -> Answer {
     let tunnel = caller.state.holdover.connect(&caller.scope()?, port).await?;
     let failed = |error: relay::Failure| Error::PortFailed(crate::error::root_cause(&*error));
     let relayed = relay::send(tunnel, head, request, payload.into_inner()).await.map_err(failed)?;
-    let own = |location: &str| {
-        location.strip_prefix(&format!("http://localhost:{port}")).unwrap_or(location).to_owned()
-    };
-    let redirect = relayed
-        .header("location")
-        .map(own)
-        .filter(|to| to.starts_with('/') && !to.starts_with("//"));
+    let location = relayed.header("location").map(|to| confine(to, prefix, &target, port));
     let mut response = relayed.respond(|name| !acts_on_the_origin(name)).await.map_err(failed)?;
-    let headers = response.headers_mut();
-    if let Some(Ok(location)) = redirect.map(|to| format!("{prefix}{to}").parse()) {
-        headers.insert(header::LOCATION, location);
+    if response.status().is_redirection() && location == Some(None) {
+        return Err(Error::PortFailed(
+            "it redirects to somewhere else than itself, which the proxy does not allow".into(),
+        )
+        .into());
     }
+    let headers = response.headers_mut();
+    location
+        .flatten()
+        .into_iter()
+        .for_each(|location| drop(headers.insert(header::LOCATION, location)));
     headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(CONFINED));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     Ok(response)
@@ -86,9 +100,12 @@ pub async fn proxy(caller: Caller, payload: web::Payload) -> Answer {
 
 /// Bytes go in binary messages, and an empty one ends its direction.
 pub async fn tunnel(caller: Caller, payload: web::Payload) -> Answer {
-    // Any site may open a WebSocket, and a browser would send the host app's cookies with it.
-    if caller.request.headers().contains_key(header::ORIGIN)
-        && !caller.request.headers().contains_key(header::AUTHORIZATION)
+    // Any site may open a WebSocket, and a browser would add the user's cookies or password.
+    let headers = caller.request.headers();
+    if headers.contains_key(header::ORIGIN)
+        && !headers
+            .get(header::AUTHORIZATION)
+            .is_some_and(|value| value.as_bytes().starts_with(b"Bearer "))
     {
         return Err(Problem::new(
             StatusCode::FORBIDDEN,

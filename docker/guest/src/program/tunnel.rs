@@ -12,8 +12,8 @@ use super::sys::{self, Interest};
 use crate::protocol::{CHUNK, Fault, FaultKind, Input, Output, PROXY_PORT, Reply};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long what the host wrote before it hung up may take to be delivered.
-const LINGER: Duration = Duration::from_secs(2);
+/// How long a peer may go without reading what the host wrote before it hung up.
+const LINGER: Duration = Duration::from_secs(120);
 
 /// The proxy's socket. Connections wait in its backlog while no host is attached.
 pub fn proxy() -> io::Result<&'static TcpListener> {
@@ -50,6 +50,10 @@ pub fn accept(call: &Call) -> Result<Reply> {
     }
 }
 
+fn broke(error: io::Error) -> Fault {
+    Fault::new(FaultKind::ConnectionBroke, error.to_string())
+}
+
 fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
@@ -57,15 +61,22 @@ fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn relay(call: &Call, mut socket: &TcpStream) -> Result<Reply> {
-    let broke = |error| Fault::new(FaultKind::ConnectionBroke, format!("{error}"));
+fn relay(call: &Call, socket: &TcpStream) -> Result<Reply> {
+    // A reset, so that the peer does not take a part for the whole.
+    carry(call, socket).or_else(|fault| {
+        sys::reset_on_close(socket).context("resetting a connection").and(Err(fault))
+    })
+}
+
+fn carry(call: &Call, mut socket: &TcpStream) -> Result<Reply> {
     socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true)).map_err(broke)?;
     call.send(Output::Connected)?;
     let mut inbound = Inbound { socket, pending: Vec::new(), open: true };
     let (mut buffer, mut reading) = (vec![0; CHUNK], true);
     loop {
-        if let Err(cancelled) = call.check() {
-            return inbound.linger(call).map_err(broke).and(Err(cancelled));
+        call.check()?;
+        if !call.take_signals().is_empty() {
+            return inbound.deliver_the_rest(call);
         }
         inbound.feed(call).map_err(broke)?;
         if reading && call.can_send() {
@@ -130,14 +141,20 @@ impl Inbound<'_> {
         Ok(())
     }
 
-    fn linger(&mut self, call: &Call) -> io::Result<()> {
-        let started = Instant::now();
-        self.feed(call)?;
-        while self.interest().is_some() && started.elapsed() < LINGER {
-            sys::poll([self.interest()], Some(LINGER))?;
-            self.feed(call)?;
+    /// The host has hung up, and all that it wrote is in the queue.
+    fn deliver_the_rest(&mut self, call: &Call) -> Result<Reply> {
+        let mut moved = Instant::now();
+        loop {
+            self.feed(call).map_err(broke)?;
+            if self.interest().is_none() {
+                return Ok(Reply::Done);
+            } else if call.wait([self.interest(), None, None, None], Some(LINGER))?[0] {
+                moved = Instant::now();
+            } else if moved.elapsed() >= LINGER {
+                return Err(broke(ErrorKind::TimedOut.into()));
+            }
+            call.check()?;
         }
-        Ok(())
     }
 }
 

@@ -21,7 +21,8 @@ wire_enum! {
         4 => Credit { call: u32, bytes: u32 },
         /// Ends a call early. It still gets its reply.
         5 => Cancel { call: u32 },
-        /// Signals a call's command, ahead of any input that is waiting.
+        /// Signals a call's command, ahead of any input that is waiting. To a connection, any
+        /// signal says that the host has hung up.
         6 => Signal { call: u32, signal: i32 },
         /// Asks for a sign of life.
         7 => Ping,

@@ -21,8 +21,10 @@ pub fn attach(process: &Process, call: &Arc<Call>, offset: u64) -> Result<()> {
     drop(state);
     call.send(Output::Connected)?;
     loop {
-        call.check()?;
+        // In this order, so that what was typed just before leaving still counts.
+        let still_attached = call.check();
         keys.feed(call, process.has_terminal).context("writing to the process")?;
+        still_attached?;
         let state = lock(&process.state);
         let (offset, bytes) = state.output.read(position.load(Relaxed), CHUNK);
         let end = state.output_at_exit;

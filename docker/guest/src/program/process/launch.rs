@@ -68,7 +68,10 @@ impl Family {
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {
-        if self.leader <= 1 {
+        // Once its group has ended, the number may be that of one of the container's own.
+        let is_anothers = visitor::is_visiting()
+            && table::processes()?.iter().all(|process| process.group != self.leader);
+        if self.leader <= 1 || is_anothers {
             return Ok(());
         }
         sys::signal(-self.leader, signal).context(format_args!("sending signal {signal}"))

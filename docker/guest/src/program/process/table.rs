@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use crate::program::fault::{Context, Result};
-use crate::program::{side_door, visitor};
+use crate::program::{side_door, sys, visitor};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
@@ -66,7 +66,8 @@ pub fn processes() -> Result<Vec<Process>> {
     }
     if visitor::is_visiting() {
         let own = families(&all, |process| process.parent as u32 == std::process::id());
-        all.retain(|process| own.contains(&process.pid));
+        // What has become another user, as through sudo, is beyond its reach.
+        all.retain(|process| own.contains(&process.pid) && sys::signal(process.pid, 0).is_ok());
     }
     Ok(all)
 }

@@ -53,6 +53,8 @@ pub const TIOCSWINSZ: c_ulong = 0x5414;
 pub const TIOCGPTN: c_ulong = 0x8004_5430;
 pub const TIOCSPTLCK: c_ulong = 0x4004_5431;
 pub const IUTF8: u32 = 0o40_000;
+pub const SOL_SOCKET: c_int = 1;
+pub const SO_LINGER: c_int = 13;
 pub const POLLIN: i16 = 1;
 pub const POLLOUT: i16 = 4;
 pub const SIG_SETMASK: c_int = 2;
@@ -193,6 +195,13 @@ unsafe extern "C" {
     pub fn waitid(kind: c_int, id: u32, info: *mut Siginfo, options: c_int) -> c_int;
     pub fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
     pub fn prctl(option: c_int, ...) -> c_int;
+    pub fn setsockopt(
+        fd: c_int,
+        level: c_int,
+        name: c_int,
+        value: *const c_void,
+        size: u32,
+    ) -> c_int;
     pub fn close(fd: c_int) -> c_int;
     pub safe fn syncfs(fd: c_int) -> c_int;
     pub safe fn sync_file_range(fd: c_int, offset: i64, length: i64, flags: c_uint) -> c_int;

@@ -181,6 +181,15 @@ pub fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
     check(unsafe { libc::fcntl(fd, libc::F_SETFL, flags | libc::O_NONBLOCK) }).map(drop)
 }
 
+pub fn reset_on_close(socket: impl AsFd) -> io::Result<()> {
+    let (fd, on_for_no_time) = (socket.as_fd().as_raw_fd(), [1i32, 0]);
+    // SAFETY: SO_LINGER reads two ints.
+    check(unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_LINGER, on_for_no_time.as_ptr().cast(), 8)
+    })
+    .map(drop)
+}
+
 pub fn bytes_waiting(fd: impl AsFd) -> io::Result<usize> {
     let mut count = 0i32;
     // SAFETY: FIONREAD writes one int.
