@@ -25,6 +25,8 @@ pub struct Pool {
     holder: String,
     /// By template.
     ready: Mutex<HashMap<String, Vec<Container>>>,
+    /// Containers to remove. Collection leaves them alone for as long as this pool is kept.
+    unwanted: Mutex<Vec<String>>,
     taken: Notify,
 }
 
@@ -39,7 +41,12 @@ fn can_serve(container: &Container, image: &Image) -> bool {
 
 impl Pool {
     pub fn new() -> Self {
-        Self { holder: random_id(), ready: Mutex::default(), taken: Notify::new() }
+        Self {
+            holder: random_id(),
+            ready: Mutex::default(),
+            unwanted: Mutex::default(),
+            taken: Notify::new(),
+        }
     }
 
     pub(super) fn take(&self, template: &str, image: &Image) -> Option<Container> {
@@ -86,10 +93,17 @@ impl Pool {
         }
         let left: Vec<Container> =
             lock(&pool.ready).drain().flat_map(|(_, containers)| containers).collect();
-        futures_util::future::join_all(left.into_iter().map(|container| discard(&core, container)))
-            .await
-            .into_iter()
-            .collect()
+        pool.discard(&core, left).await
+    }
+
+    /// Removes these, and any whose removal has failed before.
+    async fn discard(&self, core: &Core, containers: Vec<Container>) -> Result<()> {
+        let mut names = std::mem::take(&mut *lock(&self.unwanted));
+        names.extend(containers.into_iter().map(|container| container.link.name.clone()));
+        let remove = async |name: String| {
+            discard_container(core, &name).await.inspect_err(|_| lock(&self.unwanted).push(name))
+        };
+        futures_util::future::join_all(names.into_iter().map(remove)).await.into_iter().collect()
     }
 
     async fn fill(
@@ -111,9 +125,7 @@ impl Pool {
             .or_default()
             .extract_if(.., |container| !can_serve(container, &image))
             .collect();
-        for container in stale {
-            discard(core, container).await?;
-        }
+        self.discard(core, stale).await?;
         while !closing.is_cancelled()
             && lock(&self.ready).get(name).map_or(0, Vec::len) < template.pool.unwrap_or(0)
         {
@@ -126,16 +138,10 @@ impl Pool {
                 container.boot(core).await
             };
             if let Err(error) = made.await {
-                return discard(core, container).await.and(Err(error));
+                return self.discard(core, vec![container]).await.and(Err(error));
             }
             lock(&self.ready).entry(name.to_owned()).or_default().push(container);
         }
         Ok(())
     }
-}
-
-async fn discard(core: &Core, container: Container) -> Result<()> {
-    let name = container.link.name.clone();
-    drop(container);
-    discard_container(core, &name).await
 }

@@ -30,8 +30,8 @@ async fn fifty_cycles_on_an_image_with_a_volume_and_a_delete_leave_nothing() {
     rig.assert_nothing_left().await;
     assert_eq!(
         std::fs::read_dir(rig.path("data/store")).unwrap().count(),
-        1,
-        "only its `format` file"
+        2,
+        "only its two markers"
     );
     assert_eq!(
         (code(holdover.status(&scope("a")).await), code(holdover.delete(&scope("a")).await)),
@@ -116,7 +116,7 @@ async fn collection_runs_by_itself_merges_small_packs_and_expires_unused_scopes(
     }
     until("only two are kept", async || numbers(&holdover, "a").await == [80, 79]).await;
     until("the packs are merged", async || {
-        std::fs::read_dir(rig.path("data/store")).unwrap().count() == 2 && rig.packs().len() <= 35
+        std::fs::read_dir(rig.path("data/store")).unwrap().count() == 3 && rig.packs().len() <= 35
     })
     .await;
     assert_eq!(code(holdover.status(&scope("brief")).await), "scope_not_found");

@@ -48,7 +48,7 @@ async fn a_bad_request_gets_a_problem_that_names_the_cause() {
     let bodies = [
         ("/v1/leases", r#"{"scope": "a""#, "EOF"),
         ("/v1/leases", r#"["a"]"#, "JSON object"),
-        ("/v1/leases", "", "missing field `scope`"),
+        ("/v1/leases", "", "give either `scope`"),
         ("/v1/leases", r#"{"scope": "b", "wait": 1}"#, "unknown field `wait`"),
         ("/v1/leases", r#"{"scope": 7}"#, "scope: invalid type"),
         ("/v1/leases", r#"{"scope": "b", "wait_ms": -1}"#, "wait_ms"),
@@ -151,6 +151,7 @@ async fn a_tenant_cannot_see_or_reach_anothers() {
         acmes[..4].iter().any(|(_, id)| path.contains(id))
             && !path.ends_with("secret/exec")
             && !path.ends_with("/import")
+            && !path.contains("/tools/")
     };
     let bodies = [
         json!({}),
@@ -161,12 +162,16 @@ async fn a_tenant_cannot_see_or_reach_anothers() {
         json!({"to": "loot"}),
         json!({"from": "a", "to": "b"}),
         json!({"name": "n", "command": "true"}),
+        json!({"pattern": "p"}),
+        json!({"path": "p", "old": "a", "new": "b"}),
     ];
     for (method, path) in operations(&acmes).into_iter().filter(|(_, path)| reaches_acmes(path)) {
         // Some well-formed request must get as far as the lookup, and none past it.
         let mut statuses = std::collections::BTreeSet::new();
-        for (body, query) in
-            bodies.iter().map(|body| (body, "")).chain([(&bodies[0], "?path=file")])
+        for (body, query) in bodies
+            .iter()
+            .map(|body| (body, ""))
+            .chain([(&bodies[0], "?path=file"), (&bodies[0], "?pattern=p")])
         {
             statuses.insert(
                 Answer::to(

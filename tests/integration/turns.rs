@@ -301,7 +301,7 @@ async fn two_owners_of_one_data_directory_take_turns_with_a_scope() {
     let lease = acquire(&first, "a").await;
     lease.write("file", "1").await.unwrap();
     assert_eq!(code(second.acquire(scope("a")).wait(Duration::ZERO).await), "scope_busy");
-    assert_eq!(second.status(&scope("a")).await.unwrap().state, ScopeState::Detached);
+    until_state(&second, "a", ScopeState::Detached).await;
     lease.release().await.unwrap();
     assert_eq!(turn(&second, "a", "printf 2 >> file; cat file").await, "12");
     assert_eq!(turn(&first, "a", "cat file").await, "12");

@@ -71,6 +71,8 @@ impl Watch {
             if let Some(nonce) = guest.outbox.attachment() {
                 guest.outbox.tell(nonce, &ToHost::DiskFilled { used });
             }
+            // The command that comes to clean up must not be caught too.
+            let _no_new_commands = guest.still();
             process::kill_all_but(&[])?;
         }
         Ok(())
