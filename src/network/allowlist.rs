@@ -69,7 +69,7 @@ impl FromStr for Allowed {
         let text = entry.trim();
         if text.contains('/') {
             return Err(malformed(
-                "has a `/`; give only a host, such as pypi.org, with no scheme, path or range",
+                "has a `/`; give only a host, such as example.org, with no scheme, path or range",
             ));
         }
         let (host, port) = match text.rsplit_once(':') {
@@ -83,7 +83,7 @@ impl FromStr for Allowed {
             (_, None) => Host::parse(host).map(Hosts::One),
         };
         let hosts = hosts.ok_or_else(|| {
-            malformed("needs a host such as pypi.org, *.github.com, 10.0.0.5 or [fd00::5]")
+            malformed("needs a host such as example.org, *.github.com, 10.0.0.5 or [fd00::5]")
         })?;
         let ports = match port.map(|port| (port, port.parse())) {
             None => Ports::Web,
@@ -135,12 +135,13 @@ mod tests {
 
     #[test]
     fn a_host_matches_by_whole_labels_and_by_port() {
-        let list = list("PyPI.org *.github.com db.example:5432 any.example:* [::ffff:10.0.0.5]:22");
+        let list =
+            list("Example.org *.github.com db.example:5432 any.example:* [::ffff:10.0.0.5]:22");
         let allows =
             |host, port| Host::parse(host).is_some_and(|host| allows_host(&list, &host, port));
         for (host, port) in [
-            ("pypi.org", 443),
-            ("PYPI.ORG.", 80),
+            ("example.org", 443),
+            ("EXAMPLE.ORG.", 80),
             ("a.b.github.com", 443),
             ("db.example", 5432),
             ("any.example", 9),
@@ -149,9 +150,9 @@ mod tests {
             assert!(allows(host, port), "{host}:{port}");
         }
         for (host, port) in [
-            ("pypi.org", 22),
-            ("a.pypi.org", 443),
-            ("pypi.org.evil.test", 443),
+            ("example.org", 22),
+            ("a.example.org", 443),
+            ("example.org.evil.test", 443),
             ("github.com", 443),
             ("notgithub.com", 443),
             ("db.example", 443),
@@ -180,10 +181,10 @@ mod tests {
     fn a_malformed_entry_is_named() {
         for entry in [
             "",
-            "https://pypi.org",
+            "https://example.org",
             "10.0.0.0/8",
             "a b",
-            "*pypi.org",
+            "*example.org",
             "a.*.org",
             "*.10.0.0.1",
             "::1",

@@ -29,7 +29,7 @@ pub fn allowlist<'de, D: serde::Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Vec<crate::Allowed>, D::Error> {
     #[derive(serde::Deserialize)]
-    #[serde(untagged, expecting = "expected a list of hosts, such as [\"pypi.org\"]")]
+    #[serde(untagged, expecting = "expected a list of hosts, such as [\"example.org\"]")]
     enum Entries {
         List(Vec<String>),
         Text(String),
