@@ -47,6 +47,10 @@ pub trait Driver: Unpin + Sized + 'static {
     /// Removes the container, which has nothing unsaved.
     fn remove(&self) -> Pending<(), Self>;
 
+    /// Lets the [`Self::remove`] that is running end before the container has gone, since a lease
+    /// is waiting. The driver must finish the removal by the end of [`Self::disown`].
+    fn hurry(&self) {}
+
     /// Stops the container without removing it.
     fn park(&self) -> Pending<(), Self>;
 

@@ -117,6 +117,9 @@ impl<B: Backend> SandboxActor<B> {
         let (answers, others): (Vec<_>, Vec<_>) =
             self.machine.handle(event, Instant::now()).into_iter().partition(is_answer);
         others.into_iter().for_each(|effect| self.apply(effect, context));
+        if self.machine.is_waiting_for_removal() {
+            self.driver.hurry();
+        }
         // The registry hears first, so that a caller who wakes finds the scope's status up to date.
         self.turns_ended +=
             answers.iter().filter(|effect| matches!(effect, Effect::EndTurn(_))).count() as u64;

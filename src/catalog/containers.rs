@@ -105,10 +105,11 @@ impl Catalog {
         transaction.commit().await
     }
 
-    /// Forgets a container that may hold work. Its replica then removes it as a stray.
+    /// Gives up the work that a container may hold. Its replica then removes it.
     pub async fn abandon_container(&self, owner: &Fence, name: &str) -> Result<()> {
         let mut transaction = self.begin_as(owner).await?;
-        sql!("DELETE FROM containers WHERE name = $1", name).run(&mut transaction).await?;
+        let text = "UPDATE containers SET scope_id = NULL, in_use = 0, stranded_at = NULL, save_error = NULL WHERE name = $1";
+        sql!(text, name).run(&mut transaction).await?;
         transaction.commit().await
     }
 

@@ -97,3 +97,11 @@ CREATE TABLE services (
 CREATE TABLE deleted_scopes (
     id TEXT PRIMARY KEY
 );
+
+-- One-request turns with an Idempotency-Key that have begun, so that none runs again after a restart.
+CREATE TABLE spent_keys (
+    -- A hash of the tenant, the key and the request.
+    key TEXT PRIMARY KEY,
+    expires_at BIGINT NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX spent_keys_by_age ON spent_keys (expires_at);

@@ -9,6 +9,8 @@ mod cluster;
 mod conformance;
 mod containers;
 mod database;
+#[cfg(feature = "server")]
+mod keys;
 mod ownership;
 mod packs;
 mod schema;

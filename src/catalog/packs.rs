@@ -68,6 +68,12 @@ impl Catalog {
         sql!("UPDATE packs SET trusted = 0 WHERE scope_id = $1", scope_id).run(&self.writer).await
     }
 
+    pub async fn count_distrusted_packs(&self, scope_id: &str) -> Result<usize> {
+        let text = "SELECT COUNT(*) AS count FROM packs WHERE scope_id = $1 AND trusted = 0";
+        let count = sql!(text, scope_id).first(&self.readers, |row| row.count("count")).await?;
+        Ok(count.unwrap_or(0) as usize)
+    }
+
     /// Applies a collection, unless somebody is reading the scope or has just named one of the
     /// snapshots. Says whether it did.
     pub async fn collect(&self, owner: &Fence, collection: Collection<'_>) -> Result<bool> {

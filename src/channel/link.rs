@@ -63,7 +63,8 @@ pub struct Link {
     connecting: tokio::sync::Mutex<()>,
     restarted: AtomicBool,
     blocked: AtomicBool,
-    engine_crashed: AtomicBool,
+    /// Set when the engine is found to have gone down under the container.
+    pub engine_crashed: AtomicBool,
     detached: CancellationToken,
 }
 
@@ -142,11 +143,6 @@ impl Link {
     /// Whether the container has been started again since this was last asked.
     pub fn take_restarted(&self) -> bool {
         self.restarted.swap(false, SeqCst)
-    }
-
-    /// Whether the engine was found to have gone down under the container, since this was last asked.
-    pub fn take_engine_crashed(&self) -> bool {
-        self.engine_crashed.swap(false, SeqCst)
     }
 
     /// Whether the container's own streams were found blocked, so that the side door is in use.

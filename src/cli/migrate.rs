@@ -42,7 +42,7 @@ pub async fn migrate(global: &Global, args: MigrateArgs) -> Outcome {
         ));
     }
     say(format_args!(
-        "copied {} scope(s), and {} were there already; the old data is as it was",
+        "copied {} scope(s), and {} were there already; the old snapshots are kept",
         report.copied, report.already_there
     ));
     match report.skipped.len() {

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use bollard::models::{
-    ContainerCreateBody, ContainerStateStatusEnum, HealthConfig, HostConfig, HostConfigLogConfig,
-    Mount, MountType, MountVolumeOptions, NetworkCreateRequest,
+    ContainerCreateBody, ContainerStateStatusEnum, ContainerSummary, ContainerSummaryStateEnum,
+    HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType, MountVolumeOptions,
+    NetworkCreateRequest,
 };
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions,
@@ -281,15 +282,18 @@ impl Engine {
         .map(drop)
     }
 
-    /// The names of this store's containers.
-    pub async fn containers(&self) -> Result<Vec<String>> {
+    /// The names of this store's containers, each with whether it has ever been started.
+    pub async fn containers(&self) -> Result<Vec<(String, bool)>> {
         let options =
             ListContainersOptions { all: true, filters: self.filter(None), ..Default::default() };
         let containers = self
             .ask("listing containers", self.docker().await?.list_containers(Some(options)))
             .await?;
-        let name = |names: Vec<String>| Some(names.first()?.trim_start_matches('/').to_owned());
-        Ok(containers.into_iter().filter_map(|container| name(container.names?)).collect())
+        let describe = |container: ContainerSummary| {
+            let name = container.names?.first()?.trim_start_matches('/').to_owned();
+            Some((name, container.state != Some(ContainerSummaryStateEnum::CREATED)))
+        };
+        Ok(containers.into_iter().filter_map(describe).collect())
     }
 
     /// This store's volumes that no container uses, each with the container that it was made for.

@@ -176,6 +176,7 @@ impl Driver for AnyDriver {
         stop(services: Services) -> Pending<(), Self>;
         save() -> Pending<Saved, Self>;
         remove() -> Pending<(), Self>;
+        hurry() -> ();
         park() -> Pending<(), Self>;
         maintain(job: Job) -> Pending<(), Self>;
         disown() -> Pending<(), Self>;

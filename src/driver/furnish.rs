@@ -11,7 +11,6 @@ use futures_util::TryStreamExt;
 use holdover_guest::protocol::{CHUNK, FileRequest};
 use tokio_util::io::ReaderStream;
 
-use crate::error::printable;
 use crate::sandbox::{Port, bytes_of};
 use crate::{Command, Copied, Error, FileInfo, FileKind, Result, Template, WriteOptions};
 
@@ -34,11 +33,7 @@ pub async fn set_up(port: &Port, template: &Template) -> Result<()> {
     for (position, text) in template.setup.iter().enumerate() {
         let output = port.exec(Command::shell(text), template).await?;
         if !output.status.success() {
-            // The last line that it wrote is left out of the message, which goes to logs and events.
-            tracing::debug!(
-                stderr = printable(output.stderr_text().lines().last().unwrap_or_default()),
-                "a set-up command failed"
-            );
+            // What it wrote is left out of the message, which goes to logs and events.
             return Err(Error::Setup(format!(
                 "command {} of `setup` {}; run it with `holdover run` to see why",
                 position + 1,

@@ -20,6 +20,7 @@ use holdover_actors::machine::{Claimed, Saved, Services, Started};
 use holdover_actors::{Driver, Notices, Pending};
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::channel::Link;
 use crate::instance::Core;
@@ -59,6 +60,8 @@ pub struct ScopeDriver {
     owner: Arc<tokio::sync::Mutex<Owner>>,
     /// The leased container, which must be fenced without waiting for `owner`.
     leased: Arc<Mutex<Option<Arc<Link>>>>,
+    /// Cancelled once the latest removal is in a lease's way.
+    hurry: Mutex<CancellationToken>,
 }
 
 impl ScopeDriver {
@@ -67,6 +70,7 @@ impl ScopeDriver {
             io: core.io.clone(),
             owner: Arc::new(Owner::new(core, scope, notices).into()),
             leased: Arc::default(),
+            hurry: Mutex::default(),
         }
     }
 
@@ -114,7 +118,17 @@ impl Driver for ScopeDriver {
     }
 
     fn remove(&self) -> Pending<(), Self> {
-        self.step(async |mut owner| owner.remove_container().await)
+        let hurry = CancellationToken::new();
+        *lock(&self.hurry) = hurry.clone();
+        self.step(async move |mut owner| {
+            owner.mend().await?;
+            owner.begin_removal().await?;
+            hurry.run_until_cancelled(owner.finish_removal()).await.unwrap_or(Ok(()))
+        })
+    }
+
+    fn hurry(&self) {
+        lock(&self.hurry).cancel();
     }
 
     fn park(&self) -> Pending<(), Self> {

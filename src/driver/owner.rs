@@ -36,6 +36,8 @@ pub(super) struct Held {
     pub container: Option<Container>,
     /// A request to make the container, which must end before the container can be removed.
     pub creating: Option<JoinHandle<Result<()>>>,
+    /// The removal of the container before, which a lease did not wait for.
+    removing: Option<JoinHandle<Result<()>>>,
     /// `None` until the scope first gets a container or a snapshot.
     pub record: Option<ScopeRecord>,
     pub stored: Stored,
@@ -176,11 +178,20 @@ impl Owner {
 
     /// Removes the container, whatever it holds.
     pub async fn remove_container(&mut self) -> Result<()> {
+        self.begin_removal().await?;
+        self.finish_removal().await
+    }
+
+    /// From its end, the scope has no container, though the engine may still be removing it.
+    pub(super) async fn begin_removal(&mut self) -> Result<()> {
         self.core.ports.close(&self.scope);
         if let Some(creating) = &mut self.held.creating {
             // Its caller has had its error, or has stopped waiting for it.
             drop(creating.await);
             self.held.creating = None;
+        }
+        if self.held.container.is_some() {
+            self.finish_earlier_removal().await;
         }
         let (Ok(fence), Some(container)) = (self.fence(), &mut self.held.container) else {
             return Ok(());
@@ -191,17 +202,30 @@ impl Owner {
             self.core.catalog.assign_container(&fence, &name, &container.facts, false).await?;
         }
         self.held.container = None;
-        let removal = discard_container(&self.core, &name);
-        // The engine cannot finish until whoever blocks the container's output lets go.
-        if blocked {
-            within(
-                BLOCKED_REMOVAL,
-                "removing a container that something else is attached to",
-                removal,
-            )
-            .await
-        } else {
-            removal.await
+        let core = self.core.clone();
+        self.held.removing = Some(self.core.io.detach(async move {
+            let removal = discard_container(&core, &name);
+            // The engine cannot finish until whoever blocks the container's output lets go.
+            if blocked {
+                let doing = "removing a container that something else is attached to";
+                within(BLOCKED_REMOVAL, doing, removal).await
+            } else {
+                removal.await
+            }
+        }));
+        Ok(())
+    }
+
+    pub(super) async fn finish_removal(&mut self) -> Result<()> {
+        let Some(removing) = &mut self.held.removing else { return Ok(()) };
+        let removed = removing.await;
+        self.held.removing = None;
+        removed?
+    }
+
+    async fn finish_earlier_removal(&mut self) {
+        if let Err(error) = self.finish_removal().await {
+            tracing::warn!(%error, "an old container is left for collection");
         }
     }
 
@@ -215,6 +239,7 @@ impl Owner {
     pub(super) async fn disown(&mut self) -> Result<()> {
         self.core.ports.close(&self.scope);
         self.held.container = None;
+        self.finish_earlier_removal().await;
         let tidied = self.tidy().await;
         self.held = Held::default();
         tidied
@@ -248,6 +273,7 @@ impl Owner {
             {
                 self.erase().await
             }
+            _ if self.core.settings.gc_interval.is_zero() => Ok(()),
             Some(summary)
                 if self.held.untidy
                     || (self.held.stored.has_committed

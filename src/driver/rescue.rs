@@ -57,7 +57,7 @@ impl Owner {
         let (core, fence) = (&self.core, self.fence()?);
         core.catalog.abandon_container(&fence, &record.name).await?;
         if record.replica == core.catalog.replica {
-            core.engine.remove(&record.name).await
+            discard_container(core, &record.name).await
         } else {
             Ok(())
         }

@@ -52,6 +52,18 @@ impl Owner {
         Ok(Saved { receipt, serving: busy && self.held.last_stop != Some(Services::End) })
     }
 
+    /// Saves every file afresh if the container may have the only good copy of the head.
+    pub async fn mend(&mut self) -> Result<()> {
+        let is_whole = self.held.container.as_ref().is_some_and(|container| container.in_use);
+        if !is_whole || !self.head_is_suspect().await? {
+            return Ok(());
+        }
+        match self.save().await {
+            Ok(_) | Err(Error::SandboxLost { removed: true, .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Saves in mid-lease, with the lease's processes frozen and not killed.
     pub async fn checkpoint(&mut self, turn: Turn) -> Result<Receipt> {
         Ok(self.snapshot(Some(turn), Origin::Checkpoint).await?.0)
@@ -197,9 +209,11 @@ impl Owner {
         turn: Option<Turn>,
         origin: Origin,
     ) -> Result<Capture> {
+        self.take_back_doubtful_packs().await?;
+        let is_suspect = self.head_is_suspect().await?;
         let (space, mut index) = self.objects().await?;
         let mut base: Option<ObjectId> = self.head().await?.map(|head| head.content.root);
-        if self.held.stored.suspect {
+        if is_suspect {
             (index, base) = (Arc::new(Index::default()), None);
         }
         let request = Request::Capture { base: base.map(|root| root.0.to_vec()) };

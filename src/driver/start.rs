@@ -1,5 +1,6 @@
 //! Readies a container for a lease.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
 use holdover_actors::machine::Timers;
@@ -117,8 +118,9 @@ impl Owner {
             }
             self.forget_lost_container().await?;
         }
-        if revived.is_ok() && self.link()?.take_engine_crashed() {
+        if revived.is_ok() && self.link()?.engine_crashed.load(SeqCst) {
             self.keep_head_from_before_the_crash().await?;
+            self.link()?.engine_crashed.store(false, SeqCst);
         }
         revived
     }
@@ -127,20 +129,17 @@ impl Owner {
     /// any other change. Naming the last snapshot keeps it from ever being collected.
     async fn keep_head_from_before_the_crash(&mut self) -> Result<()> {
         let Some(head) = self.head().await? else { return Ok(()) };
+        let name = format!("before-crash-{}", head.number);
         tracing::warn!(
-            snapshot = head.number,
-            "the engine went down under this container; its last snapshot is named `before-crash`"
+            name,
+            "the engine went down under this container, so its last snapshot is kept"
         );
-        self.core
-            .catalog
-            .name_snapshot(&self.fence()?.scope_id, "before-crash", head.number)
-            .await
-            .map(drop)
+        self.core.catalog.name_snapshot(&self.fence()?.scope_id, &name, head.number).await.map(drop)
     }
 
     async fn start_cold(&mut self, name: &str, template: &Template) -> Result<Start> {
         self.spare_unsaved_elsewhere().await?;
-        self.remove_container().await?;
+        self.begin_removal().await?;
         let core = self.core.clone();
         if let (None, Some(seed)) = (self.head().await?, &template.seed_scope) {
             self.seed_from(seed, name).await?;

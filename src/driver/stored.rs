@@ -17,6 +17,8 @@ pub(super) struct Stored {
     /// Stored data is known to be damaged, so the next save must rely on none of it.
     pub suspect: bool,
     pub has_committed: bool,
+    /// The packs of a commit that reported failure.
+    doubtful: Vec<String>,
 }
 
 impl Owner {
@@ -48,6 +50,33 @@ impl Owner {
     pub async fn distrust_store(&mut self) -> Result<()> {
         (self.held.stored.suspect, self.held.stored.index) = (true, None);
         self.core.catalog.distrust_packs(&self.fence()?.scope_id).await
+    }
+
+    /// Whether the head may rest on damaged data, as a `verify` in any process can find out.
+    pub async fn head_is_suspect(&mut self) -> Result<bool> {
+        let distrusted = self.core.catalog.count_distrusted_packs(&self.fence()?.scope_id).await?;
+        if distrusted > 0 && !self.held.stored.suspect {
+            let (_, index) = self.objects().await?;
+            if distrusted > index.packs.iter().filter(|pack| !pack.trusted).count() {
+                // What was saved since may share blocks with the damaged packs.
+                self.distrust_store().await?;
+            } else if let Some(head) = self.head().await? {
+                self.held.stored.suspect |= !index.can_rely_on(head.content.root);
+            }
+        }
+        Ok(self.held.stored.suspect)
+    }
+
+    /// Deletes what a failed commit did not record, so that its retries cannot fill the store.
+    pub(super) async fn take_back_doubtful_packs(&mut self) -> Result<()> {
+        let (space, index) = self.objects().await?;
+        while let Some(pack) = self.held.stored.doubtful.last() {
+            if index.packs.iter().all(|recorded| recorded.id != *pack) {
+                space.delete_file(&Space::file_name(pack)).await?;
+            }
+            self.held.stored.doubtful.pop();
+        }
+        Ok(())
     }
 
     /// Moves the head to a snapshot whose new packs are durable.
@@ -85,6 +114,7 @@ impl Owner {
             }
             // The packs stay: a commit that reported failure may yet turn out to be on the disk.
             Err(error) => {
+                stored.doubtful.extend(written.packs.into_iter().map(|pack| pack.id));
                 self.held.untidy = true;
                 Err(error)
             }

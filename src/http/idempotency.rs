@@ -12,6 +12,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::extract::{Answer, Caller, invalid};
 use crate::Error;
+use crate::instance::Core;
 use crate::runtime::lock;
 use crate::web::Problem;
 
@@ -52,7 +53,7 @@ fn size(outcome: &Option<Outcome>) -> usize {
 }
 
 fn not_kept() -> Problem {
-    let detail = "a request with this Idempotency-Key has run, but its answer was streamed or is no longer kept; it was not run again";
+    let detail = "a request with this Idempotency-Key has begun before, but its answer was streamed or is no longer kept; it was not run again";
     Problem::new(StatusCode::CONFLICT, "already_executed", detail)
 }
 
@@ -86,6 +87,7 @@ pub enum Admission {
 pub struct Ticket {
     table: Arc<Mutex<Table>>,
     key: Key,
+    request: blake3::Hash,
     turn: Arc<tokio::sync::Mutex<()>>,
     guard: Option<OwnedMutexGuard<()>>,
     outcome: Option<Outcome>,
@@ -95,6 +97,16 @@ impl Ticket {
     /// From here on the request may have had an effect, so the key is spent whatever happens.
     pub fn commit(&mut self) {
         self.outcome = Some(Err(not_kept()));
+    }
+
+    /// The same, for a request that a restart would not refuse as it does one through a lease.
+    pub async fn commit_durably(&mut self, caller: &Caller) -> Answer<()> {
+        let name = format!("{}\n{}\n{}", caller.tenant, self.key, self.request);
+        let name = blake3::hash(name.as_bytes()).to_string();
+        let spend = async move |core: Arc<Core>| core.catalog.spend_key(&name).await;
+        let was_unspent = caller.state.holdover.with_core(spend).await?;
+        self.commit();
+        was_unspent.then_some(()).ok_or_else(not_kept)
     }
 
     pub fn finish(mut self, outcome: &Outcome) {
@@ -163,7 +175,7 @@ impl Keys {
             }
             entry.turn.clone()
         };
-        let mut ticket = Ticket { table, key, turn, guard: None, outcome: None };
+        let mut ticket = Ticket { table, key, request, turn, guard: None, outcome: None };
         ticket.guard = Some(ticket.turn.clone().lock_owned().await);
         let earlier = lock(&ticket.table)
             .entries

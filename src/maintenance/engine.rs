@@ -4,85 +4,110 @@ use std::collections::HashSet;
 
 use tokio::time::Instant;
 
-use super::{Garbage, GarbageKind, Mode};
-use crate::Result;
+use super::{GarbageKind, GcReport, Mode};
 use crate::catalog::ContainerRecord;
 use crate::driver::{GUEST_LOCK, discard_container, ownership_key, pool_key};
 use crate::instance::Core;
+use crate::{Error, Result};
 
-pub(super) async fn sweep(core: &Core, mode: Mode) -> Result<Vec<Garbage>> {
-    // The engine is read before the catalog, in which everything is recorded before it is made.
-    let (volumes, tags) = (core.engine.unused_volumes().await?, core.engine.kept_images().await?);
-    let (recorded, needed) = (recorded_names(core).await?, core.catalog.images_in_use().await?);
-    let mut garbage = containers(core, mode).await?;
-    for (volume, _) in volumes
-        .iter()
-        .filter(|(_, container)| container.as_ref().is_none_or(|name| !recorded.contains(name)))
-    {
-        if mode == Mode::Remove {
-            core.engine.remove_volume(volume).await?;
+/// What cannot be removed is noted in the report, and holds up nothing else.
+pub(super) struct Sweep<'a> {
+    pub core: &'a Core,
+    pub mode: Mode,
+    pub report: &'a mut GcReport,
+}
+
+impl Sweep<'_> {
+    pub async fn everything(&mut self) -> Result<()> {
+        let (engine, catalog) = (&self.core.engine, &self.core.catalog);
+        // The engine is read before the catalog, in which everything is recorded before it is made.
+        let (volumes, tags) = (engine.unused_volumes().await?, engine.kept_images().await?);
+        let (recorded, needed) = (self.recorded_names().await?, catalog.images_in_use().await?);
+        self.containers().await?;
+        for (volume, container) in &volumes {
+            if container.as_ref().is_none_or(|name| !recorded.contains(name)) {
+                self.remove(GarbageKind::Volume, volume, engine.remove_volume(volume)).await;
+            }
         }
-        garbage.push(GarbageKind::Volume.named(None, volume, 0));
-    }
-    for (tag, _) in tags.iter().filter(|(_, image)| !needed.contains(image)) {
-        if mode == Mode::Remove {
-            core.engine.release_image(tag).await?;
+        for (tag, _) in tags.iter().filter(|(_, image)| !needed.contains(image)) {
+            self.remove(GarbageKind::ImageTag, tag, engine.release_image(tag)).await;
         }
-        garbage.push(GarbageKind::ImageTag.named(None, tag, 0));
+        Ok(())
     }
-    Ok(garbage)
-}
 
-async fn recorded_names(core: &Core) -> Result<HashSet<String>> {
-    Ok(core.catalog.all_containers().await?.into_iter().map(|record| record.name).collect())
-}
+    pub async fn containers(&mut self) -> Result<()> {
+        let core = self.core;
+        for record in core.catalog.containers().await? {
+            if self.is_unwanted(&record).await? {
+                let name = &record.name;
+                self.remove(GarbageKind::Container, name, discard_container(core, name)).await;
+            }
+        }
+        if !self.unrecorded().await?.is_empty()
+            && let Some(_no_helper) =
+                core.catalog.ownership.claim(GUEST_LOCK, Instant::now()).await?
+        {
+            for (name, has_run) in self.unrecorded().await? {
+                if has_run {
+                    self.report.add(None, Err(unknown(&name)));
+                } else {
+                    self.remove(GarbageKind::Container, &name, core.engine.remove(&name)).await;
+                }
+            }
+        }
+        Ok(())
+    }
 
-/// The key whose owner may still have a use for a container that holds no scope's files.
-fn guardian(record: &ContainerRecord) -> Option<String> {
-    record
-        .scope
-        .as_ref()
-        .map(ownership_key)
-        .or_else(|| record.holder.as_deref().map(pool_key))
-        .filter(|_| !record.holds_work())
-}
+    async fn remove(
+        &mut self,
+        kind: GarbageKind,
+        name: &str,
+        removal: impl Future<Output = Result<()>>,
+    ) {
+        let removed = if self.mode == Mode::Remove { removal.await } else { Ok(()) };
+        self.report.add(None, removed.map(|()| vec![kind.named(None, name, 0)]));
+    }
 
-pub(super) async fn containers(core: &Core, mode: Mode) -> Result<Vec<Garbage>> {
-    let mut garbage = Vec::new();
-    let mut discard = async |name: &str| {
-        garbage.push(GarbageKind::Container.named(None, name, 0));
-        if mode == Mode::Remove { discard_container(core, name).await } else { Ok(()) }
-    };
-    for record in core.catalog.containers().await? {
-        let Some(key) = guardian(&record) else { continue };
-        let Some(_owned) = core.catalog.ownership.claim(&key, Instant::now()).await? else {
-            continue;
+    /// Once that is so it stays so, since a new owner adopts only containers that hold work.
+    async fn is_unwanted(&self, record: &ContainerRecord) -> Result<bool> {
+        let catalog = &self.core.catalog;
+        if record.holds_work() {
+            return Ok(false);
+        }
+        let Some(key) = guardian(record) else { return Ok(true) };
+        let Some(_owned) = catalog.ownership.claim(&key, Instant::now()).await? else {
+            return Ok(false);
         };
         // Its owner may have put it to use just before letting go.
-        if core
-            .catalog
-            .containers()
-            .await?
-            .iter()
-            .any(|now| now.name == record.name && guardian(now).as_ref() == Some(&key))
-        {
-            discard(&record.name).await?;
-        }
+        Ok(catalog.containers().await?.iter().any(|now| {
+            now.name == record.name && !now.holds_work() && guardian(now).as_ref() == Some(&key)
+        }))
     }
-    if !unrecorded(core).await?.is_empty()
-        && let Some(_no_helper) = core.catalog.ownership.claim(GUEST_LOCK, Instant::now()).await?
-    {
-        for name in unrecorded(core).await? {
-            discard(&name).await?;
-        }
+
+    async fn recorded_names(&self) -> Result<HashSet<String>> {
+        let records = self.core.catalog.all_containers().await?;
+        Ok(records.into_iter().map(|record| record.name).collect())
     }
-    Ok(garbage)
+
+    async fn unrecorded(&self) -> Result<Vec<(String, bool)>> {
+        // The catalog is read on both sides, for those that are made or removed meanwhile.
+        let before = self.recorded_names().await?;
+        let mut containers = self.core.engine.containers().await?;
+        let after = self.recorded_names().await?;
+        containers.retain(|(name, _)| !before.contains(name) && !after.contains(name));
+        containers.sort();
+        Ok(containers)
+    }
 }
 
-async fn unrecorded(core: &Core) -> Result<Vec<String>> {
-    let mut names = core.engine.containers().await?;
-    let recorded = recorded_names(core).await?;
-    names.retain(|name| !recorded.contains(name));
-    names.sort();
-    Ok(names)
+/// The key whose owner may still have a use for a container.
+fn guardian(record: &ContainerRecord) -> Option<String> {
+    record.scope.as_ref().map(ownership_key).or_else(|| record.holder.as_deref().map(pool_key))
+}
+
+/// After a catalog is restored from a backup, such a container may have the only copy of later work.
+fn unknown(name: &str) -> Error {
+    Error::ContainerUnusable(format!(
+        "the container {name} is this store's, but the catalog does not know it, so it may be newer than a restored backup; `docker cp` what you need from it, and then `docker rm -fv` it"
+    ))
 }

@@ -7,7 +7,8 @@ use futures_util::FutureExt;
 use holdover_actors::machine::Needs;
 use tokio_util::sync::CancellationToken;
 
-use super::{Mode, engine, scopes};
+use super::engine::Sweep;
+use super::{GcReport, Mode, scopes};
 use crate::catalog::ContainerRecord;
 use crate::instance::Instance;
 use crate::{Error, Result};
@@ -96,13 +97,24 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
         core.metrics.failed("gc", error);
         tracing::warn!(%error, "collection failed, and will be tried again");
     };
+    let note = |report: GcReport| {
+        report
+            .skipped
+            .iter()
+            .map(|skipped| &skipped.error)
+            .filter(|error| !matches!(error, Error::ScopeBusy | Error::Closed))
+            .for_each(failed);
+        tracing::debug!(removed = report.removed.len(), "collected");
+    };
     let first_sweep = async {
-        engine::containers(core, Mode::Remove)
-            .await
-            .and(scopes::erase_deleted(core, Mode::Remove).await)
+        let (mode, mut report) = (Mode::Remove, GcReport::default());
+        let swept = Sweep { core, mode, report: &mut report }.containers().await;
+        report.add(None, swept.map(|()| Vec::new()));
+        report.add(None, scopes::erase_deleted(core, mode).await);
+        report
     };
     tokio::select! {
-        swept = first_sweep => drop(swept.inspect_err(failed)),
+        report = first_sweep => note(report),
         // Closing waits a little, so that even the shortest run clears what a crash has left.
         () = closing.cancelled().then(|()| tokio::time::sleep(Duration::from_secs(5))) => {}
     }
@@ -115,15 +127,7 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
             match super::collect(&instance, Mode::Remove, |summary| scopes::is_due(core, summary))
                 .await
             {
-                Ok(report) => {
-                    report
-                        .skipped
-                        .iter()
-                        .map(|skipped| &skipped.error)
-                        .filter(|error| !matches!(error, Error::ScopeBusy | Error::Closed))
-                        .for_each(failed);
-                    tracing::debug!(removed = report.removed.len(), "collected");
-                }
+                Ok(report) => note(report),
                 Err(error) => failed(&error),
             }
         }

@@ -132,7 +132,9 @@ async fn collect(
 ) -> Result<GcReport> {
     let mut report = GcReport::default();
     // First, so that it finds the same as a dry run, in which no snapshot has gone before it.
-    report.add(None, engine::sweep(&instance.core, mode).await);
+    let swept =
+        engine::Sweep { core: &instance.core, mode, report: &mut report }.everything().await;
+    report.add(None, swept.map(|()| Vec::new()));
     let mut pages = ScopePages::default();
     while let Some(page) = pages.next(&instance.core).await? {
         for summary in page.iter().filter(|summary| worth_a_look(summary)) {

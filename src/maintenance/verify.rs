@@ -90,8 +90,8 @@ impl VerifyReport {
         if head_is_damaged && has_container {
             let save_afresh =
                 async |mut owner: tokio::sync::OwnedMutexGuard<crate::driver::Owner>| {
-                    owner.distrust_store().await?;
-                    owner.save().await
+                    owner.mend().await?;
+                    owner.head_is_suspect().await
                 };
             match instance
                 .maintain(
@@ -102,7 +102,7 @@ impl VerifyReport {
                 )
                 .await
             {
-                Ok(_) => self.repaired.push(scope.clone()),
+                Ok(is_suspect) => self.repaired.extend((!is_suspect).then(|| scope.clone())),
                 Err(error) => self.skipped.push(Skipped { scope: Some(scope.clone()), error }),
             }
         }

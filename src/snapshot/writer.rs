@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use futures_util::future::OptionFuture;
 use serde::Serialize;
 use tokio::task::JoinHandle;
 
@@ -86,11 +87,13 @@ impl<'a> Writer<'a> {
         match value.and_then(|value| stored.map(|()| value)) {
             Ok(value) => Ok((value, writer.written)),
             Err(error) => {
-                let discard = async {
-                    writer.written.discard(space).await;
-                    Ok(())
-                };
-                bridge.wait(discard).and(Err(error))
+                // A task of its own, since the failure may be that this work was cancelled.
+                let (space, Self { upload, written, .. }) = (space.clone(), writer);
+                let discard = bridge.io.detach(async move {
+                    drop(OptionFuture::from(upload).await);
+                    written.discard(&space).await
+                });
+                bridge.wait(async { Ok(discard.await?) }).and(Err(error))
             }
         }
     }
@@ -139,7 +142,10 @@ impl<'a> Writer<'a> {
     }
 
     fn finish_upload(&mut self) -> Result<()> {
-        self.upload.take().map_or(Ok(()), |upload| self.bridge.wait(async { upload.await? }))
+        let Some(upload) = &mut self.upload else { return Ok(()) };
+        let stored = self.bridge.wait(async { Ok(upload.await) })?;
+        self.upload = None;
+        stored?
     }
 
     fn put_value(&mut self, value: &(impl Serialize + ?Sized)) -> Result<ObjectId> {

@@ -30,19 +30,9 @@ def test_no_request_gets_a_server_error_or_an_undescribed_answer(serve, tmp_path
     lease = api.post("/v1/leases", json={"scope": "leased"}).json()["id"]
     hold = api.post(f"/v1/leases/{lease}/holds", json={"label": "fuzz"}).json()["id"]
     api.post(f"/v1/leases/{lease}/processes", json={"name": "done", "command": "echo done"}).raise_for_status()
-    known = {"lease": lease, "hold": hold, "scope": "known"}
+    known = {"lease": lease, "hold": hold, "scope": "known", "snapshot": "latest"}
     config = "".join(f'"path.{name}" = "{value}"\n' for name, value in known.items())
     (tmp_path / "schemathesis.toml").write_text(f"[parameters]\n{config}")
-    # It would wait for a scope that it has just leased itself for as long as it asked to.
-    (tmp_path / "hooks.py").write_text(
-        "import schemathesis\n"
-        "@schemathesis.hook\n"
-        "def before_call(context, case, kwargs):\n"
-        "    if isinstance(case.body, dict) and case.path == '/v1/leases' and 'ttl_ms' not in case.body:\n"
-        "        case.body['ttl_ms'] = 1\n"
-        "    if isinstance(case.body, dict) and type(case.body.get('wait_ms')) is int:\n"
-        "        case.body['wait_ms'] = min(case.body['wait_ms'], 100)\n"
-    )
     argv = [
         Path(sys.executable).with_name("schemathesis"),
         "run",
@@ -52,7 +42,7 @@ def test_no_request_gets_a_server_error_or_an_undescribed_answer(serve, tmp_path
     ]
     options = ["--checks", CHECKS, "--seed", "1", "--max-examples", os.environ.get("EXAMPLES", "5"), "--no-color"]
     phases = ["--phases", "examples,coverage,fuzzing" if "EXAMPLES" in os.environ else "examples,fuzzing"]
-    env = os.environ | {"SCHEMATHESIS_HOOKS": "hooks.py", "NO_PROXY": "127.0.0.1"}
+    env = os.environ | {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzzing_hooks.py")), "NO_PROXY": "127.0.0.1"}
     run = subprocess.run(
         [*argv, *options, *phases, *PARTS[part]], cwd=tmp_path, env=env, capture_output=True, text=True, check=False
     )

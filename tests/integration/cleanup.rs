@@ -149,3 +149,40 @@ async fn nothing_is_collected_from_under_a_reader() {
     assert_eq!(numbers(&holdover, "a").await, [2]);
     rig.close(holdover).await;
 }
+
+#[tokio::test]
+async fn an_acquire_does_not_wait_for_the_last_containers_removal() {
+    let mut rig = Rig::new("sandbox.idle_timeout = 0").await;
+    let proxy = rig.behind_proxy();
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    lease.write("file", "kept").await.unwrap();
+    proxy.stall("DELETE ");
+    lease.release().await.unwrap();
+    proxy.until_stalled().await;
+
+    let next = tokio::time::timeout(PATIENCE / 2, acquire(&holdover, "a")).await.unwrap();
+    assert_eq!((sh(&next, "cat file").await.as_str(), rig.containers().await.len()), ("kept", 2));
+    proxy.heal();
+    drop(next);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn what_cannot_be_removed_holds_up_nothing_else() {
+    let mut rig = Rig::new("").await;
+    let proxy = rig.behind_proxy();
+    let holdover = rig.start().await;
+    holdover.gc().await.unwrap();
+    proxy.refuse("/containers/stuck-");
+    let (label, stuck) =
+        (format!("holdover.store={}", rig.store_id), format!("stuck-{}", rig.store_id));
+    docker(&["create", "--name", &stuck, "--label", &label, BUSYBOX, "true"]).await;
+    docker(&["volume", "create", "--label", &label]).await;
+    until("the failure is reported", async || holdover.gc().await.unwrap().skipped.len() == 1)
+        .await;
+    assert_eq!((rig.containers().await, rig.volumes().await), (vec![stuck], vec![]));
+    proxy.heal();
+    holdover.gc().await.unwrap();
+    rig.close(holdover).await;
+}

@@ -66,60 +66,6 @@ async fn a_store_that_refuses_writes_costs_nothing_once_it_recovers() {
 }
 
 #[tokio::test]
-async fn a_snapshot_that_cannot_be_read_is_an_error_and_never_an_empty_sandbox() {
-    let rig = Rig::new("sandbox.idle_timeout = 0").await;
-    let (holdover, store) = rig.start_with_faulty_store().await;
-    turn(&holdover, "a", "head -c 3000000 /dev/urandom > file").await;
-    holdover.stop(&scope("a")).await.unwrap();
-    store.fail(Op::Get);
-    assert_eq!(code(holdover.acquire(scope("a")).await), "store_failed");
-    store.heal();
-
-    let pack = rig.packs().pop().unwrap();
-    let whole = std::fs::read(&pack).unwrap();
-    let flipped = |at: usize| [&whole[..at], &[!whole[at]], &whole[at + 1..]].concat();
-    for damaged in [
-        Some(flipped(2_000_000)),
-        Some(flipped(whole.len() - 50)),
-        Some(whole[..1000].to_vec()),
-        None,
-    ] {
-        damaged
-            .map_or_else(|| std::fs::remove_file(&pack), |bytes| std::fs::write(&pack, bytes))
-            .unwrap();
-        let error = holdover.acquire(scope("a")).await.unwrap_err();
-        assert!(
-            matches!(&error, Error::Corrupt(what) if what.contains(pack.file_name().unwrap().to_str().unwrap())),
-            "{error}"
-        );
-        rig.assert_nothing_left().await;
-        assert_eq!(holdover.verify(None).await.unwrap().damaged.len(), 1);
-    }
-    std::fs::write(&pack, whole).unwrap();
-    assert_eq!(turn(&holdover, "a", "wc -c < file").await, "3000000");
-    assert_eq!(holdover.verify(None).await.unwrap().damaged, []);
-    rig.close(holdover).await;
-}
-
-#[tokio::test]
-async fn damage_under_a_live_container_is_mended_from_it() {
-    let rig = Rig::new("").await;
-    let holdover = rig.start().await;
-    let sum = turn(&holdover, "a", "head -c 300000 /dev/urandom > file; md5sum file").await;
-    rig.packs().into_iter().for_each(|pack| std::fs::remove_file(pack).unwrap());
-    turn(&holdover, "a", "touch another").await;
-
-    let pack = rig.packs().pop().unwrap();
-    let mut bytes = std::fs::read(&pack).unwrap();
-    bytes[100_000] ^= 1;
-    std::fs::write(pack, bytes).unwrap();
-    assert_eq!(holdover.verify(None).await.unwrap().repaired, [scope("a")]);
-    holdover.stop(&scope("a")).await.unwrap();
-    assert_eq!(turn(&holdover, "a", "md5sum file").await, sum);
-    rig.close(holdover).await;
-}
-
-#[tokio::test]
 async fn a_killed_container_is_noticed_at_once_and_its_files_are_saved() {
     let rig = Rig::new("").await;
     let holdover = rig.start().await;
@@ -246,6 +192,14 @@ async fn a_sandbox_past_a_limit_stays_until_it_is_cleaned_up_or_discarded() {
     assert_eq!(code(lease.release().await), "snapshot_too_large");
     holdover.discard(&scope("a")).await.unwrap();
     assert_eq!(turn(&holdover, "a", "cat *").await, "bytes\nentries\ndepth");
+
+    let lease = acquire(&holdover, "a").await;
+    sh(&lease, "head -c 2000000 /dev/zero > big").await;
+    assert_eq!(code(lease.release().await), "snapshot_too_large");
+    let failures = r#"holdover_failures_total{"#;
+    assert!(holdover.metrics().await.unwrap().contains(failures));
+    holdover.delete(&scope("a")).await.unwrap();
+    rig.assert_nothing_left().await;
     rig.close(holdover).await;
 }
 

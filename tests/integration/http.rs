@@ -302,6 +302,15 @@ async fn a_retry_with_an_idempotency_key_never_runs_twice() {
     for _ in 0..2 {
         assert_eq!(turn(0).await.expect(200)["stdout"], "3\n", "a refusal does not spend the key");
     }
+
+    server.kill().await;
+    let server = Server::start(&rig).await;
+    let retry =
+        server.request(Method::POST, "/v1/scopes/a/exec").header("idempotency-key", "turn 0");
+    let body = json!({"command": "echo ran >> runs; wc -l < runs", "wait_ms": 0});
+    server.until_status("a", "state", "idle").await;
+    Answer::to(retry.json(&body)).await.refused(409, "already_executed");
+    assert_eq!(server.sh("/v1/scopes/a", "wc -l < runs").await, "3");
     server.stop(&rig).await;
 }
 

@@ -4,6 +4,7 @@ mod chaos;
 mod cleanup;
 mod cli;
 mod commands;
+mod damage;
 mod documented;
 mod embedding;
 mod failures;

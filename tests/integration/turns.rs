@@ -268,7 +268,12 @@ async fn at_the_bound_the_longest_idle_sandbox_is_saved_and_makes_room() {
     for name in ["a", "b"] {
         turn(&holdover, name, &format!("echo {name} > name")).await;
     }
+    let mut events = holdover.events();
     let leases = (acquire(&holdover, "c").await, acquire(&holdover, "b").await);
+    next_event(&mut events, |kind| {
+        matches!(kind, EventKind::SandboxEnded { reason: Ending::Evicted }).then_some(())
+    })
+    .await;
     assert_eq!((leases.1.start(), rig.containers().await.len()), (Start::Warm, 2));
     assert_eq!(
         code(holdover.acquire(scope("a")).wait(Duration::from_millis(50)).await),

@@ -234,6 +234,13 @@ impl<E: Failure> Machine<E> {
         }
     }
 
+    /// Whether a lease is waiting for nothing but the removal of a container.
+    pub fn is_waiting_for_removal(&self) -> bool {
+        matches!(self.running, Some(Running { step: Step::Remove, .. }))
+            && matches!(self.turn, Some((Turn::Lease, _)))
+            && self.failed_start.is_none()
+    }
+
     /// Whether giving up now would leave changes that are not saved.
     pub fn has_unsaved_changes(&self) -> bool {
         matches!(self.container, Container::Unsaved | Container::Serving)

@@ -13,7 +13,8 @@ use crate::{Backend, Scope};
 impl<B: Backend> ScopeRegistry<B> {
     /// Admits the waiters that there is room for, and evicts a sandbox for each of the others.
     pub(super) fn make_room(&mut self) {
-        if self.starved.is_empty() && self.live.len() <= self.bounds.sandboxes {
+        let has_room = self.starved.is_empty() && self.live.len() <= self.bounds.sandboxes;
+        if has_room || self.closing.is_some() {
             return;
         }
         let is_evicting = |scope: &&Scope| {

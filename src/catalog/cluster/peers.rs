@@ -2,10 +2,8 @@
 
 use super::Cluster;
 use crate::catalog::database::{Row, sql};
+use crate::catalog::keys::REQUEST_MILLIS;
 use crate::{Result, Scope};
-
-/// Longer than any request may wait and run, with its retries.
-const REQUEST_MILLIS: u64 = 49 * 60 * 60 * 1000;
 
 /// A live process, and where it serves the HTTP API.
 #[derive(Clone)]

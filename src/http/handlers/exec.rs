@@ -54,7 +54,9 @@ pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
         Ok(lease) => lease,
         Err(error) => return refuse_unstarted(&caller, error).await,
     };
-    ticket.iter_mut().for_each(Ticket::commit);
+    if let Some(ticket) = &mut ticket {
+        ticket.commit_durably(&caller).await?;
+    }
     if caller.wants_stream() {
         let output = events(&caller.state, &lease, command, encoding, ticket).await?;
         let saved = async move {

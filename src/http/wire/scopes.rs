@@ -93,7 +93,7 @@ answer! {
         pub snapshot: u64,
         #[schema(format = DateTime)]
         pub created_at: String,
-        /// `turn`, `checkpoint`, `rollback`, `fork`, `seed`, `import` or `upgrade`.
+        /// `turn`, `checkpoint`, `rollback`, `fork`, `seed`, `import`, `upgrade` or `rescue`.
         pub origin: String,
         pub names: Vec<String>,
         pub image: Option<String>,

@@ -19,6 +19,8 @@ struct Rules {
     /// What is written to a container never reaches it.
     deaf: bool,
     down: bool,
+    /// The engine says of a killed container what it says of one that it went down under.
+    crashed: bool,
 }
 
 #[derive(Default)]
@@ -76,6 +78,10 @@ impl Proxy {
         self.0.rules.send_modify(|rules| rules.deaf = true);
     }
 
+    pub fn pretend_to_have_crashed(&self) {
+        self.0.rules.send_modify(|rules| rules.crashed = true);
+    }
+
     /// Drops every connection.
     pub fn cut(&self) {
         self.0.cuts.send_replace(());
@@ -122,9 +128,24 @@ async fn relay(mut client: UnixStream, mut engine: UnixStream, shared: Arc<Share
         }
         None
     };
+    let answers = async {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(length @ 1..) = from_engine.read(&mut buffer).await {
+            let answer = &mut buffer[..length];
+            let (killed, crashed) = (br#""ExitCode":137"#, br#""ExitCode":255"#);
+            if shared.rules.borrow().crashed
+                && let Some(at) = memchr::memmem::find(answer, killed)
+            {
+                answer[at..][..killed.len()].copy_from_slice(crashed);
+            }
+            if to_client.write_all(answer).await.is_err() {
+                break;
+            }
+        }
+    };
     let refused = tokio::select! {
         refused = requests => refused,
-        _ = tokio::io::copy(&mut from_engine, &mut to_client) => None,
+        () = answers => None,
         _ = cuts.changed() => None,
     };
     if let Some(status) = refused {
