@@ -12,6 +12,13 @@ use crate::support::*;
 use crate::workspace::{self, TRANSCRIPT};
 use crate::{median, report, report_faster, report_size, report_within, time, typical};
 
+/// What running `true` costs with nothing around it, which depends much on the storage driver.
+const SPAWN_ALONE: &str = r#"
+import os, statistics, timeit
+run = lambda: os.waitpid(os.posix_spawn("/usr/bin/true", ["true"], {}), 0)
+print(statistics.median(timeit.repeat(run, number=1, repeat=1000)))
+"#;
+
 pub async fn exec() {
     let (rig, docker) = (Rig::on(DEBIAN, "").await, baseline::connect().await);
     let container = Container::start(&docker, &rig).await;
@@ -25,6 +32,9 @@ pub async fn exec() {
     })
     .await;
     report_faster("exec of `true`", ours, dockers, 25.0);
+    let bare = lease.exec(Command::argv(["python3", "-c", SPAWN_ALONE])).await.unwrap();
+    let bare = Duration::from_secs_f64(bare.stdout_text().trim().parse().unwrap());
+    report("the same", ours, ("`posix_spawn` and `wait` inside the sandbox", bare));
     drop(lease);
     rig.close(holdover).await;
 

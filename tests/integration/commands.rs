@@ -203,6 +203,15 @@ async fn a_command_gets_its_folder_variables_and_user() {
     ] {
         assert_eq!(code(lease.exec(bad).await), "invalid_request");
     }
+    // In place, and with the same size.
+    for name in ["other", "third"] {
+        sh(&lease, &format!("sed '2s/^...../{name}/' /etc/passwd > new; cat new > /etc/passwd"))
+            .await;
+        assert_eq!(
+            lease.exec(Command::shell("id -u").user(name)).await.unwrap().stdout_text(),
+            "1000\n"
+        );
+    }
     assert!(
         !docker(&["inspect", &container_of(&holdover, "a").await]).await.contains("FROM_TEMPLATE")
     );

@@ -34,26 +34,32 @@ impl Outbox {
         *lock(&self.attachment) = nonce;
     }
 
-    /// Sends a message, unless another attachment has taken over. Gives what it cost.
-    pub fn send(&self, nonce: u64, message: &ToHost) -> Result<i64> {
-        let frame = frame::encode(nonce, message)
-            .map_err(|_| Fault::new(FaultKind::OverLimit, "an entry is too large to send"))?;
+    /// Sends frames, unless another attachment has taken over.
+    fn write(&self, nonce: u64, frames: &[u8]) -> Result<()> {
         let mut stdout = lock(&self.stdout);
         if self.attachment() != Some(nonce) {
             return Err(cancelled());
         }
-        stdout.write_all(&frame).context("writing to the host")?;
-        Ok(cost(frame::payload_length(&frame)))
+        stdout.write_all(frames).context("writing to the host")
     }
 
     /// Sends a message whose loss nobody here could act on.
     pub fn tell(&self, nonce: u64, message: &ToHost) {
-        match self.send(nonce, message) {
-            Err(fault) if fault.kind != FaultKind::Cancelled => {
-                eprintln!("holdover guest: {}", fault.message)
-            }
-            _ => {}
+        complain(encode(nonce, message).and_then(|frame| self.write(nonce, &frame)));
+    }
+}
+
+fn encode(nonce: u64, message: &ToHost) -> Result<Vec<u8>> {
+    frame::encode(nonce, message)
+        .map_err(|_| Fault::new(FaultKind::OverLimit, "an entry is too large to send"))
+}
+
+fn complain(sent: Result<()>) {
+    match sent {
+        Err(fault) if fault.kind != FaultKind::Cancelled => {
+            eprintln!("holdover guest: {}", fault.message)
         }
+        _ => {}
     }
 }
 
@@ -79,6 +85,8 @@ struct State {
     inputs: VecDeque<(Input, i64)>,
     consumed: Consumed,
     spent: i64,
+    /// Frames that go out with the next one.
+    held_back: Vec<u8>,
     signals: Vec<i32>,
     cancelled: bool,
     patience: Option<Duration>,
@@ -165,10 +173,32 @@ impl Call {
 
     /// Sends output, once the window has room.
     pub fn send(&self, output: Output) -> Result<()> {
+        self.hold_back(output)?;
+        self.flush()
+    }
+
+    /// The same, for a little output that more follows at once. Each write wakes three processes.
+    pub fn hold_back(&self, output: Output) -> Result<()> {
         self.wait_for(|| self.can_send().then_some(()))?;
-        let cost = self.outbox.send(self.nonce, &ToHost::Output { call: self.id, output })?;
+        let cost = self.queue(&ToHost::Output { call: self.id, output })?;
         lock(&self.state).spent += cost;
         Ok(())
+    }
+
+    /// Gives what the message costs.
+    fn queue(&self, message: &ToHost) -> Result<i64> {
+        let mut frame = encode(self.nonce, message)?;
+        let cost = cost(frame::payload_length(&frame));
+        match &mut lock(&self.state).held_back {
+            held if held.is_empty() => *held = frame,
+            held => held.append(&mut frame),
+        }
+        Ok(cost)
+    }
+
+    fn flush(&self) -> Result<()> {
+        let frames = std::mem::take(&mut lock(&self.state).held_back);
+        self.outbox.write(self.nonce, &frames)
     }
 
     pub fn try_receive(&self) -> Option<Input> {
@@ -233,7 +263,7 @@ impl Calls {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body))
             .unwrap_or_else(|_| Err(Fault::new(FaultKind::Other, "the guest panicked")));
         let reply = outcome.unwrap_or_else(|fault| Reply::Failed { fault: shortened(fault) });
-        call.outbox.tell(call.nonce, &ToHost::Reply { call: call.id, reply });
+        complain(call.queue(&ToHost::Reply { call: call.id, reply }).and_then(|_| call.flush()));
         lock(&self.open).remove(&(call.nonce, call.id));
         self.closed.notify_all();
     }

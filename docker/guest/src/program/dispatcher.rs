@@ -13,13 +13,23 @@ use crate::protocol::frame::{Decoded, Decoder};
 use crate::protocol::{CHUNK, Reply, Request, ToGuest, ToHost, VERSION, Wire, cost};
 
 /// Bounded by the calls that the host may have open.
-pub type ToKeeper = mpsc::Sender<(Arc<Call>, Request)>;
+pub type ToThread = mpsc::Sender<(Arc<Call>, Request)>;
 
-pub fn run(guest: &Arc<Guest>, keeper: &ToKeeper) -> io::Result<()> {
+/// The threads that take calls.
+struct Threads {
+    keeper: ToThread,
+    /// Started ahead, for the next call that needs one of its own.
+    spare: Option<ToThread>,
+}
+
+pub fn run(guest: &Arc<Guest>, keeper: &ToThread) -> io::Result<()> {
+    let mut threads = Threads { keeper: keeper.clone(), spare: None };
     let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut decoder = Decoder::default();
     let mut buffer = vec![0; CHUNK];
     loop {
+        // If the sandbox is out of processes, the next call finds that out for itself.
+        threads.spare = threads.spare.or_else(|| start_thread(guest).ok());
         match stdin.read(&mut buffer) {
             // The engine closes it only when it goes away itself.
             Ok(0) => return Ok(()),
@@ -35,7 +45,7 @@ pub fn run(guest: &Arc<Guest>, keeper: &ToKeeper) -> io::Result<()> {
             match ToGuest::decode(payload) {
                 Ok(ToGuest::Hello { version }) => begin_attachment(guest, nonce, version),
                 _ if guest.outbox.attachment() != Some(nonce) => {}
-                Ok(message) => dispatch(guest, keeper, nonce, message, cost(payload.len())),
+                Ok(message) => dispatch(guest, &mut threads, nonce, message, cost(payload.len())),
                 Err(_) => end_attachment(guest),
             }
         }
@@ -60,7 +70,7 @@ fn end_attachment(guest: &Guest) {
     }
 }
 
-fn dispatch(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, message: ToGuest, cost: i64) {
+fn dispatch(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, message: ToGuest, cost: i64) {
     let calls = &guest.calls;
     match message {
         ToGuest::Hello { .. } => {}
@@ -69,7 +79,7 @@ fn dispatch(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, message: ToGuest,
             drop(setup.proxy.then(tunnel::proxy));
             *lock(&guest.setup) = Arc::new(setup);
         }
-        ToGuest::Open { call, request } => open(guest, keeper, nonce, call, request),
+        ToGuest::Open { call, request } => open(guest, threads, nonce, call, request),
         ToGuest::Input { call, input } => calls.with(nonce, call, |call| call.feed(input, cost)),
         ToGuest::Credit { call, bytes } => calls.with(nonce, call, |call| call.credit(bytes)),
         ToGuest::Cancel { call } => calls.with(nonce, call, Call::cancel),
@@ -78,7 +88,7 @@ fn dispatch(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, message: ToGuest,
     }
 }
 
-fn open(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, id: u32, request: Request) {
+fn open(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, id: u32, request: Request) {
     let lane = match request {
         Request::Run { .. }
         | Request::File { .. }
@@ -95,16 +105,22 @@ fn open(guest: &Arc<Guest>, keeper: &ToKeeper, nonce: u64, id: u32, request: Req
                 .tell(nonce, &ToHost::Reply { call: id, reply: Reply::Failed { fault } });
         }
     };
-    let handed_over = match lane {
-        Lane::Keeper => keeper.send((call.clone(), request)).map_err(io::Error::other),
-        Lane::OwnThread => {
-            let (guest, call) = (guest.clone(), call.clone());
-            thread::Builder::new().spawn(move || serve(&guest, &call, request)).map(drop)
-        }
+    let thread = match lane {
+        Lane::Keeper => Ok(threads.keeper.clone()),
+        Lane::OwnThread => threads.spare.take().map_or_else(|| start_thread(guest), Ok),
     };
+    let handed_over =
+        thread.and_then(|thread| thread.send((call.clone(), request)).map_err(io::Error::other));
     if let Err(fault) = handed_over.context("the sandbox has too many processes to start a call") {
         guest.calls.answer(&call, || Err(fault));
     }
+}
+
+/// It serves one call, since a call may leave it with a user's identity.
+fn start_thread(guest: &Arc<Guest>) -> io::Result<ToThread> {
+    let (guest, (sender, calls)) = (guest.clone(), mpsc::channel());
+    let serve_one = move || calls.recv().map(|(call, request)| serve(&guest, &call, request));
+    thread::Builder::new().spawn(serve_one).map(|_| sender)
 }
 
 fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: Request) {

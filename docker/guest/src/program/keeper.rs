@@ -54,6 +54,7 @@ fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
         process::terminate_all(grace)?;
         process::kill_all_but(&[])?;
     }
+    guest.spawner.forget_spare();
     guest.background.forget_leased();
     Ok(())
 }

@@ -38,8 +38,7 @@ struct Guest {
     background: process::Background,
     image: snapshot::Image,
     uploads: files::Uploads,
-    /// Held while a command starts, so that no other inherits its descriptors.
-    launching: Mutex<()>,
+    spawner: process::Spawner,
     /// Shared by calls while they change files or start processes; exclusive during a capture.
     stillness: RwLock<()>,
 }
@@ -86,7 +85,7 @@ pub fn run() -> io::Result<()> {
         background: process::Background::default(),
         image: snapshot::Image::default(),
         uploads: files::Uploads::default(),
-        launching: Mutex::default(),
+        spawner: process::Spawner::default(),
         stillness: RwLock::default(),
     });
     let (to_keeper, keeper_queue) = std::sync::mpsc::channel();

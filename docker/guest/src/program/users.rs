@@ -1,14 +1,18 @@
 //! Resolves users the way Docker does, from the sandbox's own `/etc/passwd` and `/etc/group`.
 
-use std::fs::OpenOptions;
+use std::fs::{self, OpenOptions};
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::sync::{Arc, Mutex};
 
 use super::fault::{Context, Result};
-use super::{sys, visitor};
+use super::{lock, sys, visitor};
 use crate::protocol::{Fault, FaultKind, WORKSPACE};
 
 const MAX_TABLE: u64 = 4 * 1024 * 1024;
+
+static PASSWD: Table = Table { path: "/etc/passwd", known: Mutex::new(None) };
+static GROUP: Table = Table { path: "/etc/group", known: Mutex::new(None) };
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct User {
@@ -21,7 +25,7 @@ pub struct User {
 impl User {
     /// Looks up `user`, `uid`, `user:group` or `uid:gid`. The empty string is root.
     pub fn resolve(spec: &str) -> Result<Self> {
-        Self::from_tables(spec, &read_table("/etc/passwd")?, &read_table("/etc/group")?)
+        Self::from_tables(spec, &PASSWD.text()?, &GROUP.text()?)
     }
 
     fn from_tables(spec: &str, passwd: &str, group: &str) -> Result<Self> {
@@ -88,12 +92,37 @@ fn unknown(what: &str, name: &str) -> Fault {
     )
 }
 
-fn read_table(path: &str) -> Result<String> {
-    let mut bytes = Vec::new();
-    let file = OpenOptions::new().read(true).custom_flags(sys::OPEN_CAREFULLY).open(path);
-    match file.and_then(|file| file.take(MAX_TABLE).read_to_end(&mut bytes)) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error).context(path),
-        _ => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+/// A file that every call needs, and that is read again only when it has changed.
+struct Table {
+    path: &'static str,
+    known: Mutex<Option<(Version, Arc<str>)>>,
+}
+
+/// The inode, the size and the time of the last change.
+type Version = (u64, u64, i64, i64);
+
+impl Table {
+    fn text(&self) -> Result<Arc<str>> {
+        match self.current() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok("".into()),
+            text => text.context(self.path),
+        }
+    }
+
+    fn current(&self) -> io::Result<Arc<str>> {
+        let (now, file) = (sys::file_clock()?, fs::metadata(self.path)?);
+        let version = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+        if let Some((_, text)) = lock(&self.known).as_ref().filter(|(known, _)| *known == version) {
+            return Ok(text.clone());
+        }
+        let mut bytes = Vec::new();
+        let opened =
+            OpenOptions::new().read(true).custom_flags(sys::OPEN_CAREFULLY).open(self.path)?;
+        opened.take(MAX_TABLE).read_to_end(&mut bytes)?;
+        let text: Arc<str> = String::from_utf8_lossy(&bytes).into();
+        // A change so recent could be followed by another with the same time.
+        *lock(&self.known) = (file.ctime() < now.seconds - 2).then(|| (version, text.clone()));
+        Ok(text)
     }
 }
 

@@ -27,10 +27,15 @@ pub fn open(path: &Path) -> Result<(File, FileInfo)> {
 pub fn content(call: &Call, path: &Path, offset: u64, length: Option<u64>) -> Result<()> {
     let (mut file, info) = open(path)?;
     let size = info.size;
-    call.send(Output::Files { files: vec![info] })?;
+    call.hold_back(Output::Files { files: vec![info] })?;
     // A file that keeps growing must not keep the call going.
     let length = size.saturating_sub(offset).min(length.unwrap_or(u64::MAX));
     file.seek(SeekFrom::Start(offset.min(size))).at(path)?;
+    if (1..=CHUNK as u64).contains(&length) {
+        let mut bytes = Vec::with_capacity(length as usize);
+        file.take(length).read_to_end(&mut bytes).at(path)?;
+        return call.hold_back(Output::Data { bytes });
+    }
     send_bytes(call, file.take(length), path)
 }
 

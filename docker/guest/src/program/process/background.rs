@@ -7,7 +7,8 @@ use std::thread;
 use std::time::Duration;
 
 use super::attach::attach;
-use super::launch::{Launched, Streams};
+use super::launch::Launched;
+use super::spawn::Streams;
 use super::watched::{Process, State};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
@@ -147,7 +148,8 @@ fn start(guest: &Arc<Guest>, name: String, launch: &Launch, service: bool) -> Re
     };
     thread::Builder::new().spawn(watcher).context("the sandbox cannot start another process")?;
 
-    let (launched, pipes) = Launched::start(guest, launch, Streams::Merged)?;
+    let (launched, pipes) =
+        Launched::start(guest, launch, Streams::Merged { stdin: launch.stdin })?;
     let state = State { stdin: pipes.stdin.map(Arc::new), ..State::default() };
     let process = Arc::new(Process {
         name: name.clone(),

@@ -4,7 +4,8 @@ use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use super::launch::{Launched, Streams};
+use super::launch::Launched;
+use super::spawn::Streams;
 use crate::program::Guest;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
@@ -50,7 +51,8 @@ pub fn run(
     outputs: &mut Leftovers,
 ) -> Result<Reply> {
     call.check()?;
-    let (mut launched, pipes) = Launched::start(guest, launch, Streams::Separate)?;
+    let (mut launched, pipes) =
+        Launched::start(guest, launch, Streams::Separate { stdin: launch.stdin })?;
     outputs.0 = pipes.outputs;
     let deadline = timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
     let mut relay = Relay {

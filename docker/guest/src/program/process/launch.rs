@@ -3,41 +3,31 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::fchown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{self, ExitStatus, Stdio};
+use std::process::ExitStatus;
 use std::time::Duration;
 
+use super::spawn::{Pipes, Streams, Waiting};
 use super::supervisor::{Orders, report};
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Interest, SIGCONT, SIGKILL};
 use crate::program::users::User;
-use crate::program::{Guest, lock, visitor};
-use crate::protocol::{Command, Exit, Fault, FaultKind, Launch, Setup, VISIT, Wire};
+use crate::program::{Guest, visitor};
+use crate::protocol::{Command, Exit, Fault, FaultKind, Launch, Setup, Wire};
+
+const STARTING: &str = "starting a command";
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// How often to look for the status of a command that has lost its supervisor.
 const ORPHAN_POLL: Duration = Duration::from_millis(5);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Streams {
-    Separate,
-    Merged,
-}
-
-/// The guest's ends of a command's pipes.
-pub struct Pipes {
-    pub stdin: Option<PipeWriter>,
-    pub outputs: [Option<PipeReader>; 2],
-}
 
 /// Names a command and everything that it started.
 #[derive(Clone, Copy)]
@@ -92,25 +82,45 @@ impl Launched {
         let user = User::resolve(launch.command.user.as_ref().unwrap_or(&setup.user))?;
         let mut orders = Vec::new();
         orders_for(launch, &setup, &user)?.put(&mut orders);
-        let oom_kills_before = oom_kills();
+        let streams = launch.terminal.map_or(streams, Streams::Terminal);
 
-        let _changing = guest.changing();
-        let starting = "starting a command";
-        let (supervisor, mut control, pipes) =
-            spawn_supervisor(guest, &user, launch, streams).context(starting)?;
-        control
-            .write_all(&orders)
-            .and_then(|()| control.shutdown(Shutdown::Write))
-            .context(starting)?;
+        let (_changing, spawner) = (guest.changing(), &guest.spawner);
+        let prepare_spare = || spawner.prepare_spare(streams, &user);
+        if let Some(spare) = spawner.take_spare(streams, &user).context(STARTING)?
+            && let Some(started) = Self::order(spare, &orders, prepare_spare)?
+        {
+            return Ok(started);
+        }
+        let supervisor = spawner.spawn(streams, &user).context(STARTING)?;
+        Self::order(supervisor, &orders, prepare_spare)?.ok_or_else(|| {
+            Fault::new(FaultKind::Exhausted, "the command was killed before it could start")
+        })
+    }
+
+    /// `None` means that the supervisor was killed, and that the command has not run.
+    fn order(
+        Waiting { pid, mut control, pipes }: Waiting,
+        orders: &[u8],
+        once_started: impl FnOnce(),
+    ) -> Result<Option<(Self, Pipes)>> {
+        let oom_kills_before = oom_kills();
+        match control.write_all(orders).and_then(|()| control.shutdown(Shutdown::Write)) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
+            {
+                return Ok(None);
+            }
+            sent => sent.context(STARTING)?,
+        }
         let mut launched = Self {
-            family: Family { supervisor, leader: 0 },
+            family: Family { supervisor: pid, leader: 0 },
             control: Some(control),
             oom_kills_before,
             exit: None,
         };
         // Another command's `kill -STOP -1` may have caught the supervisor, or its child.
         while sys::poll([launched.interest().0], Some(Duration::from_millis(500)))
-            .context(starting)?
+            .context(STARTING)?
             == [false]
         {
             launched.family.wake_supervisor()?;
@@ -119,16 +129,14 @@ impl Launched {
                 .members(&table::processes()?)
                 .into_iter()
                 .try_for_each(|pid| sys::signal(pid, SIGCONT))
-                .context(starting)?;
+                .context(STARTING)?;
         }
         launched.read_report()?;
         if launched.control.is_none() {
-            return Err(Fault::new(
-                FaultKind::Exhausted,
-                "the command was killed before it could start",
-            ));
+            return Ok(None);
         }
-        Ok((launched, pipes))
+        once_started();
+        Ok(Some((launched, pipes)))
     }
 
     /// Whether the command and all that it started have ended, as far as can be known.
@@ -216,60 +224,6 @@ fn orders_for(
         groups: user.groups.clone(),
         terminal: terminal.is_some(),
     })
-}
-
-/// The command's three streams, and the guest's ends of them.
-fn open_streams(user: &User, launch: &Launch, streams: Streams) -> io::Result<([Stdio; 3], Pipes)> {
-    if let Some(size) = launch.terminal {
-        let (master, slave) = sys::open_terminal(size)?;
-        fchown(&slave, Some(user.uid), None)?;
-        let master = OwnedFd::from(master);
-        let pipes =
-            Pipes { stdin: Some(master.try_clone()?.into()), outputs: [Some(master.into()), None] };
-        return Ok(([slave.try_clone()?.into(), slave.try_clone()?.into(), slave.into()], pipes));
-    }
-    // The pipes are the user's, or the command could not open /dev/stderr.
-    let pipe = || -> io::Result<(PipeReader, PipeWriter)> {
-        let (reader, writer) = io::pipe()?;
-        fchown(&reader, Some(user.uid), Some(user.gid))?;
-        Ok((reader, writer))
-    };
-    let (their_stdin, stdin) = if launch.stdin {
-        let (reader, writer) = pipe()?;
-        sys::set_nonblocking(&writer)?;
-        (Stdio::from(reader), Some(writer))
-    } else {
-        (Stdio::null(), None)
-    };
-    let (stdout, their_stdout) = pipe()?;
-    let (stderr, their_stderr) = match streams {
-        Streams::Separate => pipe().map(|(reader, writer)| (Some(reader), writer))?,
-        Streams::Merged => (None, their_stdout.try_clone()?),
-    };
-    let pipes = Pipes { stdin, outputs: [Some(stdout), stderr] };
-    Ok(([their_stdin, their_stdout.into(), their_stderr.into()], pipes))
-}
-
-fn spawn_supervisor(
-    guest: &Guest,
-    user: &User,
-    launch: &Launch,
-    streams: Streams,
-) -> io::Result<(i32, UnixStream, Pipes)> {
-    let ([their_stdin, their_stdout, their_stderr], pipes) = open_streams(user, launch, streams)?;
-    let _launching = lock(&guest.launching);
-    let (control, their_control) = UnixStream::pair()?;
-    sys::keep_across_exec(&their_control)?;
-    // The init thread reaps it.
-    let supervisor = process::Command::new(visitor::own_program())
-        .arg(their_control.as_raw_fd().to_string())
-        .args(visitor::is_visiting().then_some(VISIT))
-        .env_clear()
-        .stdin(their_stdin)
-        .stdout(their_stdout)
-        .stderr(their_stderr)
-        .spawn()?;
-    Ok((supervisor.id() as i32, control, pipes))
 }
 
 /// How many processes the kernel has killed here for memory, under either cgroup layout.

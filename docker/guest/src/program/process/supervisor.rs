@@ -66,7 +66,7 @@ fn tell(mut control: &UnixStream, kind: u8, number: i32) -> io::Result<()> {
 pub fn supervise(control: RawFd) -> io::Result<()> {
     let control = Arc::new(UnixStream::from(sys::inherited(control)?));
     sys::become_subreaper()?;
-    let mut orders = Vec::new();
+    let mut orders = Vec::with_capacity(4096);
     (&*control).read_to_end(&mut orders)?;
     let orders = Orders::decode(&orders).map_err(|_| io::Error::other("malformed orders"))?;
 
