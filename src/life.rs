@@ -21,6 +21,10 @@ use crate::{Error, Result, Scope, Settings, maintenance};
 /// Enough for recursion to the deepest tree that a snapshot may have, in a debug build too.
 const STACK: usize = 16 << 20;
 
+/// Blocking work goes to idle threads in rotation. With a longer life, a steady trickle of work
+/// would keep every thread that any burst has made.
+const SPARE_THREAD_LIFE: Duration = Duration::from_millis(20);
+
 /// What cancelled work gets, past `shutdown_timeout`, to notice and end.
 const LAST_MOMENT: Duration = Duration::from_secs(1);
 
@@ -146,6 +150,7 @@ fn runtimes() -> std::io::Result<(Runtime, Runtime, Runtime)> {
             .thread_name(name)
             .thread_stack_size(STACK)
             .max_blocking_threads(2048)
+            .thread_keep_alive(SPARE_THREAD_LIFE)
             .enable_all()
             .build()
     };

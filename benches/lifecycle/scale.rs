@@ -131,7 +131,7 @@ pub async fn many_sandboxes() {
         assert!(counts.iter().all(|count| *count == round.to_string()));
     }
     // Long enough for the threads that did the saving to end.
-    tokio::time::sleep(std::time::Duration::from_secs(12)).await;
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     report_size(
         "server's memory for each of 100 idle sandboxes, after 500 turns with no error",
         memory(&server, "VmRSS").saturating_sub(before) / COUNT,
