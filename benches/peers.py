@@ -238,7 +238,7 @@ def draw(rows: list[Row], path: str) -> None:
     axes.set(xscale="log", xlim=(0.1, 2e6), xlabel="median time in ms, on a log scale; shorter is better")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None})
+    figure.savefig(path, metadata={"Date": None}, bbox_inches="tight", pad_inches=0.25)
 
 
 async def main(binary: str, workspace: str, chart: str) -> None:
