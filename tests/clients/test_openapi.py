@@ -42,7 +42,10 @@ def test_no_request_gets_a_server_error_or_an_undescribed_answer(serve, tmp_path
     ]
     options = ["--checks", CHECKS, "--seed", "1", "--max-examples", os.environ.get("EXAMPLES", "5"), "--no-color"]
     phases = ["--phases", "examples,coverage,fuzzing" if "EXAMPLES" in os.environ else "examples,fuzzing"]
-    env = os.environ | {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzzing_hooks.py")), "NO_PROXY": "127.0.0.1"}
+    env = os.environ | {
+        "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzzing_hooks.py")),
+        "NO_PROXY": "127.0.0.1",
+    }
     run = subprocess.run(
         [*argv, *options, *phases, *PARTS[part]], cwd=tmp_path, env=env, capture_output=True, text=True, check=False
     )
