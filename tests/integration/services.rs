@@ -8,12 +8,19 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// Notes each start and each SIGTERM, and copies what arrives on a FIFO into a file.
-const SCRIBE: &str = "trap 'echo term >> log; exit' TERM; echo start$SECRET >> log; echo ready; rm -f /dev/shm/in; mkfifo /dev/shm/in; while :; do cat /dev/shm/in >> log & wait; done";
+/// Notes each start and each SIGTERM, and once each word that arrives on a FIFO.
+const SCRIBE: &str = "trap 'echo term >> log; exit' TERM; echo start$SECRET >> log; echo ready; rm -f /dev/shm/in; mkfifo /dev/shm/in; while read word; do grep -qx $word log || echo $word >> log; done <> /dev/shm/in & wait";
 
-/// Makes the service write, with no lease.
+/// Makes the service write, with no lease. It tries again, since a save kills all but services.
 async fn dictate(container: &str, word: &str) {
-    docker(&["exec", container, "sh", "-c", &format!("until [ -p /dev/shm/in ]; do sleep 0.01; done; echo {word} > /dev/shm/in; until grep -q {word} /workspace/log; do sleep 0.01; done")]).await;
+    let say = format!(
+        "[ -p /dev/shm/in ] && echo {word} > /dev/shm/in && grep -qx {word} /workspace/log"
+    );
+    until("the service has written", async || {
+        let mut docker = tokio::process::Command::new("docker");
+        docker.args(["exec", container, "sh", "-c", &say]).output().await.unwrap().status.success()
+    })
+    .await;
 }
 
 #[tokio::test]
