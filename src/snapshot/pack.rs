@@ -19,6 +19,10 @@ const ZSTD: u8 = 1;
 /// A pack is closed once it is this large.
 pub const TARGET_BYTES: usize = 8 << 20;
 
+/// Address space, of which only a pack's worth is touched. Once glibc has freed a block of up to
+/// 32 MiB, it keeps twice that much in every thread's arena. A larger one goes back to the kernel.
+const RESERVED_BYTES: usize = 33 << 20;
+
 /// No object is larger, stored or plain.
 pub const MAX_OBJECT: usize = 8 << 20;
 
@@ -71,9 +75,8 @@ impl PackBuilder {
     pub fn add(&mut self, id: ObjectId, stored: &[u8]) {
         if self.bytes.is_empty() {
             self.bytes.extend_from_slice(MAGIC);
-        } else if self.bytes.len() > 1 << 20 {
-            // Doubling would end at twice the size that is needed.
-            self.bytes.reserve_exact((TARGET_BYTES + (256 << 10)).saturating_sub(self.bytes.len()));
+        } else if self.bytes.len() > 256 << 10 {
+            self.bytes.reserve_exact(RESERVED_BYTES.saturating_sub(self.bytes.len()));
         }
         self.table.push(TableEntry {
             id,

@@ -363,6 +363,7 @@ async fn a_gibibyte_goes_in_is_saved_is_restored_and_comes_out_in_flat_memory() 
         &std::fs::read_to_string(format!("/proc/{}/status", server.process.id().unwrap())).unwrap(),
         "VmHWM",
     );
-    assert!(peak < 150 << 10, "{peak} KiB");
+    println!("the peak was {peak} KiB");
+    assert!(peak < 150 << 10);
     server.stop(&rig).await;
 }

@@ -230,7 +230,10 @@ async fn shell_feels_like_ssh_and_always_puts_the_terminal_back() {
     console.expect("until stty size | grep '20 .0'; do :; done\r", "20 70").await;
     console.expect("sh -c 'echo on$?; exec sleep 600'\r", "on0").await;
     console.expect("\x1a", "Stopped").await;
-    console.expect("bg; jobs\r", "Running").await;
+    // The job's SIGCHLD can interrupt what busybox's shell itself writes to a terminal.
+    console
+        .expect("bg; until jobs > /tmp/jobs; grep Runn /tmp/jobs; do :; done\r", "Running")
+        .await;
     console.expect("sh -c 'echo again$?; exec sleep 601'\r", "again0").await;
     console.expect("\x03", "/workspace #").await;
     console.expect("echo status $?\r", "status 130").await;
