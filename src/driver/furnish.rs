@@ -1,4 +1,4 @@
-//! Gives a sandbox what its template asks for: seeds, synced folders and set-up commands.
+//! Gives a sandbox what its template asks for: seeds and synced folders.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -12,7 +12,7 @@ use holdover_guest::protocol::{CHUNK, FileRequest};
 use tokio_util::io::ReaderStream;
 
 use crate::sandbox::{Port, bytes_of};
-use crate::{Command, Copied, Error, FileInfo, FileKind, Result, Template, WriteOptions};
+use crate::{Copied, Error, FileInfo, FileKind, Result, Template, WriteOptions};
 
 pub async fn seed(port: &Port, template: &Template) -> Result<()> {
     for copied in &template.seed {
@@ -25,21 +25,6 @@ pub async fn sync(port: &Port, template: &Template) -> Result<()> {
     for copied in &template.sync {
         // They come back at every acquire, so they need not be where a snapshot covers.
         copy(&port.ephemeral(), copied, Extras::Remove).await?;
-    }
-    Ok(())
-}
-
-pub async fn set_up(port: &Port, template: &Template) -> Result<()> {
-    for (position, text) in template.setup.iter().enumerate() {
-        let output = port.exec(Command::shell(text), template).await?;
-        if !output.status.success() {
-            // What it wrote is left out of the message, which goes to logs and events.
-            return Err(Error::Setup(format!(
-                "command {} of `setup` {}; run it with `holdover run` to see why",
-                position + 1,
-                output.status
-            )));
-        }
     }
     Ok(())
 }

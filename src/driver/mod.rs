@@ -9,6 +9,7 @@ mod pool;
 mod rescue;
 mod save;
 mod services;
+mod setup;
 mod start;
 mod stored;
 

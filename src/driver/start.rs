@@ -8,7 +8,7 @@ use holdover_guest::protocol::{self, Batch, Input};
 use tokio::sync::Mutex;
 
 use super::container::Container;
-use super::{Owner, Ready, Request, furnish};
+use super::{Owner, Ready, Request, furnish, setup};
 use crate::catalog::SnapshotRecord;
 use crate::channel::Link;
 use crate::docker::Image;
@@ -179,7 +179,7 @@ impl Owner {
         }
         if (is_new || moved) && !template.setup.is_empty() {
             furnish::sync(&port, template).await?;
-            furnish::set_up(&port, template).await?;
+            setup::run(&port, template).await?;
         }
         self.take_over().await?;
         // Only now is it the scope's files. Saved any earlier, it would replace them with a part.
