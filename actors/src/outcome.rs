@@ -12,11 +12,14 @@ pub struct Receipt {
     pub forced: bool,
     /// The labels of the holds that were cut off.
     pub abandoned_holds: Vec<String>,
+    /// The labels of the holds that ended without saying that they were done: dropped, or in a
+    /// task that failed, panicked or was cancelled. What they meant to write may be missing.
+    pub unfinished_holds: Vec<String>,
     /// How many files were added, changed or removed.
     pub changed_files: u64,
     /// How many bytes the snapshot added to the store.
     pub bytes_written: u64,
-    /// How many sockets and devices were left out.
+    /// How many things a snapshot cannot keep, such as sockets and devices, were left out.
     pub skipped: u64,
 }
 

@@ -49,6 +49,11 @@ pub struct Tenure {
 }
 
 impl Tenure {
+    /// For how much longer, unless it is renewed. `None` is for as long as the process lives.
+    pub fn remaining(&self) -> Option<Duration> {
+        self.until.as_ref().map(|until| lock(until).saturating_duration_since(Instant::now()))
+    }
+
     pub fn check(&self) -> Result<()> {
         match &self.until {
             Some(until) if *lock(until) <= Instant::now() => Err(Error::OwnershipLost),

@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::call::Call;
 use super::connection::{Connection, Share};
 use super::pump::Pump;
+use crate::catalog::Tenure;
 use crate::docker::{ContainerState, Engine, Visitor};
 use crate::runtime::{Io, lock, within};
 use crate::{Ending, Error, Result};
@@ -72,6 +73,7 @@ pub struct Link {
 struct State {
     connection: Option<Arc<Connection>>,
     turn: u64,
+    tenure: Tenure,
     listener: Option<Listener>,
     death: Option<Error>,
     services_restarted: Option<Instant>,
@@ -106,6 +108,11 @@ impl Link {
         let attached = state.connection.clone();
         drop(state);
         attached.into_iter().for_each(|connection| listener(LinkEvent::Attached(connection)));
+    }
+
+    /// Has the guest freeze every process whenever `tenure` has run out.
+    pub fn bind_to(&self, tenure: Tenure) {
+        lock(&self.state).tenure = tenure;
     }
 
     pub fn note_services_restarted(&self) {

@@ -52,6 +52,8 @@ impl Container {
             limits: template.limits(),
             disk: template.disk,
             proxy,
+            sudo: template.sudo,
+            capabilities: template.capabilities.clone(),
         };
         let link = Link::new(
             name,

@@ -152,6 +152,7 @@ impl Owner {
             (Arc::downgrade(&self.core), self.scope.clone(), self.notices.clone());
         let template = self.template();
         let allowed = (template.network == Network::Allowlist).then(|| template.allow.clone());
+        container.link.bind_to(self.tenure());
         container.link.listen(move |event| {
             let Some(core) = core.upgrade() else { return };
             match event {

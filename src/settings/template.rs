@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use holdover_actors::machine::Timers;
-use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE};
+use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE, capability_number};
 use serde::{Deserialize, Serialize};
 
 use super::{LONGEST, Secret, require, units};
@@ -42,6 +42,10 @@ pub struct Template {
     pub allow: Vec<Allowed>,
     /// The container runtime, such as `runsc`.
     pub runtime: Option<String>,
+    /// Whether setuid programs, such as `sudo`, can gain root inside the sandbox.
+    pub sudo: bool,
+    /// Linux capabilities that commands get besides the default ones, such as `NET_RAW`.
+    pub capabilities: Vec<String>,
     /// How long holds may outlast a release. Zero turns deferral off.
     #[serde(deserialize_with = "units::duration")]
     pub max_defer: Duration,
@@ -81,6 +85,11 @@ pub struct Template {
     pub max_snapshot_depth: u32,
     /// How many of a scope's latest snapshots are kept. Named ones are kept besides.
     pub keep_snapshots: u32,
+    /// Snapshots that are at most this much older than the latest are kept too.
+    #[serde(deserialize_with = "units::duration")]
+    pub keep_within: Duration,
+    /// So is the last snapshot of each of this many latest days that have one.
+    pub keep_daily: u32,
     /// A scope that goes unused for this long is deleted. Zero is never.
     #[serde(deserialize_with = "units::duration")]
     pub expire_after: Duration,
@@ -192,9 +201,9 @@ impl Template {
     pub(crate) fn fingerprint(&self) -> String {
         let identity = (&self.image, &self.user, &self.runtime, self.network, &self.mounts);
         let limits = (self.memory, self.cpus, self.pids, self.snapshot, &self.exclude);
-        blake3::hash(format!("{:?}", (identity, limits, crate::docker::guest_hash())).as_bytes())
-            .to_hex()[..32]
-            .to_owned()
+        let privileges = (self.sudo, &self.capabilities);
+        let all = format!("{:?}", (identity, limits, privileges, crate::docker::guest_hash()));
+        blake3::hash(all.as_bytes()).to_hex()[..32].to_owned()
     }
 
     pub(super) fn validate(&self, table: &str) -> Result<()> {
@@ -235,6 +244,13 @@ impl Template {
             "allow",
             "limits nothing while `network` is \"open\"; set `network = \"allowlist\"`, or `allow = []`",
         )?;
+        for name in &self.capabilities {
+            require(
+                capability_number(name).is_some(),
+                "capabilities",
+                &format!("names {name:?}, which is no Linux capability; write one as \"NET_RAW\""),
+            )?;
+        }
         require(self.pids >= 16, "pids", "must be at least 16")?;
         require(self.disk == 0 || self.disk >= 1 << 20, "disk", "must be 0 or at least 1MiB")?;
         require(
@@ -264,6 +280,7 @@ impl Template {
             ("max_defer", self.max_defer),
             ("idle_timeout", self.idle_timeout),
             ("service_timeout", self.service_timeout),
+            ("keep_within", self.keep_within),
             ("expire_after", self.expire_after),
         ];
         never_zero

@@ -2,6 +2,8 @@
 
 mod chaos;
 mod failover;
+mod fencing;
+mod outside;
 mod routing;
 mod services;
 mod storage;

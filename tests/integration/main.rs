@@ -1,5 +1,6 @@
 //! Tests against a real Docker engine, in one binary so that it is linked once.
 
+mod access;
 mod chaos;
 mod cleanup;
 mod cli;
@@ -8,13 +9,18 @@ mod damage;
 mod documented;
 mod embedding;
 mod failures;
+mod fidelity;
 mod files;
 mod filesystem;
 mod history;
 mod http;
 mod http_refusals;
+mod machine;
+mod mcp;
 mod network;
+mod outside;
 mod own_container;
+mod permissions;
 mod recovery;
 mod services;
 mod shutdown;

@@ -60,17 +60,25 @@ answer! {
         /// Whether holds or calls were cut off.
         pub forced: bool,
         pub abandoned_holds: Vec<String>,
+        /// Holds that ended without saying that they were done.
+        pub unfinished_holds: Vec<String>,
         pub changed_files: u64,
         pub bytes_written: u64,
-        /// How many sockets and devices were left out.
+        /// How many things a snapshot cannot keep, such as sockets and devices, were left out.
         pub skipped: u64,
     }
 }
 
 impl From<crate::Receipt> for Receipt {
-    fn from(
-        crate::Receipt { snapshot, forced, abandoned_holds, changed_files, bytes_written, skipped }: crate::Receipt,
-    ) -> Self {
-        Self { snapshot, forced, abandoned_holds, changed_files, bytes_written, skipped }
+    fn from(receipt: crate::Receipt) -> Self {
+        Self {
+            snapshot: receipt.snapshot,
+            forced: receipt.forced,
+            abandoned_holds: receipt.abandoned_holds,
+            unfinished_holds: receipt.unfinished_holds,
+            changed_files: receipt.changed_files,
+            bytes_written: receipt.bytes_written,
+            skipped: receipt.skipped,
+        }
     }
 }

@@ -73,7 +73,7 @@ fn end_attachment(guest: &Guest) {
 fn dispatch(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, message: ToGuest, cost: i64) {
     let calls = &guest.calls;
     match message {
-        ToGuest::Hello { .. } => {}
+        ToGuest::Hello { .. } | ToGuest::Owned { .. } => {}
         ToGuest::Configure { setup } => {
             // Opened here, ahead of any command. If that fails, `Accept` says why.
             drop(setup.proxy.then(tunnel::proxy));

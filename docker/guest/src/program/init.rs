@@ -41,8 +41,8 @@ pub fn run(guest: &Guest) -> io::Result<()> {
             Received::ChildEnded => guest.orphans.reap(),
             Received::TerminateFromOutside => {
                 let _still = guest.still();
-                return process::terminate_all(GRACE)
-                    .map_err(|fault| io::Error::other(fault.message));
+                process::terminate_all(GRACE).map_err(|fault| io::Error::other(fault.message))?;
+                return super::identity::flush();
             }
             Received::Knock { .. } if super::visitor::is_visiting() => {}
             Received::Knock { pid } => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::call::Call;
 use super::fault::Result;
-use super::{Guest, process, snapshot, sys};
+use super::{Guest, identity, process, snapshot, sys};
 use crate::protocol::{Reply, Request};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
@@ -32,6 +32,7 @@ pub fn run(guest: &Guest, queue: mpsc::Receiver<(Arc<Call>, Request)>) -> io::Re
                 Request::Restore { tag, give_to_user } => {
                     snapshots.restore(guest, &call, tag, give_to_user)
                 }
+                Request::Identify { mark } => return identity::identify(guest, mark),
                 Request::Prepare => snapshot::prepare(guest, &call),
                 _ => unreachable!("the other requests get their own threads"),
             }
@@ -56,5 +57,6 @@ fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
     }
     guest.spawner.forget_spare();
     guest.background.forget_leased();
+    guest.identity.renew_marks(guest);
     Ok(())
 }

@@ -10,6 +10,7 @@ mod disk_watch;
 mod dispatcher;
 mod fault;
 mod files;
+mod identity;
 mod init;
 mod keeper;
 mod process;
@@ -36,6 +37,7 @@ struct Guest {
     calls: call::Calls,
     orphans: init::Orphans,
     background: process::Background,
+    identity: identity::Marks,
     image: snapshot::Image,
     uploads: files::Uploads,
     spawner: process::Spawner,
@@ -83,6 +85,7 @@ pub fn run() -> io::Result<()> {
         calls: call::Calls::default(),
         orphans: init::Orphans::default(),
         background: process::Background::default(),
+        identity: identity::Marks::default(),
         image: snapshot::Image::default(),
         uploads: files::Uploads::default(),
         spawner: process::Spawner::default(),

@@ -2,8 +2,8 @@
 
 use super::wire::{wire_enum, wire_struct};
 use super::{
-    Captured, Exit, FileInfo, FileRequest, Item, Launch, Limits, ProcessInfo, ProcessRequest,
-    TerminalSize,
+    Captured, Exit, FileInfo, FileRequest, Identity, Item, Launch, Limits, ProcessInfo,
+    ProcessRequest, TerminalSize,
 };
 
 wire_enum! {
@@ -26,6 +26,9 @@ wire_enum! {
         6 => Signal { call: u32, signal: i32 },
         /// Asks for a sign of life.
         7 => Ping,
+        /// Says for how much longer the host is sure that it owns the scope. Once that has passed,
+        /// every process is frozen until the host says so again.
+        8 => Owned { for_ms: u64 },
     }
 }
 
@@ -76,6 +79,10 @@ wire_struct! {
         disk: u64,
         /// Whether to offer the proxy.
         proxy: bool,
+        /// Whether setuid programs can gain root.
+        sudo: bool,
+        /// The capabilities that commands get besides the default ones.
+        capabilities: Vec<String>,
     }
 }
 
@@ -105,6 +112,8 @@ wire_enum! {
         7 => Connect { port: u16 },
         /// Waits for a connection to the proxy, and carries the bytes both ways.
         8 => Accept,
+        /// Asks who the guest is. With `mark`, it first marks its filesystems as filled.
+        9 => Identify { mark: bool },
     }
 }
 
@@ -161,6 +170,8 @@ wire_enum! {
         3 => File { file: FileInfo },
         /// The background processes that the call was about.
         4 => Processes { processes: Vec<ProcessInfo> },
+        /// Who the guest is.
+        5 => Identity { identity: Identity },
     }
 }
 

@@ -5,8 +5,10 @@
 //! Each direction of each call has its own window, so a stalled reader stalls nothing else.
 
 mod calls;
+mod capabilities;
 mod files;
 pub mod frame;
+mod identity;
 mod processes;
 mod snapshots;
 #[cfg(test)]
@@ -14,7 +16,9 @@ mod tests;
 mod wire;
 
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
+pub use capabilities::capability_number;
 pub use files::{FileInfo, FileKind, FileRequest, WriteMode};
+pub use identity::{FILLED_MARK, Identity};
 pub use processes::{Command, Exit, Launch, ProcessInfo, ProcessRequest, Program, TerminalSize};
 pub use snapshots::{
     BLOCK, Batch, Captured, Item, Leaf, Limits, Listing, Meta, PAGE, SYSTEM_ROOT, Time,
@@ -23,7 +27,7 @@ pub use snapshots::{
 pub use wire::{MAX_LIST, Malformed, Wire};
 
 /// Changes whenever an encoding or a meaning does. `Hello` and `Welcome` never change.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The bytes that a sender may have unacknowledged on one call.
 pub const WINDOW: i64 = 1024 * 1024;

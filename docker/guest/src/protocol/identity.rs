@@ -1,0 +1,20 @@
+//! How the host tells whether a sandbox's files are still the ones that it put there.
+
+use super::wire::wire_struct;
+
+/// The extended attribute on the top of each saved filesystem, once that holds a scope's files.
+/// Unlike a file, it outlasts any `rm -rf`. No snapshot keeps it.
+pub const FILLED_MARK: &[u8] = b"user.holdover.filled";
+
+wire_struct! {
+    /// Which run of which sandbox the guest is in.
+    #[derive(Default)]
+    Identity {
+        /// New each time that the sandbox is started.
+        boot: String,
+        /// New each time that its machine is.
+        machine_boot: String,
+        /// The top-level names of the saved filesystems that have [`FILLED_MARK`].
+        filled: Vec<Vec<u8>>,
+    }
+}

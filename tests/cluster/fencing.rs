@@ -1,0 +1,1 @@
+//! A replica that is out of touch runs nothing.

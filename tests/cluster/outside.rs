@@ -1,0 +1,1 @@
+//! PostgreSQL and S3, used as their docs say.

@@ -1,0 +1,1 @@
+//! What callers of a mounted API may and may not do.

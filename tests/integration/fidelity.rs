@@ -1,0 +1,1 @@
+//! Whatever a save accepts, a restore accepts.

@@ -1,0 +1,1 @@
+//! A sandbox runs programs as an ordinary machine does.

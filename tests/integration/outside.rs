@@ -1,0 +1,1 @@
+//! Registries and TLS, used as their docs say.

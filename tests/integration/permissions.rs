@@ -1,0 +1,1 @@
+//! File calls do what the shell would.
