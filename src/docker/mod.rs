@@ -11,7 +11,7 @@ mod visit;
 pub use attach::Attachment;
 pub use containers::{Blueprint, ContainerState};
 pub use engine::{Engine, EngineInfo};
-pub use guest_volume::guest_hash;
+pub use guest_volume::{HELPER_SUFFIX, guest_hash};
 pub use images::{Image, ImageRef};
 pub use visit::{Borrowed, Visitor};
 

@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{GarbageKind, GcReport, Mode};
 use crate::catalog::ContainerRecord;
+use crate::docker::HELPER_SUFFIX;
 use crate::driver::{GUEST_LOCK, discard_container, ownership_key, pool_key};
 use crate::instance::Core;
 use crate::{Error, Result};
@@ -94,7 +95,10 @@ impl Sweep<'_> {
         let before = self.recorded_names().await?;
         let mut containers = self.core.engine.containers().await?;
         let after = self.recorded_names().await?;
-        containers.retain(|(name, _)| !before.contains(name) && !after.contains(name));
+        containers.retain(|(name, _)| {
+            let name = name.trim_end_matches(HELPER_SUFFIX);
+            !before.contains(name) && !after.contains(name)
+        });
         containers.sort();
         Ok(containers)
     }
