@@ -5,6 +5,7 @@
 //! growing, so the owner of a full sandbox can still run commands to clean it up.
 
 use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -18,6 +19,14 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const RESERVE: u64 = 512 * 1024 * 1024;
 
 const MAX_STEP: u64 = 128 * 1024 * 1024;
+
+static KILLS: AtomicU64 = AtomicU64::new(0);
+
+/// How often the watch has killed the sandbox's processes. It rises before they die, so a command
+/// that ends with another count than it began with was killed for the disk.
+pub fn kills() -> u64 {
+    KILLS.load(SeqCst)
+}
 
 #[derive(Default)]
 struct Watch {
@@ -73,6 +82,7 @@ impl Watch {
             }
             // The command that comes to clean up must not be caught too.
             let _no_new_commands = guest.still();
+            KILLS.fetch_add(1, SeqCst);
             process::kill_all_but(&[])?;
         }
         Ok(())
