@@ -1,5 +1,6 @@
 //! Keeps one container attached, through dropped streams and restarts.
 
+use std::mem::replace;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -9,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::call::Call;
 use super::connection::{Connection, Share};
-use super::pump::Pump;
+use super::pump::{NotGreeted, Pump};
 use crate::catalog::Tenure;
 use crate::docker::{ContainerState, Engine, Visitor};
 use crate::runtime::{Io, lock, within};
@@ -22,11 +23,17 @@ const WAITING_FOR_GUEST: &str = "waiting for the sandbox's guest";
 /// File times come from a clock that lags by up to a tick.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
+/// The status that an engine gives the containers that it finds dead when it starts.
+const FOUND_DEAD: i64 = 255;
+
 /// Whether a container that has stopped is started again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Revive {
     Yes,
+    /// It is reported as dead instead.
     No,
+    /// Only the caller is told.
+    NoAndTellNobody,
 }
 
 /// How the guest is reached.
@@ -196,6 +203,12 @@ impl Link {
         self.connection(Revive::Yes).await.map(drop)
     }
 
+    /// Attaches to a container that runs. One that does not is left as it is, and the listener does
+    /// not hear of it.
+    pub async fn connect_if_running(self: &Arc<Self>) -> Result<()> {
+        self.connection(Revive::NoAndTellNobody).await.map(drop)
+    }
+
     fn open_connection(&self) -> Option<Arc<Connection>> {
         lock(&self.state).connection.clone().filter(|connection| connection.is_open())
     }
@@ -249,7 +262,7 @@ impl Link {
         if self.entrance == Entrance::Visit {
             return self.visit().await;
         }
-        let mut restarted = false;
+        let (mut restarted, mut started, mut guest_replaced) = (false, false, false);
         let mut failure = Error::Guest("its container stops as soon as it is started".into());
         for attempt in 0..ATTEMPTS {
             let created = match self.engine.state(&self.name).await? {
@@ -260,11 +273,18 @@ impl Link {
                         removed: true,
                     });
                 }
-                ContainerState::Stopped { reason, .. } if revive == Revive::No => {
+                ContainerState::Stopped { reason, .. } if revive != Revive::Yes => {
                     return Err(Error::SandboxLost { reason, removed: false });
                 }
-                ContainerState::Stopped { engine_crashed, .. } => {
-                    self.engine_crashed.fetch_or(engine_crashed, SeqCst);
+                ContainerState::Stopped { status, .. } => {
+                    self.engine_crashed.fetch_or(status == FOUND_DEAD, SeqCst);
+                    // It would not start or stay up. A power cut can leave its program empty.
+                    if replace(&mut started, true)
+                        && !replace(&mut guest_replaced, true)
+                        && let Err(error) = self.engine.replace_guest(&self.name).await
+                    {
+                        tracing::warn!(container = self.name, %error, "could not replace the guest");
+                    }
                     self.blocked.store(false, SeqCst);
                     self.restarted.store(true, SeqCst);
                     match self.engine.start(&self.name).await {
@@ -272,18 +292,25 @@ impl Link {
                         Err(refused @ Error::Engine { .. }) => {
                             failure = self.pause(attempt, refused).await
                         }
-                        started => started?,
+                        other => other?,
                     }
                     continue;
                 }
             };
-            match self.attach(created).await {
+            let error = match self.attach(created).await {
                 Ok(connection) => return Ok(connection),
-                Err(dropped @ Error::ConnectionLost(_)) => {
-                    failure = self.pause(attempt, dropped).await
+                Err(NotGreeted::OtherProtocol(_)) if !replace(&mut guest_replaced, true) => {
+                    tracing::info!(container = self.name, "replacing another version's guest");
+                    self.engine.replace_guest(&self.name).await?;
+                    revive = Revive::Yes;
+                    continue;
                 }
+                Err(why) => Error::from(why),
+            };
+            match error {
+                Error::ConnectionLost(_) => failure = self.pause(attempt, error).await,
                 // Another attachment that never reads stalls them all.
-                Err(Error::TimedOut { doing: WAITING_FOR_GUEST, .. })
+                Error::TimedOut { doing: WAITING_FOR_GUEST, .. }
                     if !restarted && !self.is_blocked() =>
                 {
                     tracing::warn!(
@@ -292,7 +319,7 @@ impl Link {
                     );
                     self.blocked.store(true, SeqCst);
                 }
-                Err(Error::TimedOut { doing: WAITING_FOR_GUEST, .. } | Error::Engine { .. })
+                Error::TimedOut { doing: WAITING_FOR_GUEST, .. } | Error::Engine { .. }
                     if !restarted && self.is_blocked() =>
                 {
                     tracing::warn!(
@@ -302,7 +329,7 @@ impl Link {
                     self.engine.stop(&self.name).await?;
                     (restarted, revive) = (true, Revive::Yes);
                 }
-                Err(other) => return Err(other),
+                other => return Err(other),
             }
         }
         Err(failure)
@@ -321,7 +348,7 @@ impl Link {
             let greet = async {
                 link.greet(engine.visit(&link.name, &visitor).await?, link.setup.clone()).await
             };
-            let greeted = greet.await;
+            let greeted = greet.await.map_err(Error::from);
             let removed = engine.remove_visitor(&link.name, &visitor).await;
             greeted.and_then(|connection| removed.map(|()| connection))
         };
@@ -333,7 +360,10 @@ impl Link {
         failure
     }
 
-    async fn attach(self: &Arc<Self>, created: Option<SystemTime>) -> Result<Arc<Connection>> {
+    async fn attach(
+        self: &Arc<Self>,
+        created: Option<SystemTime>,
+    ) -> Result<Arc<Connection>, NotGreeted> {
         let patience = self.engine.timeout / 2;
         let attachment = if self.is_blocked() {
             self.restarted.store(true, SeqCst);
@@ -354,11 +384,12 @@ impl Link {
         self: &Arc<Self>,
         attachment: crate::docker::Attachment,
         setup: Setup,
-    ) -> Result<Arc<Connection>> {
+    ) -> Result<Arc<Connection>, NotGreeted> {
         let patience = self.engine.timeout / 2;
+        let greeting = async { Ok(Pump::greet(attachment, setup).await) };
         let pump = tokio::select! {
-            greeted = within(patience, WAITING_FOR_GUEST, Pump::greet(attachment, setup)) => greeted?,
-            () = self.stopped() => return Err(Error::ConnectionLost("the container has stopped".into())),
+            greeted = within(patience, WAITING_FOR_GUEST, greeting) => greeted??,
+            () = self.stopped() => return Err(Error::ConnectionLost("the container has stopped".into()).into()),
         };
         let connection = pump.connection.clone();
         let mut state = lock(&self.state);

@@ -31,9 +31,33 @@ pub struct Pump {
     outgoing: mpsc::UnboundedReceiver<Vec<u8>>,
 }
 
+/// Why there is no connection to a guest.
+pub enum NotGreeted {
+    /// The guest is another build's, and speaks this version of the protocol.
+    OtherProtocol(u32),
+    Failed(Error),
+}
+
+impl From<Error> for NotGreeted {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<NotGreeted> for Error {
+    fn from(why: NotGreeted) -> Self {
+        match why {
+            NotGreeted::OtherProtocol(version) => Self::Guest(format!(
+                "it speaks protocol {version} and this build {VERSION}; run one version of Holdover on this data directory"
+            )),
+            NotGreeted::Failed(error) => error,
+        }
+    }
+}
+
 impl Pump {
     /// Greets the guest, which cancels the calls of any earlier attachment.
-    pub async fn greet(mut attachment: Attachment, setup: Setup) -> Result<Self> {
+    pub async fn greet(mut attachment: Attachment, setup: Setup) -> Result<Self, NotGreeted> {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let nonce = high ^ low;
         let mut opening = frame::padding();
@@ -47,7 +71,7 @@ impl Pump {
         // Both at once: the guest may have output to get rid of before it can read.
         let send = async {
             attachment.input.write_all(&opening).await.map_err(lost)?;
-            attachment.input.flush().await.map_err(lost)
+            Ok(attachment.input.flush().await.map_err(lost)?)
         };
         tokio::try_join!(send, welcome(&mut attachment.output, &mut decoder))?;
         let (sender, outgoing) = mpsc::unbounded_channel();
@@ -73,7 +97,7 @@ impl Pump {
     }
 }
 
-async fn welcome(output: &mut ByteStream, decoder: &mut Decoder) -> Result<()> {
+async fn welcome(output: &mut ByteStream, decoder: &mut Decoder) -> Result<(), NotGreeted> {
     loop {
         decoder.push(&output.next().await.ok_or_else(|| lost("the stream ended"))??);
         while let Some(decoded) = decoder.take() {
@@ -81,10 +105,8 @@ async fn welcome(output: &mut ByteStream, decoder: &mut Decoder) -> Result<()> {
             let Decoded::Frame { payload, .. } = decoded else { continue };
             return match ToHost::decode(payload) {
                 Ok(ToHost::Welcome { version: VERSION }) => Ok(()),
-                Ok(ToHost::Welcome { version }) => Err(Error::Guest(format!(
-                    "it speaks protocol {version} and this build {VERSION}; run `holdover stop SCOPE` with the version that started it"
-                ))),
-                _ => Err(lost("the guest did not answer the greeting")),
+                Ok(ToHost::Welcome { version }) => Err(NotGreeted::OtherProtocol(version)),
+                _ => Err(lost("the guest did not answer the greeting").into()),
             };
         }
     }

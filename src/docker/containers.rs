@@ -48,7 +48,7 @@ pub struct Blueprint<'a> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ContainerState {
     Running { created: Option<SystemTime> },
-    Stopped { reason: String, engine_crashed: bool },
+    Stopped { reason: String, status: i64 },
     Gone,
 }
 
@@ -217,15 +217,15 @@ impl Engine {
                 created: container.created.and_then(|time| humantime::parse_rfc3339(&time).ok()),
             },
             (_, code) => {
-                let reason = match code.unwrap_or_default() {
+                let status = code.unwrap_or_default();
+                let reason = match status {
                     137 if state.oom_killed == Some(true) => {
                         "its container was killed, or ran out of memory".into()
                     }
                     137 => "its container was killed".into(),
                     code => format!("its container stopped with status {code}"),
                 };
-                // The status that an engine gives the containers that it finds dead when it starts.
-                ContainerState::Stopped { reason, engine_crashed: code == Some(255) }
+                ContainerState::Stopped { reason, status }
             }
         })
     }
