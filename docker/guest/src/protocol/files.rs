@@ -45,9 +45,10 @@ wire_enum! {
 
 wire_enum! {
     /// What a path is.
-    #[derive(Copy)]
+    #[derive(Copy, Default)]
     FileKind {
         /// A regular file.
+        #[default]
         0 => File,
         /// A directory.
         1 => Directory,
@@ -60,6 +61,7 @@ wire_enum! {
 
 wire_struct! {
     /// The description of a path.
+    #[derive(Default)]
     FileInfo {
         /// Its last component.
         name: Vec<u8>,
