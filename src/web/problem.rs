@@ -79,7 +79,6 @@ impl ResponseError for Error {
             Self::InvalidScope(_)
             | Self::InvalidRequest(_)
             | Self::InvalidPattern(_)
-            | Self::UnknownTemplate(_)
             | Self::Source(_) => StatusCode::BAD_REQUEST,
             Self::File { kind: PermissionDenied, .. } => StatusCode::FORBIDDEN,
             Self::File { kind: NotFound, .. }
@@ -103,8 +102,7 @@ impl ResponseError for Error {
             | Self::PortFailed(_)
             | Self::Guest(_)
             | Self::Engine { .. }
-            | Self::Image(_)
-            | Self::Setup(_) => StatusCode::BAD_GATEWAY,
+            | Self::Image(_) => StatusCode::BAD_GATEWAY,
             Self::EngineUnavailable(_)
             | Self::Store { .. }
             | Self::Catalog(_)
@@ -115,11 +113,12 @@ impl ResponseError for Error {
             Self::OverLimit(_) | Self::File { kind: NoSpace, .. } => {
                 StatusCode::INSUFFICIENT_STORAGE
             }
-            Self::Settings(_)
-            | Self::Corrupt(_)
-            | Self::NewerFormat { .. }
-            | Self::NotAllSaved(_)
-            | Self::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            other if matches!(other.code(), "save_cancelled" | "would_drop_files") => {
+                StatusCode::CONFLICT
+            }
+            other if other.code() == "setup_failed" => StatusCode::BAD_GATEWAY,
+            other if other.code() == "unknown_template" => StatusCode::BAD_REQUEST,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
 
