@@ -105,6 +105,10 @@ pub enum Error {
     #[error("{0}")]
     ProcessExists(String),
 
+    /// A service exited with a failure, or was killed. Only events carry this.
+    #[error("it {0}; `holdover service logs` shows its output")]
+    ServiceFailed(crate::ExitStatus),
+
     /// The scope has never been used, or was deleted.
     #[error("there is no scope {0:?}; `holdover ls` lists them")]
     ScopeNotFound(String),
@@ -283,6 +287,7 @@ impl Error {
             Self::ContainerUnusable(_) => "container_unusable",
             Self::ProcessNotFound(_) => "process_not_found",
             Self::ProcessExists(_) => "process_exists",
+            Self::ServiceFailed(_) => "service_failed",
             Self::ScopeNotFound(_) => "scope_not_found",
             Self::ScopeExists(_) => "scope_exists",
             Self::SnapshotNotFound(_) => "snapshot_not_found",
@@ -385,6 +390,7 @@ impl From<Fault> for Error {
             }
             FaultKind::ConnectionBroke => Self::PortFailed(message),
             FaultKind::EditMismatch => Self::EditMismatch(message),
+            FaultKind::NotOwned => Self::OwnershipLost,
             FaultKind::NoSuchProcess => Self::ProcessNotFound(message),
             FaultKind::ProcessExists => Self::ProcessExists(message),
         }

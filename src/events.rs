@@ -64,11 +64,11 @@ pub enum EventKind {
         /// The bytes that it had used.
         used: u64,
     },
-    /// A service could not be started again. It is tried once more at each acquire.
+    /// A service failed, or could not be started again. It is restarted after a delay.
     ServiceFailed {
         /// Its name.
         name: String,
-        /// Why not.
+        /// What went wrong.
         error: Error,
     },
     /// The sandbox asked the proxy for something that its allowlist does not name.

@@ -53,6 +53,10 @@ pub enum LinkEvent {
     DiskFilled {
         used: u64,
     },
+    ServiceFailed {
+        name: String,
+        error: Error,
+    },
 }
 
 /// Tells one lease's calls from those of the next.

@@ -70,7 +70,7 @@ impl Bar {
             )),
             Details::EgressRefused { reason, .. } => say(reason),
             Details::ServiceFailed { name, detail, .. } => {
-                say(format_args!("the service {name} could not be started: {detail}"))
+                say(format_args!("the service {name} failed: {detail}"))
             }
             _ => {}
         }

@@ -168,6 +168,11 @@ impl Owner {
                     core.events.publish(&scope, EventKind::ContainerDied(error));
                     notices(Notice::Died);
                 }
+                LinkEvent::ServiceFailed { name, error } => {
+                    tracing::warn!(%scope, service = name, code = error.code(), "a service failed");
+                    core.metrics.failed("service", &error);
+                    core.events.publish(&scope, EventKind::ServiceFailed { name, error });
+                }
                 LinkEvent::DiskFilled { used } => {
                     tracing::warn!(%scope, used, "the sandbox kept filling the disk, so its processes were killed");
                     core.events.publish(&scope, EventKind::DiskFilled { used });

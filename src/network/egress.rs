@@ -38,8 +38,11 @@ pub fn proxy_variables(list: &[Allowed]) -> impl Iterator<Item = (String, String
         let host = name.parse().map_or_else(|_| Host::Name(name.to_string()), Host::Address);
         !list.iter().any(|entry| entry.names(&host))
     };
-    let direct =
-        ["localhost", "127.0.0.1", "::1"].into_iter().filter(is_own).collect::<Vec<_>>().join(",");
+    let direct = ["localhost", "sandbox", "127.0.0.1", "::1"]
+        .into_iter()
+        .filter(is_own)
+        .collect::<Vec<_>>()
+        .join(",");
     let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
     [("http_proxy", proxy.clone()), ("https_proxy", proxy), ("no_proxy", direct)]
         .into_iter()

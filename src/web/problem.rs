@@ -100,6 +100,7 @@ impl ResponseError for Error {
             Self::ConnectionLost(_)
             | Self::PortClosed(_)
             | Self::PortFailed(_)
+            | Self::ServiceFailed(_)
             | Self::Guest(_)
             | Self::Engine { .. }
             | Self::Image(_) => StatusCode::BAD_GATEWAY,

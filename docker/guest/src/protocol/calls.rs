@@ -221,6 +221,8 @@ wire_enum! {
         14 => ConnectionBroke,
         /// The text to replace is not in the file exactly once.
         15 => EditMismatch,
+        /// The host has not confirmed in time that it still owns the scope.
+        16 => NotOwned,
     }
 }
 
