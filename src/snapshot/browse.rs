@@ -114,6 +114,7 @@ fn describe(name: Vec<u8>, node: Node) -> Option<FileInfo> {
             gid: meta.gid,
             modified: meta.modified(),
             target,
+            ..Default::default()
         }
         .into(),
     )
