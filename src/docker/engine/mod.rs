@@ -1,5 +1,7 @@
 //! Finds the engine, agrees on an API version, and explains its errors.
 
+mod endpoint;
+
 use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -12,8 +14,8 @@ use super::STORE_LABEL;
 use crate::error::{printable, root_cause};
 use crate::runtime::within;
 use crate::{Error, Result};
-
-const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
+use endpoint::Endpoint;
+pub(super) use endpoint::config_dir;
 
 /// One engine, as one store sees it. It connects on first use, and again after a failure.
 pub struct Engine {
@@ -21,7 +23,7 @@ pub struct Engine {
     pub(super) store_id: String,
     pub timeout: Duration,
     connected: OnceCell<(Docker, EngineInfo)>,
-    /// Set once the default image has proved impossible to pull.
+    /// Set once the default image's registry has proved unreachable.
     pub(super) starter: Mutex<Option<String>>,
     pub(super) network_creation: Mutex<()>,
 }
@@ -76,33 +78,21 @@ impl Engine {
         self.ask("checking on the engine", self.docker().await?.ping()).await.map(drop)
     }
 
-    fn host(&self) -> Result<String> {
-        self.configured_host.clone().map_or_else(|| bollard::context::resolve_host(DEFAULT_HOST), Ok).map_err(|error| {
-            Error::EngineUnavailable(format!("cannot tell which Docker engine to use: {}; check `docker context ls`, or set DOCKER_HOST", root_cause(&error)))
-        })
+    fn endpoint(&self) -> Result<Endpoint> {
+        Endpoint::find(self.configured_host.as_deref())
     }
 
     async fn connect(&self) -> Result<(Docker, EngineInfo)> {
-        let host = self.host()?;
-        let wants_tls = host.starts_with("https:")
-            || (!host.starts_with("unix:")
-                && std::env::var_os("DOCKER_TLS_VERIFY").is_some_and(|value| !value.is_empty()));
-        if wants_tls && !cfg!(feature = "tls") {
+        let endpoint = self.endpoint()?;
+        if endpoint.certificates.is_some() && !cfg!(feature = "tls") {
             return Err(Error::EngineUnavailable(format!(
-                "the engine at {host:?} needs TLS; build Holdover with `--features tls`"
+                "the engine at {:?} needs TLS; build Holdover with `--features tls`",
+                endpoint.host
             )));
         }
-        #[cfg(feature = "tls")]
-        if wants_tls {
-            crate::tls::prepare();
-        }
         let connecting = "connecting";
-        let docker =
-            Docker::connect_with_host(&host).map_err(|error| self.explain(connecting, error))?;
-        // Every request has a timeout of ours, which says what was being done.
-        let docker = self
-            .ask(connecting, docker.with_timeout(crate::settings::LONGEST).negotiate_version())
-            .await?;
+        let docker = endpoint.client().map_err(|error| self.explain(connecting, error))?;
+        let docker = self.ask(connecting, docker.negotiate_version()).await?;
         let info = self.ask(connecting, docker.info()).await?;
 
         let (system, architecture) =
@@ -119,7 +109,7 @@ impl Engine {
             )));
         }
         let info = EngineInfo {
-            host,
+            host: endpoint.host,
             id: info.id.unwrap_or_default(),
             version: info.server_version.unwrap_or_default(),
             storage_driver: info.driver.unwrap_or_default(),
@@ -160,7 +150,7 @@ impl Engine {
     }
 
     pub(super) fn explain(&self, doing: &'static str, error: DockerError) -> Error {
-        let host = self.host().unwrap_or_default();
+        let Endpoint { host, certificates } = self.endpoint().unwrap_or_default();
         let mut causes =
             std::iter::successors(Some(&error as &(dyn std::error::Error + 'static)), |error| {
                 error.source()
@@ -171,9 +161,13 @@ impl Engine {
                 .is_some_and(|io| io.kind() == ErrorKind::PermissionDenied)
         });
         let unreachable = |cause: &str| {
-            Error::EngineUnavailable(format!(
-                "cannot reach Docker at {host:?}: {cause}; start Docker, or set DOCKER_HOST"
-            ))
+            let advice = match &certificates {
+                Some(folder) => {
+                    format!("check that it is up, and ca.pem, cert.pem and key.pem in {folder:?}")
+                }
+                None => "start Docker, or set DOCKER_HOST".into(),
+            };
+            Error::EngineUnavailable(format!("cannot reach Docker at {host:?}: {cause}; {advice}"))
         };
         match &error {
             DockerError::DockerResponseServerError { message: cause, .. }
