@@ -1,20 +1,24 @@
 //! Finds, pulls and keeps the images that scopes need.
 
+mod credentials;
+mod failure;
+mod pull;
+
 use std::collections::HashMap;
 use std::path::Path;
 
 use bollard::query_parameters::{
-    CreateImageOptions, InspectImageOptions, ListImagesOptions, RemoveImageOptions, TagImageOptions,
+    InspectImageOptions, ListImagesOptions, RemoveImageOptions, TagImageOptions,
 };
-use futures_util::StreamExt;
 use holdover_guest::protocol::WORKSPACE;
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
 use super::engine::is_guests_architecture;
-use crate::events::{EventKind, Work};
-use crate::runtime::within;
+use crate::events::EventKind;
 use crate::{Error, Result, Template};
+use failure::Failure;
+use pull::PullError;
 
 const DEFAULT_IMAGE: &str = "debian:stable-slim";
 
@@ -55,29 +59,35 @@ impl Engine {
     /// The image that a template names now.
     pub async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
         match &template.image {
-            Some(name) => self.find_or_pull(name, tell).await,
+            Some(name) => self.find_or_pull(name, tell).await.map_err(|error| error.explain(name)),
             None => self.default_image(tell).await,
         }
     }
 
     /// The exact image that a snapshot was taken on.
     pub async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
-        let found = match (self.find(&reference.id).await?, &reference.digest) {
-            (Some(image), _) => Ok(image),
-            (None, Some(digest)) => self.find_or_pull(digest, tell).await,
-            (None, None) => Err(Error::Image("it came from no registry".into())),
-        };
-        match found {
-            Ok(image) => Ok(Image {
-                reference: ImageRef { id: image.reference.id, ..reference.clone() },
-                ..image
-            }),
-            Err(Error::Image(_)) => Err(Error::Image(format!(
-                "the scope was saved on an image that the engine no longer has and cannot pull ({}, {}); load that image again, or run `holdover upgrade SCOPE`, which keeps the workspace and moves it to the template's image",
+        let lost = |cause: &str| {
+            Error::Image(format!(
+                "the scope was saved on an image that the engine no longer has and cannot pull ({}, {}: {cause}); load that image again, or run `holdover upgrade SCOPE`, which keeps the workspace and moves it to the template's image",
                 reference.name, reference.id
-            ))),
-            Err(other) => Err(other),
-        }
+            ))
+        };
+        let image = match (self.find(&reference.id).await?, &reference.digest) {
+            (Some(image), _) => image,
+            (None, None) => return Err(lost("it came from no registry")),
+            (None, Some(digest)) => {
+                self.find_or_pull(digest, tell).await.map_err(|error| match error {
+                    PullError::Registry {
+                        failure: Failure::Refused | Failure::Unreachable,
+                        cause,
+                    } => lost(&cause),
+                    PullError::Other(Error::Image(cause)) => lost(&cause),
+                    // An upgrade drops files, so it is no advice for what will pass.
+                    passing => passing.explain(digest),
+                })?
+            }
+        };
+        Ok(Image { reference: ImageRef { id: image.reference.id, ..reference.clone() }, ..image })
     }
 
     async fn default_image(&self, tell: Tell<'_>) -> Result<Image> {
@@ -88,10 +98,14 @@ impl Engine {
             }
         }
         match self.find_or_pull(DEFAULT_IMAGE, tell).await {
-            Err(Error::Image(_)) if cfg!(target_os = "linux") => {
+            // A scope stays on its first image, so a passing failure must not choose that.
+            Err(PullError::Registry { failure: Failure::Unreachable, cause })
+                if cfg!(target_os = "linux") =>
+            {
                 let name = starter.insert(self.build_starter().await?);
                 tracing::info!(
                     image = name.as_str(),
+                    cause,
                     "{DEFAULT_IMAGE} cannot be pulled, so an image was made from this host's tools"
                 );
                 tell(EventKind::StarterImage {
@@ -102,7 +116,7 @@ impl Engine {
                     Error::Image(format!("the starter image {name} has vanished; try again"))
                 })
             }
-            other => other,
+            other => other.map_err(|error| error.explain(DEFAULT_IMAGE)),
         }
     }
 
@@ -139,54 +153,15 @@ impl Engine {
         }))
     }
 
-    async fn find_or_pull(&self, name: &str, tell: Tell<'_>) -> Result<Image> {
+    async fn find_or_pull(&self, name: &str, tell: Tell<'_>) -> Result<Image, PullError> {
         if let Some(image) = self.find(name).await? {
             return Ok(image);
         }
-        let missing = |cause: &str| {
-            Error::Image(format!(
-                "the engine has no image {name:?} and cannot pull it ({cause}); check `sandbox.image`, or get the image with `docker pull` or `docker build`"
-            ))
-        };
-        match self.pull(name, tell).await {
-            Ok(()) => self.find(name).await?.ok_or_else(|| missing("the pull gave another image")),
-            Err(Error::Engine { cause, .. }) => Err(missing(&cause)),
-            Err(Error::TimedOut { .. }) => Err(missing("the pull made no progress")),
-            Err(other) => Err(other),
-        }
-    }
-
-    async fn pull(&self, name: &str, tell: Tell<'_>) -> Result<()> {
-        // With no tag, the engine would pull every tag of the repository.
-        let has_version = name.rsplit('/').next().is_some_and(|last| last.contains([':', '@']));
-        let options = CreateImageOptions {
-            from_image: Some(name.into()),
-            tag: (!has_version).then(|| "latest".into()),
-            ..Default::default()
-        };
-        let mut updates = self.docker().await?.create_image(Some(options), None, None);
-        let mut layers = HashMap::new();
-        let doing = "pulling the image";
-        while let Some(update) =
-            within(self.timeout * 4, doing, async { Ok(updates.next().await) }).await?
-        {
-            let update = update.map_err(|error| self.explain(doing, error))?;
-            if let (Some(layer), Some("Downloading"), Some(detail)) =
-                (update.id, update.status.as_deref(), update.progress_detail)
-            {
-                layers.insert(
-                    layer,
-                    (
-                        detail.current.unwrap_or(0).unsigned_abs(),
-                        detail.total.unwrap_or(0).unsigned_abs(),
-                    ),
-                );
-                let (done, total) =
-                    layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.0, sum.1 + layer.1));
-                tell(EventKind::Progress { work: Work::Pull, done, total: Some(total) });
-            }
-        }
-        Ok(())
+        self.pull(name, tell).await?;
+        self.find(name).await?.ok_or_else(|| PullError::Registry {
+            failure: Failure::Refused,
+            cause: "the pull gave another image".into(),
+        })
     }
 
     /// Tags an image, so that a moved tag or `docker image prune` cannot strand a scope.
