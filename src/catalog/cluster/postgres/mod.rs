@@ -1,28 +1,21 @@
 //! Connects to PostgreSQL, and explains its errors without its password.
 
+mod parameters;
+mod tls;
+mod tunnel;
+mod verifier;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{Connection, PgConnection, PgPool};
+use sqlx::postgres::PgPoolOptions;
+use sqlx::{ConnectOptions, Connection, PgConnection, PgPool};
 
 use crate::error::root_cause;
 use crate::{Error, Result, Secret, Settings};
+use parameters::Parameters;
+use tunnel::Tunnel;
 
-const PARAMETERS: [&str; 12] = [
-    "application_name",
-    "sslmode",
-    "sslrootcert",
-    "sslcert",
-    "sslkey",
-    "host",
-    "hostaddr",
-    "port",
-    "dbname",
-    "user",
-    "password",
-    "options",
-];
 const CONNECTIONS: u32 = 8;
 /// A pool waits for a server that refuses connections, and a caller should hear of that sooner.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,36 +26,22 @@ pub struct Postgres {
     /// Where it is, for messages.
     place: Arc<str>,
     timeout: Duration,
+    ownership_ttl: Duration,
+    _tunnel: Option<Arc<Tunnel>>,
 }
 
 impl Postgres {
     pub async fn connect(url: &Secret, settings: &Settings) -> Result<Self> {
-        // sqlx logs the value of a parameter that it does not know, which may be a password.
-        let parameters = url::Url::parse(url.expose())
-            .map(|url| url.query_pairs().map(|(name, _)| name.into_owned()).collect::<Vec<_>>());
-        if let Some(name) =
-            parameters.unwrap_or_default().iter().find(|name| !PARAMETERS.contains(&name.as_str()))
-        {
-            return Err(Error::Settings(format!(
-                "the setting `catalog_url` takes the parameters {}, and not {name:.20?}",
-                PARAMETERS.join(", ")
-            )));
-        }
-        // The parser's own message may quote the URL.
-        let options: PgConnectOptions = url.expose().parse().map_err(|_| {
-            Error::Settings("the setting `catalog_url` must look like postgres://USER:PASSWORD@HOST:5432/DATABASE, with any special character in the password percent-encoded".into())
-        })?;
+        let (options, parameters) = Parameters::parse(url)?;
         let place = format!("{}:{}", options.get_host(), options.get_port()).into();
-        // A replica that is paused in a transaction must not keep its locks for longer than its scopes.
-        let session = [
-            ("idle_in_transaction_session_timeout", settings.ownership_ttl.as_millis().to_string()),
-            ("synchronous_commit", "on".into()),
-        ];
-        let options = sqlx::ConnectOptions::disable_statement_logging(
-            options.application_name("holdover").options(session),
-        );
-        let timeout = settings.store_timeout;
-        let pool = PgPoolOptions::new()
+        let (options, tunnel) = tls::secure(options, &parameters, settings).await?;
+        // PgBouncer refuses all but a few start-up parameters, and `extra_float_digits` is not one.
+        let options = options
+            .application_name("holdover")
+            .extra_float_digits(None)
+            .disable_statement_logging();
+        let (timeout, ownership_ttl) = (settings.store_timeout, settings.ownership_ttl);
+        let pool = pool_options(ownership_ttl)
             .max_connections(CONNECTIONS)
             .acquire_timeout(timeout.min(CONNECT_TIMEOUT))
             .test_before_acquire(false)
@@ -84,7 +63,13 @@ impl Postgres {
                     }
                 })
             });
-        let server = Self { pool: pool.connect_lazy_with(options), place, timeout };
+        let server = Self {
+            pool: pool.connect_lazy_with(options),
+            place,
+            timeout,
+            ownership_ttl,
+            _tunnel: tunnel.map(Arc::new),
+        };
         // Without the pool, which would hide the cause behind its timeout.
         let first =
             server.ask_within(timeout.min(CONNECT_TIMEOUT), server.own_connection()).await?;
@@ -92,12 +77,13 @@ impl Postgres {
     }
 
     pub async fn own_connection(&self) -> sqlx::Result<PgConnection> {
-        PgConnection::connect_with(&self.pool.connect_options()).await
+        let mut connection = PgConnection::connect_with(&self.pool.connect_options()).await?;
+        configure_session(&mut connection, self.ownership_ttl).await.map(|()| connection)
     }
 
     /// A pool of one connection, which waits behind no other work.
     pub fn own_pool(&self) -> PgPool {
-        PgPoolOptions::new()
+        pool_options(self.ownership_ttl)
             .max_connections(1)
             .max_lifetime(None)
             .idle_timeout(None)
@@ -125,4 +111,24 @@ impl Postgres {
             self.place
         )))
     }
+}
+
+fn pool_options(ownership_ttl: Duration) -> PgPoolOptions {
+    PgPoolOptions::new()
+        .after_connect(move |connection, _| Box::pin(configure_session(connection, ownership_ttl)))
+}
+
+/// By a statement, since a pooler refuses or drops start-up options.
+async fn configure_session(
+    connection: &mut PgConnection,
+    ownership_ttl: Duration,
+) -> sqlx::Result<()> {
+    // A replica that is paused in a transaction must not keep its locks for longer than its scopes.
+    let text = "SELECT set_config('idle_in_transaction_session_timeout', $1, false),
+        set_config('synchronous_commit', 'on', false)";
+    sqlx::query(text)
+        .bind(ownership_ttl.as_millis().to_string())
+        .execute(connection)
+        .await
+        .map(drop)
 }
