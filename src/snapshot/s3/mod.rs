@@ -1,9 +1,12 @@
-//! Opens a bucket, as the usual AWS variables describe it.
+//! Opens a bucket, as the usual AWS variables and files describe it.
+
+mod environment;
+mod profile;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::AmazonS3ConfigKey;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
 
@@ -29,7 +32,8 @@ pub fn open(bucket_and_prefix: &str, settings: &Settings) -> Result<Arc<dyn Obje
         retry_timeout: (settings.store_timeout / 2).min(Duration::from_secs(60)),
         ..RetryConfig::default()
     };
-    let mut builder = AmazonS3Builder::from_env()
+    crate::tls::prepare();
+    let mut builder = environment::builder()?
         .with_bucket_name(bucket)
         .with_retry(retry)
         .with_disable_bulk_delete(true);
@@ -42,7 +46,7 @@ pub fn open(bucket_and_prefix: &str, settings: &Settings) -> Result<Arc<dyn Obje
             .filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
         let url = url.ok_or_else(|| {
             Error::Settings(
-                "AWS_ENDPOINT_URL must look like https://HOST:PORT, with no credentials in it"
+                "AWS_ENDPOINT_URL, or the profile's `endpoint_url`, must look like https://HOST:PORT, with no credentials in it"
                     .into(),
             )
         })?;
@@ -51,9 +55,13 @@ pub fn open(bucket_and_prefix: &str, settings: &Settings) -> Result<Arc<dyn Obje
         }
     }
     let timeout = humantime::format_duration(settings.store_timeout).to_string();
-    crate::tls::prepare();
     let bucket = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout).build().map_err(|error| {
         Error::Settings(format!("cannot set up S3: {}; check the AWS_ variables, and that the system has CA certificates", crate::error::root_cause(&error)))
     })?;
     Ok(Arc::new(PrefixStore::new(bucket, prefix)))
+}
+
+/// An empty variable counts as unset.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
