@@ -8,7 +8,7 @@ x-settings: &settings
   HOLDOVER_CATALOG_URL: postgres://holdover:${PASSWORD:?set PASSWORD}@postgres/holdover
   HOLDOVER_STORE_URL: s3://holdover
   HOLDOVER_SANDBOX__IMAGE: ${HOLDOVER_SANDBOX__IMAGE:-}
-  AWS_ENDPOINT_URL: http://s3:9000
+  AWS_ENDPOINT_URL: http://s3:8333
   AWS_ACCESS_KEY_ID: holdover
   AWS_SECRET_ACCESS_KEY: ${PASSWORD}
 
@@ -16,10 +16,14 @@ x-replica: &replica
   build:
     context: ..
     dockerfile: docker/Dockerfile
-  # It exits if the database or the bucket is not up yet.
+  # It exits if the database is not up yet.
   restart: unless-stopped
   stop_grace_period: 90s
-  depends_on: [postgres, s3]
+  depends_on:
+    postgres:
+      condition: service_started
+    bucket:
+      condition: service_completed_successfully
   volumes:
     - /var/run/docker.sock:/var/run/docker.sock
 
@@ -61,16 +65,29 @@ services:
     volumes:
       - catalog:/var/lib/postgresql/data
 
+  # Only its S3 port asks for a password, so publish none of its others.
   s3:
-    image: ${S3_IMAGE:-minio/minio}
+    image: &seaweedfs chrislusf/seaweedfs:4.18
     restart: unless-stopped
-    # A folder of its data directory is a bucket.
-    entrypoint: [sh, -c, "mkdir -p /data/holdover && exec minio server /data"]
+    # Without preallocation, which the image turns on, an empty bucket takes no disk.
+    command: server -s3 -ip=s3 -dir=/data -volume.max=0 -master.volumeSizeLimitMB=1024 -master.volumePreallocate=false
     environment:
-      MINIO_ROOT_USER: holdover
-      MINIO_ROOT_PASSWORD: ${PASSWORD}
+      AWS_ACCESS_KEY_ID: holdover
+      AWS_SECRET_ACCESS_KEY: ${PASSWORD}
     volumes:
       - snapshots:/data
+
+  # Makes the bucket, and has its writes synced to disk, as a receipt promises.
+  bucket:
+    image: *seaweedfs
+    depends_on: [s3]
+    entrypoint:
+      - sh
+      - -c
+      - |
+        ask() { echo "$$1" | weed shell -master=s3:9333; }
+        until ask 's3.bucket.list' | grep -qw holdover; do ask 's3.bucket.create -name holdover'; sleep 1; done
+        ask 'fs.configure -locationPrefix=/buckets/holdover/ -fsync -apply' | grep '"fsync": *true'
 
 volumes:
   catalog:
