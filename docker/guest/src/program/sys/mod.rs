@@ -1,14 +1,18 @@
 //! Safe wrappers for the system calls that `std` lacks. All of Holdover's `unsafe` is in here.
 #![allow(unsafe_code)]
 
+mod file_size;
 mod fs;
 mod libc;
 mod process;
 mod terminal;
+mod xattr;
 
+pub use file_size::*;
 pub use fs::*;
 pub use process::*;
 pub use terminal::*;
+pub use xattr::*;
 
 use std::io;
 
