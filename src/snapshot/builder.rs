@@ -1,8 +1,16 @@
 //! Applies a guest's stream of changes to the last snapshot's tree, trusting none of it.
 
+mod tally;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
 use holdover_guest::protocol::{
-    self, Item, Limits, Listing, SYSTEM_ROOT, WORKSPACE_ROOT, is_valid_name,
+    self, Item, Limits, Listing, SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT, is_valid_name,
 };
+use tally::Tally;
 
 use super::tree::{Block, Content, Entries, Leaf, Meta, Node, Root, block_length};
 use super::{Reader, Writer};
@@ -10,6 +18,15 @@ use crate::{Error, Result};
 
 /// Well above what the names, link targets and attributes of a real entry take on average.
 const METADATA_PER_ENTRY: u64 = 1024;
+
+/// The most that a tree's link targets and attributes may take, since they are held in memory.
+pub fn max_metadata(limits: Limits) -> u64 {
+    limits.entries.max(1 << 16).saturating_mul(METADATA_PER_ENTRY)
+}
+
+pub fn xattr_bytes(xattrs: &[(Vec<u8>, Vec<u8>)]) -> usize {
+    xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum()
+}
 
 pub struct Builder<'a, 'w> {
     reader: Reader<'a>,
@@ -22,16 +39,21 @@ pub struct Builder<'a, 'w> {
     metadata: u64,
     /// The content that has arrived.
     pub bytes: u64,
-    changed_files: u64,
+    /// The content of the files that have several names, by the guest's id for each.
+    shared: HashMap<u64, Content>,
+    tally: Tally<'a>,
 }
 
 /// A directory that is being built.
 #[derive(Default)]
 struct Level {
     name: Vec<u8>,
+    path: PathBuf,
     meta: Meta,
     /// The base's entries that the guest has not mentioned so far.
     old: Entries,
+    /// Whether those come from the image's listing, as the base has not changed this directory.
+    was_inherited: bool,
     keeps_old: bool,
     new: Entries,
     last_name: Vec<u8>,
@@ -45,6 +67,7 @@ struct OpenFile {
     blocks: Vec<Block>,
     old: Option<Node>,
     old_blocks: Option<Vec<Block>>,
+    shared_id: Option<u64>,
 }
 
 fn invalid(what: &str) -> Error {
@@ -69,30 +92,44 @@ impl<'a, 'w> Builder<'a, 'w> {
             entries: 0,
             metadata: 0,
             bytes: 0,
-            changed_files: 0,
+            shared: HashMap::new(),
+            tally: Tally::default(),
         }
     }
 
+    /// Lets it count the image's files that were removed. `read` gives the image's paths.
+    #[must_use]
+    pub fn with_image_paths(mut self, read: impl FnOnce() -> Result<Vec<u8>> + 'a) -> Self {
+        self.tally.read_image = Some(Box::new(read));
+        self
+    }
+
     pub fn apply(&mut self, item: Item) -> Result<()> {
-        if !matches!(item, Item::Block { .. } | Item::SameBlocks { .. }) {
+        if !matches!(
+            item,
+            Item::Block { .. } | Item::SameBlocks { .. } | Item::SharedContent { .. }
+        ) {
             self.close_file()?;
         }
         match item {
             Item::Enter { name, meta, listing } => self.enter(name, meta, listing),
             Item::Block { index, pages, bytes } => self.block(index, pages, &bytes),
             Item::SameBlocks { index, count } => self.same_blocks(index, count),
+            Item::SharedContent { id } => {
+                let file = self.file.as_mut().ok_or_else(|| invalid("content outside any file"))?;
+                file.shared_id = Some(id);
+                Ok(())
+            }
             _ if self.open.is_empty() => Err(invalid("an entry outside any directory")),
             Item::Leave => self.leave(),
             Item::Leaf { name, meta, leaf, link } => self.leaf(name, meta, leaf, link),
             Item::Inherited { name } => {
                 let old = self.take_old(&name)?;
-                self.place(name, old, Node::Inherited);
-                Ok(())
+                self.place(name, old, Node::Inherited)
             }
             Item::Removed { name } => {
                 let old = self.take_old(&name)?.ok_or_else(out_of_step)?;
-                self.count_removed(&old);
-                Ok(())
+                self.count_removed(&name, &old)
             }
         }
     }
@@ -103,7 +140,7 @@ impl<'a, 'w> Builder<'a, 'w> {
         if !self.open.is_empty() || root.workspace().is_none() {
             return Err(invalid("no end, or no workspace"));
         }
-        Ok((root, self.changed_files))
+        Ok((root, self.tally.changed_files))
     }
 
     fn level(&mut self) -> &mut Level {
@@ -129,35 +166,47 @@ impl<'a, 'w> Builder<'a, 'w> {
     }
 
     fn checked(&mut self, meta: protocol::Meta, extra: usize) -> Result<Meta> {
-        self.metadata += (extra
-            + meta.xattrs.iter().map(|(name, value)| 64 + name.len() + value.len()).sum::<usize>())
-            as u64;
-        if self.metadata > self.limits.entries.max(1 << 16) * METADATA_PER_ENTRY {
+        self.metadata += (extra + xattr_bytes(&meta.xattrs)) as u64;
+        if self.metadata > max_metadata(self.limits) {
             return Err(Error::OverLimit(
                 "its links and attributes are too large for `max_snapshot_entries`".into(),
             ));
         }
-        let is_users = |name: &[u8]| name.starts_with(b"user.") && !name.contains(&0);
         if meta.mode > 0o7777
             || meta.modified.nanos >= 1_000_000_000
-            || !meta.xattrs.iter().all(|(name, _)| is_users(name))
+            || !meta.xattrs.iter().all(|(name, _)| protocol::Meta::keeps_xattr(name))
         {
             return Err(invalid("impossible attributes"));
         }
         Ok(meta.into())
     }
 
-    fn count_removed(&mut self, old: &Node) {
-        self.changed_files = self.changed_files.saturating_add(old.totals().files.max(1));
+    /// The path in the sandbox of `name` in the open directory.
+    fn path_of(&self, name: &[u8]) -> PathBuf {
+        match self.open.last() {
+            Some(level) => level.path.join(OsStr::from_bytes(name)),
+            None if name == SYSTEM_ROOT => "/".into(),
+            None => WORKSPACE.into(),
+        }
     }
 
-    fn place(&mut self, name: Vec<u8>, old: Option<Node>, new: Node) {
+    fn count_removed(&mut self, name: &[u8], old: &Node) -> Result<()> {
+        let path = self.path_of(name);
+        let files = self.tally.files(&mut self.reader, &path, old)?;
+        // An image's listing may have an empty directory that only led to some template's mount.
+        let at_least = u64::from(!self.level().was_inherited);
+        self.tally.add(files.max(at_least));
+        Ok(())
+    }
+
+    fn place(&mut self, name: Vec<u8>, old: Option<Node>, new: Node) -> Result<()> {
         match (&old, &new) {
-            (Some(old @ Node::Directory(_)), _) => self.count_removed(old),
-            (_, Node::Leaf(_)) if old.as_ref() != Some(&new) => self.changed_files += 1,
+            (Some(old @ Node::Directory(_)), _) => self.count_removed(&name, old)?,
+            (_, Node::Leaf(_)) if old.as_ref() != Some(&new) => self.tally.add(1),
             _ => {}
         }
         self.level().new.insert(name, new);
+        Ok(())
     }
 
     fn enter(&mut self, name: Vec<u8>, meta: protocol::Meta, listing: Listing) -> Result<()> {
@@ -170,18 +219,26 @@ impl<'a, 'w> Builder<'a, 'w> {
             )));
         }
         let meta = self.checked(meta, 0)?;
-        let old = match (self.take_old(&name)?, listing) {
+        let (old, path) = (self.take_old(&name)?, self.path_of(&name));
+        let was_inherited = match &old {
+            Some(old) => *old == Node::Inherited,
+            None => self.open.is_empty() && name == SYSTEM_ROOT,
+        };
+        let old = match (old, listing) {
             (Some(Node::Directory(directory)), _) => self.reader.entries(&directory)?,
             (_, Listing::Changes) => return Err(out_of_step()),
+            _ if was_inherited => self.tally.inherited_entries(&path)?,
             (old, Listing::Complete) => {
-                self.changed_files += u64::from(matches!(old, Some(Node::Leaf(_))));
+                self.tally.add(u64::from(old.is_some()));
                 Entries::new()
             }
         };
         self.open.push(Level {
             name,
+            path,
             meta,
             old,
+            was_inherited,
             keeps_old: listing == Listing::Changes,
             ..Level::default()
         });
@@ -189,13 +246,14 @@ impl<'a, 'w> Builder<'a, 'w> {
     }
 
     fn leave(&mut self) -> Result<()> {
-        let Some(Level { name, meta, mut old, keeps_old, mut new, .. }) = self.open.pop() else {
-            return Ok(());
-        };
-        if keeps_old {
-            new.append(&mut old);
+        let level = self.level();
+        if level.keeps_old {
+            level.new.append(&mut level.old);
         }
-        old.values().for_each(|gone| self.count_removed(gone));
+        for (name, gone) in std::mem::take(&mut level.old) {
+            self.count_removed(&name, &gone)?;
+        }
+        let Some(Level { name, meta, new, .. }) = self.open.pop() else { return Ok(()) };
         let directory = self.writer.put_directory(meta, &new)?;
         self.level().new.insert(name, directory);
         Ok(())
@@ -229,6 +287,7 @@ impl<'a, 'w> Builder<'a, 'w> {
                     blocks: Vec::new(),
                     old,
                     old_blocks: None,
+                    shared_id: None,
                 });
                 return Ok(());
             }
@@ -240,8 +299,7 @@ impl<'a, 'w> Builder<'a, 'w> {
             protocol::Leaf::Fifo => Content::Fifo,
             _ => return Err(invalid("an impossible file or symlink")),
         };
-        self.place(name, old, Node::Leaf(Leaf { meta, link, content }));
-        Ok(())
+        self.place(name, old, Node::Leaf(Leaf { meta, link, content }))
     }
 
     fn block(&mut self, index: u64, pages: u16, bytes: &[u8]) -> Result<()> {
@@ -293,11 +351,24 @@ impl<'a, 'w> Builder<'a, 'w> {
     }
 
     fn close_file(&mut self) -> Result<()> {
-        let Some(OpenFile { name, meta, link, size, blocks, old, .. }) = self.file.take() else {
+        let Some(OpenFile { name, meta, link, size, blocks, old, shared_id, .. }) =
+            self.file.take()
+        else {
             return Ok(());
         };
-        let content = self.writer.put_file(size, blocks)?;
-        self.place(name, old, Node::Leaf(Leaf { meta, link, content }));
-        Ok(())
+        let content = match shared_id.and_then(|id| self.shared.get(&id)) {
+            Some(content @ Content::File { size: first, .. })
+                if *first == size && blocks.is_empty() =>
+            {
+                content.clone()
+            }
+            Some(_) => return Err(invalid("a file whose names differ in content")),
+            None => {
+                let content = self.writer.put_file(size, blocks)?;
+                self.shared.extend(shared_id.map(|id| (id, content.clone())));
+                content
+            }
+        };
+        self.place(name, old, Node::Leaf(Leaf { meta, link, content }))
     }
 }

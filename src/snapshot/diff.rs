@@ -55,7 +55,21 @@ impl ImagePaths {
         image
     }
 
-    fn is_directory(&self, path: &Path) -> bool {
+    pub(super) fn entries(&self, path: &Path) -> Entries {
+        let names = self.0.get(path).into_iter().flat_map(BTreeMap::keys);
+        names.map(|name| (name.clone(), Node::Inherited)).collect()
+    }
+
+    /// How many entries at and under `path` are not directories.
+    pub(super) fn files(&self, path: &Path) -> u64 {
+        if !self.is_directory(path) {
+            return 1;
+        }
+        let names = self.0.get(path).into_iter().flat_map(BTreeMap::keys);
+        names.map(|name| self.files(&path.join(OsStr::from_bytes(name)))).sum()
+    }
+
+    pub(super) fn is_directory(&self, path: &Path) -> bool {
         let found = || self.0.get(path.parent()?)?.get(path.file_name()?.as_bytes());
         found() == Some(&true)
     }
@@ -73,14 +87,7 @@ impl Side<'_> {
     fn entries(&self, reader: &mut Reader, path: &Path, node: Option<&Node>) -> Result<Entries> {
         match node {
             Some(Node::Directory(directory)) => reader.entries(directory),
-            Some(Node::Inherited) => Ok(self
-                .image
-                .0
-                .get(path)
-                .into_iter()
-                .flatten()
-                .map(|(name, _)| (name.clone(), Node::Inherited))
-                .collect()),
+            Some(Node::Inherited) => Ok(self.image.entries(path)),
             _ => Ok(Entries::new()),
         }
     }

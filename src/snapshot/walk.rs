@@ -46,7 +46,10 @@ fn leaf_items(
     sink: &mut impl FnMut(Item) -> Result<()>,
 ) -> Result<()> {
     let (leaf, file) = match content {
-        Content::File { size, blocks, .. } => (protocol::Leaf::File { size }, Some((size, blocks))),
+        // A link's content came with the file's first name.
+        Content::File { size, blocks, .. } => {
+            (protocol::Leaf::File { size }, link.is_none().then_some((size, blocks)))
+        }
         Content::Symlink(target) => (protocol::Leaf::Symlink { target }, None),
         Content::Fifo => (protocol::Leaf::Fifo, None),
     };

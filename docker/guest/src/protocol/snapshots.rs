@@ -28,7 +28,8 @@ wire_enum! {
         /// Ends a directory.
         1 => Leave,
         /// Anything but a directory. `link` is the absolute path of an earlier name of the same
-        /// inode. A file's blocks follow it in order; those left out are holes.
+        /// inode. A file's blocks follow it in order; those left out are holes. In a restore, a
+        /// link has none.
         2 => Leaf { name: Vec<u8>, meta: Meta, leaf: Leaf, link: Option<Vec<u8>> },
         /// One block of the last file.
         3 => Block { index: u64, pages: u16, bytes: Vec<u8> },
@@ -38,6 +39,9 @@ wire_enum! {
         5 => Inherited { name: Vec<u8> },
         /// A name that the base snapshot has, and that is gone.
         6 => Removed { name: Vec<u8> },
+        /// The last file is an inode with several names. Its blocks follow only the first time that
+        /// a capture gives this `id`.
+        7 => SharedContent { id: u64 },
     }
 }
 
@@ -47,7 +51,7 @@ wire_enum! {
     Listing {
         /// All that it holds.
         0 => Complete,
-        /// How it differs from the base snapshot.
+        /// How it differs from the base snapshot, or in a restore from what is there.
         1 => Changes,
     }
 }
@@ -87,8 +91,26 @@ wire_struct! {
         gid: u32,
         /// When its content last changed.
         modified: Time,
-        /// Extended attributes in the `user` namespace, in order of name.
+        /// The extended attributes that [`Meta::keeps_xattr`] accepts, in order of name.
         xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+    }
+}
+
+impl Meta {
+    /// Setuid and setgid, which a file must lose when it becomes root's.
+    pub const SET_ID_BITS: u32 = 0o6000;
+
+    /// The extended attribute that holds a file's ACL.
+    pub const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+
+    /// The extended attribute that holds the ACL for what is made in a directory.
+    pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+
+    /// Whether snapshots keep the extended attribute `name`.
+    pub fn keeps_xattr(name: &[u8]) -> bool {
+        (name.starts_with(b"user.") && !name.contains(&0))
+            || name == Self::ACCESS_ACL
+            || name == Self::DEFAULT_ACL
     }
 }
 
@@ -108,7 +130,7 @@ wire_struct! {
 wire_struct! {
     /// What else a capture found.
     Captured {
-        /// Sockets and devices, which are not saved.
+        /// Sockets, devices and extended attributes that are not saved, or could not be restored.
         skipped: u64,
         /// Whether anything was running, and so may write again.
         busy: bool,

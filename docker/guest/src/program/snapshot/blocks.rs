@@ -29,54 +29,53 @@ pub struct Block {
     pub bytes: Vec<u8>,
 }
 
-/// Reads the blocks of a file that hold data.
+/// Reads the blocks of a file that may hold data.
 pub struct Blocks<'a> {
     file: &'a File,
     size: u64,
-    sparse: bool,
     /// It has holes and its filesystem will not say where, so pages of zeros stand for them.
     hides_holes: bool,
     /// The stretch of data that is being read, from the first byte not yet in a block.
     data: Range<u64>,
+    /// Where the last stretch begins, if that is known without asking the filesystem.
+    tail: Option<u64>,
 }
 
 impl<'a> Blocks<'a> {
-    pub fn of(file: &'a File, stat: &Stat) -> Self {
-        let sparse = stat.allocated < stat.size;
-        Self {
-            file,
-            size: stat.size,
-            sparse,
-            hides_holes: false,
-            data: 0..if sparse { 0 } else { stat.size },
+    pub fn of(file: &'a File, stat: &Stat) -> io::Result<Self> {
+        let size = stat.size;
+        let mut blocks = Self { file, size, hides_holes: false, data: 0..size, tail: None };
+        if stat.allocated < size {
+            blocks.data = 0..0;
+            blocks.hides_holes = blocks.find_data()? && blocks.data == (0..size);
         }
+        Ok(blocks)
+    }
+
+    /// Reads only `length` bytes, a whole number of blocks, at each end of a much larger file.
+    pub fn at_ends(file: &'a File, size: u64, length: u64) -> Self {
+        let tail = (size - length) / BLOCK as u64 * BLOCK as u64;
+        Self { file, size, hides_holes: true, data: 0..length, tail: Some(tail) }
+    }
+
+    pub fn hides_holes(&self) -> bool {
+        self.hides_holes
     }
 
     /// Makes `data` the next stretch, if the last is used up and there is another.
     fn find_data(&mut self) -> io::Result<bool> {
-        if self.data.is_empty() && self.sparse && self.data.end < self.size {
-            let next = sys::next_data(self.file, self.data.end)?.unwrap_or(self.size..self.size);
-            self.hides_holes = next == (0..self.size);
+        if self.data.is_empty() && self.data.end < self.size {
+            let next = match self.tail {
+                Some(tail) => tail..self.size,
+                None => sys::next_data(self.file, self.data.end)?.unwrap_or(self.size..self.size),
+            };
             self.data = next.start.min(self.size)..next.end.min(self.size);
         }
         Ok(!self.data.is_empty())
     }
 
-    /// The next block, read into `buffer`.
+    /// The next block, read into `buffer`. Where holes are hidden, it may have no pages of data.
     pub fn next(&mut self, mut buffer: Vec<u8>) -> io::Result<Option<Block>> {
-        while let Some(mut block) = self.read(buffer)? {
-            if self.hides_holes {
-                block.pages = pages_with_data(&block.bytes);
-            }
-            if block.pages != 0 {
-                return Ok(Some(block));
-            }
-            buffer = block.bytes;
-        }
-        Ok(None)
-    }
-
-    fn read(&mut self, mut buffer: Vec<u8>) -> io::Result<Option<Block>> {
         if !self.find_data()? {
             return Ok(None);
         }
@@ -93,6 +92,7 @@ impl<'a> Blocks<'a> {
         }
         buffer.resize((end - start) as usize, 0);
         self.file.read_exact_at(&mut buffer, start)?;
-        Ok(Some(Block { index, pages: pages as u16, bytes: buffer }))
+        let pages = if self.hides_holes { pages_with_data(&buffer) } else { pages as u16 };
+        Ok(Some(Block { index, pages, bytes: buffer }))
     }
 }

@@ -1,27 +1,31 @@
 //! Compares a scan with the one before, and sends the difference.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
+use std::collections::HashMap;
 use std::ffi::CStr;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::blocks::{Block, BlockHasher, BlockHashes, Blocks};
+use super::blocks::{Block, BlockHasher, BlockHashes};
+use super::holes::{DataReader, OpenLeaf};
 use super::index::{self, Body, Node, component};
+use super::xattrs;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, Dir, Kind, Stat};
-use crate::protocol::{BLOCK, Batch, Item, Leaf, Listing, Meta, Output};
+use crate::program::sys::{self, Dir, Kind, Stat, Xattrs};
+use crate::protocol::{BLOCK, Batch, FILLED_MARK, Item, Leaf, Listing, Meta, Output};
 
-/// Sends how `new` differs from `old`, and fills in `new`'s block hashes.
+/// Sends how `new` differs from `old`, and fills in `new`'s block hashes and skipped attributes.
 pub fn send_changes(
     call: &Call,
     hasher: &BlockHasher,
+    data: &DataReader,
     old: &[Node],
     new: &mut [Node],
 ) -> Result<()> {
-    let mut capture = Capture { call, hasher, batch: Batch::default() };
+    let mut capture =
+        Capture { call, hasher, data, batch: Batch::default(), shared: HashMap::new() };
     for root in new {
         capture.directory(None, index::find(old, &root.name), root)?;
     }
@@ -31,7 +35,16 @@ pub fn send_changes(
 struct Capture<'a> {
     call: &'a Call,
     hasher: &'a BlockHasher,
+    data: &'a DataReader<'a>,
     batch: Batch,
+    /// The files with several names whose content has been sent, by device and inode.
+    shared: HashMap<(u32, u64), Shared>,
+}
+
+struct Shared {
+    id: u64,
+    stat: Stat,
+    hashes: Option<BlockHashes>,
 }
 
 /// A directory on the way down. It is opened and announced only once something in it has changed.
@@ -42,6 +55,7 @@ struct Place<'a> {
     listing: Listing,
     /// Set once its `Enter` has been sent.
     dir: OnceCell<Dir>,
+    skipped_xattrs: Cell<u16>,
 }
 
 impl Place<'_> {
@@ -66,9 +80,11 @@ impl Capture<'_> {
             Some(parent) => self.announce(parent)?.child(place.name),
             None => Dir::open(index::root_path(place.name).0),
         };
-        let opened = dir.and_then(|dir| Ok((sys::user_xattrs(dir.file())?, dir)));
-        let (xattrs, dir) = opened.or_else(|error| Err(error).at(&place.path()))?;
-        let meta = meta(&place.stat, xattrs);
+        let opened = dir.and_then(|dir| Ok((xattrs::read(Xattrs::Of(dir.file()))?, dir)));
+        let (mut xattrs, dir) = opened.or_else(|error| Err(error).at(&place.path()))?;
+        xattrs.kept.retain(|(name, _)| place.parent.is_some() || name != FILLED_MARK);
+        place.skipped_xattrs.set(xattrs.skipped);
+        let meta = meta(&place.stat, xattrs.kept);
         self.push(Item::Enter {
             name: place.name.to_bytes().to_vec(),
             meta,
@@ -86,8 +102,14 @@ impl Capture<'_> {
         let old = old.filter(|old| matches!(old.body, Body::Directory(_)));
         let unchanged = old.is_some_and(|old| new.is_same_as(old));
         let listing = if old.is_some() { Listing::Changes } else { Listing::Complete };
-        let place =
-            Place { parent, name: &new.name, stat: new.stat, listing, dir: OnceCell::new() };
+        let place = Place {
+            parent,
+            name: &new.name,
+            stat: new.stat,
+            listing,
+            dir: OnceCell::new(),
+            skipped_xattrs: Cell::new(old.map_or(0, |old| old.skipped_xattrs)),
+        };
         // The roots are always named, which tells the host which of them are covered.
         if !unchanged || parent.is_none() {
             self.announce(&place)?;
@@ -107,6 +129,7 @@ impl Capture<'_> {
         if place.dir.get().is_some() {
             self.push(Item::Leave)?;
         }
+        new.skipped_xattrs = place.skipped_xattrs.get();
         Ok(())
     }
 
@@ -128,53 +151,84 @@ impl Capture<'_> {
                     blocks.clone_from(old_blocks);
                     // A mapped file may have changed since, whatever was so at the last scan.
                     if unchanged && !new.suspect && link == old_link {
+                        new.skipped_xattrs = old.map_or(0, |old| old.skipped_xattrs);
                         return Ok(());
                     }
                 }
-                let dir = self.announce(place)?;
-                let link = link.as_ref().map(|path| path.as_os_str().as_bytes().to_vec());
-                let path = place.path().join(component(&new.name));
-                *blocks = self.leaf(dir, &new.name, &path, &new.stat, link, blocks.take())?;
-                Ok(())
+                self.leaf(place, new)
             }
         }
     }
 
-    fn leaf(
-        &mut self,
-        dir: &Dir,
-        name: &CStr,
-        path: &Path,
-        stat: &Stat,
-        link: Option<Vec<u8>>,
-        old: Option<BlockHashes>,
-    ) -> Result<Option<BlockHashes>> {
+    /// `node` comes with the block hashes that it had in the base.
+    fn leaf(&mut self, place: &Place, node: &mut Node) -> Result<()> {
+        let Node { name, stat, skipped_xattrs, body: Body::Leaf { link, blocks }, .. } = node
+        else {
+            return Ok(());
+        };
+        self.call.check()?;
+        let (dir, path) = (self.announce(place)?, &place.path().join(component(name)));
         let (leaf, file) = match stat.kind() {
             Kind::Symlink => (Leaf::Symlink { target: dir.read_link(name).at(path)? }, None),
             Kind::Fifo => (Leaf::Fifo, None),
             _ => (Leaf::File { size: stat.size }, Some(dir.open_file(name).at(path)?)),
         };
-        let xattrs = file.as_ref().map_or(io::Result::Ok(Vec::new()), sys::user_xattrs).at(path)?;
+        let xattrs = match (&file, &leaf) {
+            (Some(file), _) => xattrs::read(Xattrs::Of(file)).at(path)?,
+            (None, Leaf::Fifo) => xattrs::read(Xattrs::At(dir, name)).at(path)?,
+            (None, _) => xattrs::Found::default(),
+        };
+        *skipped_xattrs = xattrs.skipped;
         self.push(Item::Leaf {
             name: name.to_bytes().to_vec(),
-            meta: meta(stat, xattrs),
+            meta: meta(stat, xattrs.kept),
             leaf,
-            link,
+            link: link.as_ref().map(|path| path.as_os_str().as_bytes().to_vec()),
         })?;
-        let Some(file) = file else { return Ok(None) };
+        let old = blocks.take();
+        if let Some(file) = &file {
+            *blocks = self.content_once(&OpenLeaf { dir, name, path, file, stat }, old)?;
+        }
+        Ok(())
+    }
+
+    /// Sends a file's content, unless it has been sent under another name.
+    fn content_once(
+        &mut self,
+        leaf: &OpenLeaf,
+        old: Option<BlockHashes>,
+    ) -> Result<Option<BlockHashes>> {
+        let (stat, inode) = (*leaf.stat, (leaf.stat.device, leaf.stat.inode));
+        match self.shared.get(&inode) {
+            Some(Shared { id, stat: first, hashes }) if first.same_state(&stat) => {
+                let hashes = hashes.clone();
+                self.push(Item::SharedContent { id: *id }).map(|()| hashes)
+            }
+            None if stat.links > 1 => {
+                let id = self.shared.len() as u64;
+                self.push(Item::SharedContent { id })?;
+                let hashes = self.content(leaf, old)?;
+                self.shared.insert(inode, Shared { id, stat, hashes: hashes.clone() });
+                Ok(hashes)
+            }
+            _ => self.content(leaf, old),
+        }
+    }
+
+    fn content(
+        &mut self,
+        leaf: &OpenLeaf,
+        old: Option<BlockHashes>,
+    ) -> Result<Option<BlockHashes>> {
         // Or a power cut could leave the container behind the snapshot that it is about to give.
-        sys::start_writeback(&file);
+        sys::start_writeback(leaf.file);
 
         let old = old.as_ref().map_or(&[][..], |old| old.as_slice());
+        let (data, has_several) = (self.data, leaf.stat.size > BLOCK as u64);
         let mut hashes = Vec::new();
         let mut same: Option<(u64, u64)> = None;
-        let mut blocks = Blocks::of(&file, stat);
-        let mut buffer = Vec::new();
-        while let Some(Block { index, pages, bytes }) =
-            blocks.next(std::mem::take(&mut buffer)).at(path)?
-        {
-            self.call.check()?;
-            let hash = (stat.size > BLOCK as u64).then(|| (index, self.hasher.hash(pages, &bytes)));
+        data.read(leaf, |Block { index, pages, bytes }| {
+            let hash = has_several.then(|| (index, self.hasher.hash(pages, &bytes)));
             hashes.extend(hash);
             let unchanged = hash.is_some_and(|hash| old.binary_search(&hash).is_ok());
             if let Some((index, count)) =
@@ -184,11 +238,11 @@ impl Capture<'_> {
             }
             if unchanged {
                 same.get_or_insert((index, 0)).1 += 1;
-                buffer = bytes;
+                Ok(bytes)
             } else {
-                self.push(Item::Block { index, pages, bytes })?;
+                self.push(Item::Block { index, pages, bytes }).map(|()| Vec::new())
             }
-        }
+        })?;
         if let Some((index, count)) = same {
             self.push(Item::SameBlocks { index, count })?;
         }

@@ -48,7 +48,8 @@ impl Image {
         }
         *lock(&self.0) = Some(parse(&bytes));
         let (mut lasting, walks_everything) = (Vec::new(), bytes.is_empty());
-        let unlisted = Scan::new(guest, Purpose::ListImage, Default::default())?.unlisted()?;
+        let unlisted =
+            Scan::new(guest, Some(call), Purpose::ListImage, Default::default())?.unlisted()?;
         for (fingerprint, in_every_container) in unlisted.fingerprints {
             bytes.extend(fingerprint.to_le_bytes());
             if in_every_container {

@@ -19,6 +19,8 @@ pub struct Node {
     pub suspect: bool,
     /// How many entries it stands for, itself included.
     pub weight: u32,
+    /// How many of its extended attributes a snapshot cannot keep. A capture fills this in.
+    pub skipped_xattrs: u16,
     pub body: Body,
 }
 
@@ -80,13 +82,14 @@ fn visit(nodes: &mut [Node], action: &mut impl FnMut(&mut Node)) {
     }
 }
 
-/// Readies a scanned tree for capture, and counts the entries that cannot be saved.
-pub fn finish(roots: &mut [Node], limits: &Limits) -> Result<u64> {
-    let (mut skipped, mut bytes) = (0, 0u64);
-    visit(roots, &mut |node| match node.body {
-        Body::Skipped => skipped += 1,
-        Body::Leaf { .. } => bytes = bytes.saturating_add(node.stat.size.min(node.stat.allocated)),
-        _ => {}
+/// Readies a scanned tree for capture. A file counts once, however many names it has.
+pub fn finish(roots: &mut [Node], limits: &Limits) -> Result<()> {
+    name_hard_links(roots);
+    let mut bytes = 0u64;
+    visit(roots, &mut |node| {
+        if let Body::Leaf { link: None, .. } = node.body {
+            bytes = bytes.saturating_add(node.stat.size.min(node.stat.allocated));
+        }
     });
     if bytes > limits.bytes {
         return Err(over_limit(format!(
@@ -94,8 +97,17 @@ pub fn finish(roots: &mut [Node], limits: &Limits) -> Result<u64> {
             limits.bytes
         )));
     }
-    name_hard_links(roots);
-    Ok(skipped)
+    Ok(())
+}
+
+/// Counts the entries and attributes of a captured tree that were not saved.
+pub fn skipped(nodes: &[Node]) -> u64 {
+    let own = |node: &Node| match &node.body {
+        Body::Skipped => 1,
+        Body::Inherited | Body::Leaf { link: Some(_), .. } => 0,
+        _ => u64::from(node.skipped_xattrs) + skipped(node.children()),
+    };
+    nodes.iter().map(own).sum()
 }
 
 pub fn over_limit(message: String) -> Fault {

@@ -2,22 +2,25 @@
 
 mod blocks;
 mod capture;
+mod holes;
 mod image;
 mod index;
+mod links;
 mod parallel;
 mod restore;
 mod scan;
+mod workspace;
+mod xattrs;
 
-use std::os::unix::fs::chown;
 use std::time::Duration;
 
-use super::Guest;
 use super::call::Call;
-use super::fault::{Context, Result, unexpected_input};
+use super::fault::{Result, unexpected_input};
 use super::process::{self, Frozen};
-use super::users::User;
+use super::{Guest, disk_watch};
 use crate::protocol::{Captured, FaultKind, Input, Output, WORKSPACE};
 use blocks::BlockHasher;
+use holes::DataReader;
 pub use image::Image;
 use index::Node;
 use scan::{Purpose, Scan};
@@ -31,6 +34,8 @@ pub struct Snapshots {
     tag: Option<Vec<u8>>,
     roots: Vec<Node>,
     hasher: BlockHasher,
+    /// The attributes that the restore could not set, until a receipt has counted them.
+    unrestored_xattrs: u64,
 }
 
 impl Snapshots {
@@ -42,9 +47,12 @@ impl Snapshots {
             call.set_patience(Some(PATIENCE));
             let mapped =
                 if frozen.any { process::shared_writable_inodes()? } else { Default::default() };
-            let mut roots = Scan::new(guest, Purpose::Capture, mapped)?.run(old)?;
-            let skipped = index::finish(&mut roots, &guest.setup().limits)?;
-            capture::send_changes(call, &self.hasher, old, &mut roots)?;
+            let scan = Scan::new(guest, Some(call), Purpose::Capture, mapped)?;
+            let mut roots = scan.run(old)?;
+            index::finish(&mut roots, &guest.setup().limits)?;
+            let data = DataReader::new(call, scan.fuse_overlay(&roots));
+            capture::send_changes(call, &self.hasher, &data, old, &mut roots)?;
+            let skipped = index::skipped(&roots) + self.unrestored_xattrs;
             (
                 roots,
                 Captured {
@@ -57,7 +65,7 @@ impl Snapshots {
         call.set_patience(None);
         call.send(Output::Captured { summary })?;
         let Input::Commit { tag } = call.receive()? else { return Err(unexpected_input()) };
-        (self.tag, self.roots) = (Some(tag), roots);
+        (self.tag, self.roots, self.unrestored_xattrs) = (Some(tag), roots, 0);
         Ok(())
     }
 
@@ -70,9 +78,12 @@ impl Snapshots {
     ) -> Result<()> {
         self.tag = None;
         let written = restore::receive(guest, call, &self.hasher, give_to_user)?;
+        self.unrestored_xattrs += written.refused_xattrs;
         flush_in_background();
+        let scanned = Scan::new(guest, Some(call), Purpose::Index, Default::default())?.run(&[]);
+        disk_watch::start_from(scanned.as_deref().ok().map(index::allocated));
         // Without a tag, the next capture sends everything.
-        let mut roots = match Scan::new(guest, Purpose::Index, Default::default())?.run(&[]) {
+        let mut roots = match scanned {
             _ if written.differs => return Ok(()),
             // A limit that has been lowered must not keep the owner from going in to clean up.
             Err(fault) if fault.kind == FaultKind::OverLimit => return Ok(()),
@@ -103,13 +114,12 @@ fn flush_in_background() {
 
 /// Readies a container in which nothing has run.
 pub fn prepare(guest: &Guest, call: &Call) -> Result<()> {
-    let setup = guest.setup();
-    let user = User::resolve(&setup.user)?;
-    chown(WORKSPACE, Some(user.uid), Some(user.gid)).context(WORKSPACE)?;
+    workspace::give_to_user(&guest.setup())?;
+    disk_watch::start_from(Some(0));
     guest.image.record(guest, call)
 }
 
 /// The disk space that the sandbox's own files take.
 pub fn disk_usage(guest: &Guest) -> Result<u64> {
-    Ok(index::allocated(&Scan::new(guest, Purpose::Measure, Default::default())?.run(&[])?))
+    Ok(index::allocated(&Scan::new(guest, None, Purpose::Measure, Default::default())?.run(&[])?))
 }

@@ -1,28 +1,35 @@
 //! Writes a snapshot into a container in which nothing has run.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::blocks::{BlockHasher, BlockHashes};
+use super::blocks::{BlockHasher, BlockHashes, Blocks};
 use super::index::{self, component};
-use crate::program::Guest;
+use super::links::FirstNames;
+use super::xattrs;
 use crate::program::call::Call;
 use crate::program::coverage::Coverage;
 use crate::program::fault::{Context, Result, unexpected_input};
-use crate::program::sys::{self, Dir, Kind};
+use crate::program::sys::{self, Dir, Kind, Xattrs};
 use crate::program::users::User;
-use crate::protocol::{BLOCK, Input, Item, Leaf, Meta, WORKSPACE, WORKSPACE_ROOT, data_runs};
+use crate::program::{Guest, files};
+use crate::protocol::{
+    BLOCK, FILLED_MARK, Input, Item, Leaf, Listing, Meta, WORKSPACE, WORKSPACE_ROOT, data_runs,
+};
 
 #[derive(Default)]
 pub struct Written {
     pub roots: Vec<Vec<u8>>,
     /// Whether a scan would not find exactly the snapshot.
     pub differs: bool,
+    /// How many extended attributes the filesystem would not take.
+    pub refused_xattrs: u64,
     /// By device and inode.
     pub block_hashes: HashMap<(u32, u64), BlockHashes>,
 }
@@ -35,13 +42,13 @@ pub fn receive(
 ) -> Result<Written> {
     let setup = guest.setup();
     let coverage = Coverage::now(&setup)?;
-    let new_owner =
-        give_to_user.then(|| User::resolve(&setup.user)).transpose()?.filter(|user| user.uid != 0);
+    let new_owner = give_to_user.then(|| User::resolve(&setup.user)).transpose()?;
     let mut restore = Restore {
         coverage,
         hasher,
         open: Vec::new(),
-        passing_over: 0,
+        first_names: FirstNames::new(&files::temporary_prefix(&setup)),
+        former_owner: 0,
         file: None,
         path: PathBuf::new(),
         written: Written::default(),
@@ -67,8 +74,9 @@ struct Restore<'a> {
     coverage: Coverage,
     hasher: &'a BlockHasher,
     open: Vec<OpenDir>,
-    /// How deep we are in a directory whose place a mount has taken.
-    passing_over: usize,
+    first_names: FirstNames,
+    /// Whose the workspace is in the snapshot.
+    former_owner: u32,
     file: Option<OpenFile>,
     /// The entry that is being written.
     path: PathBuf,
@@ -81,11 +89,19 @@ struct OpenDir {
     meta: Meta,
     /// What the image put here that the snapshot has not named so far.
     unnamed: BTreeSet<CString>,
+    listing: Listing,
+}
+
+/// Where an entry is written.
+struct Slot {
+    name: CString,
+    /// A mount has taken its place, so it is not in the open directory.
+    aside: bool,
 }
 
 struct OpenFile {
     file: File,
-    name: CString,
+    slot: Slot,
     meta: Meta,
     size: u64,
     written_to: u64,
@@ -93,36 +109,44 @@ struct OpenFile {
 }
 
 impl Restore<'_> {
+    /// An ordinary user gets the whole workspace. Root can use anybody's files, so it gets only
+    /// those of the workspace's former owner, and a database's stay with the database's user.
     fn give(&mut self, item: &mut Item, user: &User) {
         let in_workspace = match (&*item, self.open.first()) {
             (_, Some(root)) => root.path == Path::new(WORKSPACE),
-            (Item::Enter { name, .. }, None) => name == WORKSPACE_ROOT,
+            (Item::Enter { name, meta, .. }, None) => {
+                self.former_owner = meta.uid;
+                name == WORKSPACE_ROOT
+            }
             _ => false,
         };
-        if let (true, Item::Enter { meta, .. } | Item::Leaf { meta, .. }) = (in_workspace, item) {
+        let is_leaf = matches!(item, Item::Leaf { .. });
+        if let (true, Item::Enter { meta, .. } | Item::Leaf { meta, .. }) = (in_workspace, item)
+            && (user.uid != 0 || (meta.uid != 0 && meta.uid == self.former_owner))
+        {
             self.written.differs |= (meta.uid, meta.gid) != (user.uid, user.gid);
             (meta.uid, meta.gid) = (user.uid, user.gid);
+            if is_leaf && user.uid == 0 {
+                meta.mode &= !Meta::SET_ID_BITS;
+            }
         }
     }
 
     fn apply(&mut self, item: Item) -> io::Result<()> {
-        if self.passing_over > 0 {
-            self.passing_over += usize::from(matches!(item, Item::Enter { .. }));
-            self.passing_over -= usize::from(matches!(item, Item::Leave));
-            return Ok(());
-        }
         if !matches!(item, Item::Block { .. }) {
             self.close_file()?;
         }
         match item {
-            Item::Enter { name, meta, .. } => self.enter(CString::new(name)?, meta),
+            Item::Enter { name, meta, listing } => self.enter(CString::new(name)?, meta, listing),
             Item::Leave => self.leave(),
             Item::Leaf { name, meta, leaf, link } => {
                 self.leaf(CString::new(name)?, meta, leaf, link)
             }
             Item::Block { index, pages, bytes } => self.block(index, pages, &bytes),
             Item::Inherited { name } => self.claim(&CString::new(name)?).map(drop),
-            Item::SameBlocks { .. } | Item::Removed { .. } => Err(ErrorKind::InvalidData.into()),
+            Item::SameBlocks { .. } | Item::SharedContent { .. } | Item::Removed { .. } => {
+                Err(ErrorKind::InvalidData.into())
+            }
         }
     }
 
@@ -142,52 +166,68 @@ impl Restore<'_> {
         self.written.differs |= self.coverage.left_out().any(|out| *out == self.path);
     }
 
-    fn is_mounted_over(&self) -> bool {
-        self.coverage.foreign.contains(&self.path)
+    /// The slot for the current entry.
+    fn slot(&mut self, name: CString, is_mounted_over: bool) -> io::Result<Slot> {
+        if !is_mounted_over {
+            return Ok(Slot { name, aside: false });
+        }
+        self.written.differs = true;
+        let top = self.open.first().ok_or(ErrorKind::InvalidData)?;
+        Ok(Slot { name: self.first_names.set_aside(&top.dir, &top.path, &self.path)?, aside: true })
     }
 
-    fn enter(&mut self, name: CString, meta: Meta) -> io::Result<()> {
+    fn dir_of(&self, slot: &Slot) -> io::Result<&Dir> {
+        match &self.first_names.aside {
+            Some(aside) if slot.aside => Ok(&aside.dir),
+            _ => self.parent(),
+        }
+    }
+
+    fn enter(&mut self, name: CString, mut meta: Meta, listing: Listing) -> io::Result<()> {
         let (dir, existed) = if self.open.is_empty() {
             let (c_path, path) = index::root_path(&name);
             self.path = path.to_owned();
             self.written.roots.push(name.into_bytes());
+            meta.xattrs.retain(|(name, _)| name != FILLED_MARK);
             (Dir::open(c_path)?, true)
         } else {
             let mut existed = self.claim(&name)?;
             self.note_if_left_out();
-            if existed && self.is_mounted_over() {
-                self.passing_over = 1;
-                return Ok(());
-            }
-            let parent = self.parent()?;
-            if existed && parent.stat(&name)?.kind() != Kind::Directory {
-                parent.remove(&name, Kind::File)?;
+            let slot = self.slot(name, existed && self.coverage.foreign.contains(&self.path))?;
+            existed &= !slot.aside;
+            let (parent, name) = (self.dir_of(&slot)?, &slot.name);
+            if existed && parent.stat(name)?.kind() != Kind::Directory {
+                parent.remove(name, Kind::File)?;
                 existed = false;
             }
             if !existed {
-                parent.make_dir(&name)?;
+                parent.make_dir(name)?;
             }
-            (parent.child(&name)?, existed)
+            (parent.child(name)?, existed)
         };
         let mut unnamed = BTreeSet::new();
         if existed {
             unnamed.extend(dir.names()?);
-            sys::user_xattrs(dir.file())?
-                .iter()
-                .try_for_each(|(name, _)| sys::remove_xattr(dir.file(), name))?;
+            // Its own come last, so that no entry inherits a default ACL that it did not have.
+            xattrs::clear(Xattrs::Of(dir.file()))?;
         }
-        self.open.push(OpenDir { dir, path: self.path.clone(), meta, unnamed });
+        self.open.push(OpenDir { dir, path: self.path.clone(), meta, unnamed, listing });
         Ok(())
     }
 
     fn leave(&mut self) -> io::Result<()> {
-        let OpenDir { dir, path, meta, unnamed } = self.open.pop().ok_or(ErrorKind::InvalidData)?;
-        for name in unnamed {
-            self.path = path.join(component(&name));
-            self.remove(&dir, &name, &self.path)?;
+        let OpenDir { dir, path, meta, unnamed, listing } =
+            self.open.pop().ok_or(ErrorKind::InvalidData)?;
+        self.written.differs |= listing == Listing::Changes;
+        for name in unnamed.iter().filter(|_| listing == Listing::Complete) {
+            self.path = path.join(component(name));
+            self.remove(&dir, name, &self.path)?;
         }
         self.path = path;
-        sys::set_xattrs(dir.file(), &meta.xattrs)?;
+        if let Some(aside) = self.first_names.aside.take_if(|_| self.open.is_empty()) {
+            remove_all(&dir, &aside.name)?;
+        }
+        self.written.refused_xattrs += xattrs::write(Xattrs::Of(dir.file()), &meta.xattrs)?;
         set_meta(&dir, c".", &meta, Kind::Directory)
     }
 
@@ -218,46 +258,63 @@ impl Restore<'_> {
     ) -> io::Result<()> {
         let existed = self.claim(&name)?;
         self.note_if_left_out();
-        if existed && self.coverage.mounts().any(|mount| mount.starts_with(&self.path)) {
-            self.written.differs = true;
-            return Ok(());
-        } else if existed {
+        let is_mounted_over =
+            existed && self.coverage.mounts().any(|mount| mount.starts_with(&self.path));
+        if existed && !is_mounted_over {
             remove_all(self.parent()?, &name)?;
         }
-        if let Some(first) = link {
-            match open_parent(&first)
-                .and_then(|(dir, first)| self.parent()?.make_hard_link(&name, &dir, &first))
-            {
-                // A mount has taken the first name's place, so this one becomes a copy.
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::CrossesDevices) =>
-                {
-                    self.written.differs = true
-                }
-                linked => return linked,
-            }
-        }
-        let parent = self.parent()?;
-        match leaf {
-            Leaf::Symlink { target } => {
-                parent.make_symlink(&name, &CString::new(target)?)?;
-                set_meta(parent, &name, &meta, Kind::Symlink)
-            }
-            Leaf::Fifo => {
-                parent.make_fifo(&name).and_then(|()| set_meta(parent, &name, &meta, Kind::Fifo))
-            }
-            Leaf::File { size } => {
-                let file = parent.create_file(&name)?;
-                self.file =
-                    Some(OpenFile { file, name, meta, size, written_to: 0, hashes: Vec::new() });
-                Ok(())
-            }
+        let slot = self.slot(name, is_mounted_over)?;
+        match link {
+            Some(first) => self.link(slot, meta, leaf, Path::new(OsStr::from_bytes(&first))),
+            None => self.create(slot, meta, leaf),
         }
     }
 
+    fn link(&mut self, slot: Slot, meta: Meta, leaf: Leaf, first: &Path) -> io::Result<()> {
+        let (dir, name) = self.first_names.open(first)?;
+        match self.dir_of(&slot)?.make_hard_link(&slot.name, &dir, &name) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::CrossesDevices | ErrorKind::TooManyLinks) => {}
+            linked => return linked,
+        }
+        // This filesystem cannot give the file another name, so it gets a copy.
+        self.written.differs = true;
+        self.first_names.replace(first, &self.path);
+        self.create(slot, meta, leaf)?;
+        if self.file.is_some() {
+            let original = dir.open_file(&name)?;
+            let mut blocks = Blocks::of(&original, &dir.stat(&name)?)?;
+            while let Some(block) = blocks.next(Vec::new())? {
+                self.block(block.index, block.pages, &block.bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn create(&mut self, slot: Slot, meta: Meta, leaf: Leaf) -> io::Result<()> {
+        let (parent, name) = (self.dir_of(&slot)?, &slot.name);
+        match leaf {
+            Leaf::Symlink { target } => {
+                parent.make_symlink(name, &CString::new(target)?)?;
+                set_meta(parent, name, &meta, Kind::Symlink)?;
+            }
+            Leaf::Fifo => {
+                parent.make_fifo(name)?;
+                let refused = xattrs::write(Xattrs::At(parent, name), &meta.xattrs)?;
+                set_meta(parent, name, &meta, Kind::Fifo)?;
+                self.written.refused_xattrs += refused;
+            }
+            Leaf::File { size } => {
+                let file = parent.create_file(name)?;
+                self.file =
+                    Some(OpenFile { file, slot, meta, size, written_to: 0, hashes: Vec::new() });
+            }
+        }
+        Ok(())
+    }
+
     fn block(&mut self, index: u64, pages: u16, bytes: &[u8]) -> io::Result<()> {
-        // There is none if the file is a hard link, or a mount has taken its place.
-        let Some(open) = &mut self.file else { return Ok(()) };
+        let open = self.file.as_mut().ok_or(ErrorKind::InvalidData)?;
         for run in data_runs(pages, bytes.len()) {
             let start = index * BLOCK as u64 + run.start as u64;
             open.written_to = start + run.len() as u64;
@@ -270,19 +327,19 @@ impl Restore<'_> {
     }
 
     fn close_file(&mut self) -> io::Result<()> {
-        let Some(OpenFile { file, name, meta, size, written_to, hashes }) = self.file.take() else {
+        let Some(OpenFile { file, slot, meta, size, written_to, hashes }) = self.file.take() else {
             return Ok(());
         };
         if written_to != size {
             file.set_len(size)?;
         }
-        sys::set_xattrs(&file, &meta.xattrs)?;
+        self.written.refused_xattrs += xattrs::write(Xattrs::Of(&file), &meta.xattrs)?;
         // Closed first, because FUSE writes back on close, which would move the mtime.
         sys::close(file)?;
-        let parent = self.parent()?;
-        set_meta(parent, &name, &meta, Kind::File)?;
+        let parent = self.dir_of(&slot)?;
+        set_meta(parent, &slot.name, &meta, Kind::File)?;
         if !hashes.is_empty() {
-            let stat = parent.stat(&name)?;
+            let stat = parent.stat(&slot.name)?;
             self.written.block_hashes.insert((stat.device, stat.inode), Arc::new(hashes));
         }
         Ok(())
@@ -305,12 +362,4 @@ fn remove_all(parent: &Dir, name: &CStr) -> io::Result<()> {
         dir.names()?.iter().try_for_each(|child| remove_all(&dir, child))?;
     }
     parent.remove(name, kind)
-}
-
-/// Opens the directory of an absolute path of any length.
-fn open_parent(path: &[u8]) -> io::Result<(Dir, CString)> {
-    let mut parts = path.split(|byte| *byte == b'/').filter(|part| !part.is_empty());
-    let name = CString::new(parts.next_back().ok_or(ErrorKind::InvalidData)?)?;
-    let dir = parts.try_fold(Dir::open(c"/")?, |dir, part| dir.child(&CString::new(part)?))?;
-    Ok((dir, name))
 }

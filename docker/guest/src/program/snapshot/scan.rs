@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use super::image::{self, Listing};
 use super::index::{self, Body, Node, component, over_limit};
 use super::parallel::Helpers;
+use crate::program::call::Call;
 use crate::program::coverage::{Coverage, RootKind};
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Dir, Kind, Stat};
@@ -30,6 +31,8 @@ pub enum Purpose {
 
 pub struct Scan<'a> {
     guest: &'a Guest,
+    /// The call whose cancellation ends the scan.
+    call: Option<&'a Call>,
     setup: Arc<Setup>,
     purpose: Purpose,
     coverage: Coverage,
@@ -64,7 +67,12 @@ struct Place<'a> {
 
 impl<'a> Scan<'a> {
     /// `mapped` are the inodes that some process has mapped shared and writable.
-    pub fn new(guest: &'a Guest, purpose: Purpose, mapped: HashSet<u64>) -> Result<Self> {
+    pub fn new(
+        guest: &'a Guest,
+        call: Option<&'a Call>,
+        purpose: Purpose,
+        mapped: HashSet<u64>,
+    ) -> Result<Self> {
         let setup = guest.setup();
         let coverage = Coverage::now(&setup)?;
         let mut left_out: HashMap<PathBuf, Vec<OsString>> = HashMap::new();
@@ -80,6 +88,7 @@ impl<'a> Scan<'a> {
         }
         Ok(Self {
             guest,
+            call,
             purpose,
             coverage,
             left_out,
@@ -100,6 +109,12 @@ impl<'a> Scan<'a> {
         let roots =
             if with_system { &[SYSTEM_ROOT, WORKSPACE_ROOT][..] } else { &[WORKSPACE_ROOT] };
         roots.iter().map(|name| self.root(name, old)).collect()
+    }
+
+    /// The device of the root filesystem, if that is among `roots` and is fuse-overlayfs.
+    pub fn fuse_overlay(&self, roots: &[Node]) -> Option<u32> {
+        let system = roots.iter().find(|root| root.name.to_bytes() == SYSTEM_ROOT)?;
+        (self.coverage.root == RootKind::FuseOverlay).then_some(system.stat.device)
     }
 
     pub fn unlisted(self) -> Result<Unlisted> {
@@ -130,7 +145,14 @@ impl<'a> Scan<'a> {
         let recent = Time { seconds: stat.changed.seconds.saturating_add(slack), ..stat.changed }
             >= self.started;
         let suspect = recent || (!self.mapped.is_empty() && self.mapped.contains(&stat.inode));
-        Node { name: name.into(), stat, suspect, weight: 1, body: Body::Inherited }
+        Node {
+            name: name.into(),
+            stat,
+            suspect,
+            weight: 1,
+            skipped_xattrs: 0,
+            body: Body::Inherited,
+        }
     }
 
     fn children(
@@ -155,7 +177,11 @@ impl<'a> Scan<'a> {
                 children.iter().map(|child| (child.name.as_ref(), Some(child))).collect()
             }
             _ => {
-                listed = dir.names().at(path)?;
+                listed = match dir.names() {
+                    // A running process has just removed it.
+                    Err(_) if self.purpose == Purpose::Measure => Vec::new(),
+                    names => names.at(path)?,
+                };
                 let old = old.map_or(&[][..], Node::children);
                 listed.iter().map(|name| (name.as_c_str(), index::find(old, name))).collect()
             }
@@ -176,6 +202,7 @@ impl<'a> Scan<'a> {
     }
 
     fn entry(&self, place: &Place, name: &CStr, old: Option<&Node>) -> Result<Option<Node>> {
+        self.call.map_or(Ok(()), Call::check)?;
         if place.left_out.iter().any(|out| out == OsStr::from_bytes(name.to_bytes())) {
             return Ok(Some(self.node(name, Stat::default())));
         }
