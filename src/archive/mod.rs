@@ -3,9 +3,12 @@
 //! The `tar` crate parses and formats the headers. Its reader is not used, because it puts no bound
 //! on a long name, and misreads pax sparse files and pax values that hold a newline.
 
+mod acl;
 mod reader;
 mod writer;
+mod xattrs;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use holdover_guest::protocol::Meta;
@@ -13,7 +16,12 @@ pub use reader::{Piece, Reader};
 pub use writer::Writer;
 
 const RECORD: usize = 512;
-const XATTR_PREFIX: &str = "SCHILY.xattr.";
+
+/// The most stretches of data that a sparse file may have.
+pub const MAX_SPARSE_RUNS: usize = 1 << 20;
+
+/// The keys and values of a pax header.
+type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {

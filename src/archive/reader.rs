@@ -1,6 +1,6 @@
 //! Reads ustar, GNU and pax archives, plain or gzipped, in bounded memory.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::io::{self, BufReader, Cursor, ErrorKind, Read};
 use std::ops::Range;
@@ -11,14 +11,12 @@ use flate2::read::MultiGzDecoder;
 use holdover_guest::protocol::{BLOCK, Meta, Time, is_valid_name};
 use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
-use super::{Entry, EntryKind, RECORD, XATTR_PREFIX, padding};
+use super::acl::Owners;
+use super::{Entry, EntryKind, MAX_SPARSE_RUNS, RECORD, Records, padding, xattrs};
 use crate::{Error, Result};
 
 /// The most that the extended headers of one entry may hold.
 const MAX_EXTENDED: u64 = 512 << 10;
-const MAX_SPARSE_RUNS: usize = 1 << 20;
-
-type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// Part of a file. It never crosses a multiple of [`BLOCK`], and what no piece covers is a hole.
 pub struct Piece {
@@ -93,7 +91,7 @@ impl<R: Read> Reader<R> {
         loop {
             let Some(header) = self.next_header()? else { return Ok(None) };
             let kind = header.entry_type();
-            let own_size = header.entry_size().map_err(failed)?;
+            let own_size = or_if_blank(&header.as_old().size, header.entry_size(), 0)?;
             let is_extension = matches!(
                 kind,
                 EntryType::XHeader
@@ -193,8 +191,9 @@ impl<R: Read> Reader<R> {
             EntryType::Char | EntryType::Block => return Ok(None),
             _ => return Err(refused(&name, "is of a kind that cannot be unpacked")),
         };
-        let id = |key, own: io::Result<u64>| {
-            let id = number(records, key)?.map_or_else(|| own.map_err(failed), Ok)?;
+        let fields = header.as_old();
+        let id = |key, field: &[u8], own: io::Result<u64>| {
+            let id = number(records, key)?.map_or_else(|| or_if_blank(field, own, 0), Ok)?;
             u32::try_from(id)
                 .ok()
                 .filter(|id| *id != u32::MAX)
@@ -204,23 +203,23 @@ impl<R: Read> Reader<R> {
             Some(decimal) => {
                 parse_time(&decimal).ok_or_else(|| refused(&name, "has an impossible time"))?
             }
-            None => Time { seconds: header.mtime().map_err(failed)? as i64, nanos: 0 },
+            None => {
+                Time { seconds: or_if_blank(&fields.mtime, header.mtime(), 0)? as i64, nanos: 0 }
+            }
         };
-        let users = |(key, value): (&Vec<u8>, &Vec<u8>)| {
-            let name = key
-                .strip_prefix(XATTR_PREFIX.as_bytes())
-                .filter(|name| name.starts_with(b"user.") && !name.contains(&0))?;
-            Some((name.to_vec(), value.clone()))
-                .filter(|_| matches!(kind, EntryKind::File { .. } | EntryKind::Directory))
-        };
-        let xattrs = records.iter().filter_map(users).collect();
-        let meta = Meta {
-            mode: header.mode().map_err(failed)? & 0o7777,
-            uid: id("uid", header.uid())?,
-            gid: id("gid", header.gid())?,
+        let usual_mode = if kind == EntryKind::Directory { 0o755 } else { 0o644 };
+        let mut meta = Meta {
+            mode: or_if_blank(&fields.mode, header.mode(), usual_mode)? & 0o7777,
+            uid: id("uid", &fields.uid, header.uid())?,
+            gid: id("gid", &fields.gid, header.gid())?,
             modified,
-            xattrs,
+            xattrs: Vec::new(),
         };
+        let owners = Owners {
+            user: (header.username_bytes().unwrap_or_default(), meta.uid),
+            group: (header.groupname_bytes().unwrap_or_default(), meta.gid),
+        };
+        xattrs::from_records(records, &kind, &owners, &mut meta);
         Ok(Some(Entry { path, meta, kind }))
     }
 
@@ -316,6 +315,12 @@ fn inside(name: &[u8]) -> Option<PathBuf> {
         .map(|part| is_valid_name(part).then(|| OsStr::from_bytes(part)))
         .collect::<Option<_>>()
         .filter(|_| !name.starts_with(b"/"))
+}
+
+/// Some writers leave a number's field empty, as Cargo does the owner's.
+fn or_if_blank<T>(field: &[u8], parsed: io::Result<T>, default: T) -> Result<T> {
+    let is_blank = field.iter().all(|byte| matches!(byte, 0 | b' '));
+    if is_blank { Ok(default) } else { parsed.map_err(failed) }
 }
 
 fn number(records: &Records, key: &str) -> Result<Option<u64>> {

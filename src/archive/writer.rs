@@ -1,13 +1,14 @@
 //! Writes a pax archive.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use holdover_guest::protocol::Time;
-use tar::{EntryType, Header};
+use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
 
-use super::{Entry, EntryKind, RECORD, XATTR_PREFIX, padding};
+use super::{Entry, EntryKind, RECORD, padding, xattrs};
 use crate::{Error, Result};
 
 pub struct Writer<W> {
@@ -21,12 +22,59 @@ impl<W: Write> Writer<W> {
 
     /// Adds an entry. For a file, `content` must write exactly its size.
     pub fn add(&mut self, entry: &Entry, content: impl FnOnce(&mut W) -> Result<()>) -> Result<()> {
-        self.headers(entry).map_err(Error::from_io)?;
-        if let EntryKind::File { size } = entry.kind {
-            content(&mut self.out)?;
-            self.out.write_all(&[0; RECORD][..padding(size)]).map_err(Error::from_io)?;
+        let size = if let EntryKind::File { size } = entry.kind { Some(size) } else { None };
+        let entry_type = match entry.kind {
+            EntryKind::Directory => EntryType::Directory,
+            EntryKind::File { .. } => EntryType::Regular,
+            EntryKind::Symlink(_) => EntryType::Symlink,
+            EntryKind::HardLink(_) => EntryType::Link,
+            EntryKind::Fifo => EntryType::Fifo,
+        };
+        self.headers(entry, header(entry_type, size.unwrap_or(0))).map_err(Error::from_io)?;
+        size.map_or(Ok(()), |size| self.content(size, content))
+    }
+
+    /// Adds a file of `size` bytes that has data only in `runs`, which `content` must write one
+    /// after another. It uses GNU's format, which more programs read than the one for pax.
+    pub fn add_sparse(
+        &mut self,
+        entry: &Entry,
+        size: u64,
+        runs: &[Range<u64>],
+        content: impl FnOnce(&mut W) -> Result<()>,
+    ) -> Result<()> {
+        let stored = runs.iter().map(|run| run.end - run.start).sum();
+        // An empty run marks the end of a file that ends in a hole.
+        let end = runs.last().is_none_or(|last| last.end < size).then_some(size..size);
+        let mut map = runs.iter().cloned().chain(end).peekable();
+        let mut fill = |slots: &mut [GnuSparseHeader]| {
+            for (slot, run) in slots.iter_mut().zip(&mut map) {
+                slot.set_offset(run.start);
+                slot.set_length(run.end - run.start);
+            }
+            map.peek().is_some()
+        };
+        let (mut header, mut more) = (Header::new_gnu(), false);
+        header.set_entry_type(EntryType::GNUSparse);
+        header.set_size(stored);
+        if let Some(gnu) = header.as_gnu_mut() {
+            more = fill(&mut gnu.sparse);
+            gnu.set_is_extended(more);
+            gnu.set_real_size(size);
         }
-        Ok(())
+        self.headers(entry, header).map_err(Error::from_io)?;
+        while more {
+            let mut next = GnuExtSparseHeader::new();
+            more = fill(next.sparse_mut());
+            next.set_is_extended(more);
+            self.out.write_all(next.as_bytes()).map_err(Error::from_io)?;
+        }
+        self.content(stored, content)
+    }
+
+    fn content(&mut self, size: u64, write: impl FnOnce(&mut W) -> Result<()>) -> Result<()> {
+        write(&mut self.out)?;
+        self.out.write_all(&[0; RECORD][..padding(size)]).map_err(Error::from_io)
     }
 
     /// Only this writes the end marker, so an archive that failed halfway does not look whole.
@@ -34,18 +82,19 @@ impl<W: Write> Writer<W> {
         self.out.write_all(&[0; 2 * RECORD]).and_then(|()| self.out.flush()).map_err(Error::from_io)
     }
 
-    fn headers(&mut self, Entry { path, meta, kind }: &Entry) -> io::Result<()> {
+    fn headers(
+        &mut self,
+        Entry { path, meta, kind }: &Entry,
+        mut header: Header,
+    ) -> io::Result<()> {
         let name = |path: &Path| [b"./", path.as_os_str().as_bytes()].concat();
-        let (entry_type, size, target) = match kind {
-            EntryKind::Directory => (EntryType::Directory, 0, Vec::new()),
-            EntryKind::File { size } => (EntryType::Regular, *size, Vec::new()),
-            EntryKind::Symlink(target) => (EntryType::Symlink, 0, target.clone()),
-            EntryKind::HardLink(first) => (EntryType::Link, 0, name(first)),
-            EntryKind::Fifo => (EntryType::Fifo, 0, Vec::new()),
+        let target = match kind {
+            EntryKind::Symlink(target) => target.clone(),
+            EntryKind::HardLink(first) => name(first),
+            _ => Vec::new(),
         };
         let name = if *kind == EntryKind::Directory { name(&path.join("")) } else { name(path) };
 
-        let mut header = header(entry_type, size);
         let mut records = Vec::new();
         let fields = header.as_old_mut();
         for (key, value, field) in
@@ -63,8 +112,8 @@ impl<W: Write> Writer<W> {
         if meta.modified.nanos != 0 || meta.modified.seconds < 0 {
             record(&mut records, b"mtime", decimal(meta.modified).as_bytes());
         }
-        for (name, value) in &meta.xattrs {
-            record(&mut records, &[XATTR_PREFIX.as_bytes(), name].concat(), value);
+        for (key, value) in xattrs::to_records(&meta.xattrs) {
+            record(&mut records, &key, &value);
         }
         header.set_mode(meta.mode);
         header.set_uid(meta.uid.into());

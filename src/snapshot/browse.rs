@@ -1,18 +1,23 @@
 //! Lists, reads and exports a snapshot's files, with no container.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use holdover_guest::protocol::{self, BLOCK, FileKind, WORKSPACE, WORKSPACE_ROOT};
+use holdover_guest::protocol::{self, BLOCK, FileKind, WORKSPACE, WORKSPACE_ROOT, data_runs};
 
 use super::Reader;
-use super::tree::{Content, Directory, Entries, Leaf, Meta, Node, Root};
+use super::tree::{Block, Content, Directory, Entries, Leaf, Meta, Node, Root, block_length};
 use crate::archive::{self, Entry, EntryKind};
 use crate::{Error, FileErrorKind, FileInfo, Result};
 
 const MAX_SYMLINKS: usize = 40;
+
+/// Fewer holes than this are exported as zeros, since not every tar reads sparse files.
+const SPARSE_EXPORT_HOLES: u64 = 16 << 20;
 
 fn file_error(kind: FileErrorKind, path: &Path, what: &str) -> Error {
     Error::File { kind, message: format!("{path:?} {what}") }
@@ -146,7 +151,8 @@ pub fn export(
     node: Node,
     out: impl Write,
 ) -> Result<()> {
-    let mut export = Export { reader, root, top, tar: archive::Writer::new(out) };
+    let mut export =
+        Export { reader, root, top, tar: archive::Writer::new(out), stand_ins: HashMap::new() };
     export.node(top, node)?;
     export.tar.finish()
 }
@@ -156,41 +162,92 @@ struct Export<'a, 'r, W: Write> {
     root: &'a Root,
     top: &'a Path,
     tar: archive::Writer<W>,
+    /// For each file whose first name is outside the export, its first name inside.
+    stand_ins: HashMap<Vec<u8>, PathBuf>,
 }
 
 impl<W: Write> Export<'_, '_, W> {
+    fn relative(&self, path: &Path) -> Option<PathBuf> {
+        path.strip_prefix(self.top).ok().map(Path::to_owned)
+    }
+
+    fn entry(&self, path: &Path, meta: &Meta, kind: EntryKind) -> Entry {
+        Entry { path: self.relative(path).unwrap_or_default(), meta: meta.clone().into(), kind }
+    }
+
     fn node(&mut self, path: &Path, node: Node) -> Result<()> {
-        let relative = |path: &Path| path.strip_prefix(self.top).ok().map(Path::to_owned);
-        let entry = |meta: &Meta, kind| Entry {
-            path: relative(path).unwrap_or_default(),
-            meta: meta.clone().into(),
-            kind,
+        let leaf = match &node {
+            Node::Inherited => return Ok(()),
+            Node::Directory(directory) => return self.directory(path, directory),
+            Node::Leaf(leaf) => leaf,
         };
-        match &node {
-            Node::Inherited => Ok(()),
-            Node::Directory(directory) => {
-                self.tar.add(&entry(&directory.meta, EntryKind::Directory), |_| Ok(()))?;
-                let entries = entries(self.reader, self.root, path, directory)?;
-                entries.into_iter().try_for_each(|(name, node)| {
-                    self.node(&path.join(OsStr::from_bytes(&name)), node)
-                })
+        let kind = match (self.earlier_name(path, leaf), &leaf.content) {
+            (Some(first), _) => EntryKind::HardLink(first),
+            (None, Content::File { size, .. }) => EntryKind::File { size: *size },
+            (None, Content::Symlink(target)) => EntryKind::Symlink(target.clone()),
+            (None, Content::Fifo) => EntryKind::Fifo,
+        };
+        let entry = self.entry(path, &leaf.meta, kind);
+        if let (EntryKind::File { size }, Content::File { blocks, .. }) =
+            (&entry.kind, &leaf.content)
+            && *size >= SPARSE_EXPORT_HOLES
+        {
+            let blocks = self.reader.blocks(blocks)?;
+            if let Some(runs) = sparse_map(*size, &blocks) {
+                let content = |out: &mut W| write_data(self.reader, *size, &blocks, out);
+                return self.tar.add_sparse(&entry, *size, &runs, content);
             }
-            Node::Leaf(leaf) => {
-                // A link to a file outside what is exported becomes a copy.
-                let kind = match (
-                    leaf.link
-                        .as_ref()
-                        .and_then(|first| relative(Path::new(OsStr::from_bytes(first)))),
-                    &leaf.content,
-                ) {
-                    (Some(first), _) => EntryKind::HardLink(first),
-                    (None, Content::File { size, .. }) => EntryKind::File { size: *size },
-                    (None, Content::Symlink(target)) => EntryKind::Symlink(target.clone()),
-                    (None, Content::Fifo) => EntryKind::Fifo,
-                };
-                let entry = entry(&leaf.meta, kind);
-                self.tar.add(&entry, |out| read_file(self.reader, &node, out))
+        }
+        self.tar.add(&entry, |out| read_file(self.reader, &node, out))
+    }
+
+    fn directory(&mut self, path: &Path, directory: &Directory) -> Result<()> {
+        self.tar.add(&self.entry(path, &directory.meta, EntryKind::Directory), |_| Ok(()))?;
+        entries(self.reader, self.root, path, directory)?
+            .into_iter()
+            .try_for_each(|(name, node)| self.node(&path.join(OsStr::from_bytes(&name)), node))
+    }
+
+    /// The name under which the archive already has this file.
+    fn earlier_name(&mut self, path: &Path, leaf: &Leaf) -> Option<PathBuf> {
+        let first = leaf.link.as_ref()?;
+        let earlier = self.relative(Path::new(OsStr::from_bytes(first)));
+        let earlier = earlier.or_else(|| self.stand_ins.get(first).cloned());
+        if earlier.is_none() {
+            self.stand_ins.insert(first.clone(), self.relative(path)?);
+        }
+        earlier
+    }
+}
+
+/// Where a file's data is, if it is best exported as a sparse file.
+fn sparse_map(size: u64, blocks: &[Block]) -> Option<Vec<Range<u64>>> {
+    let mut runs: Vec<Range<u64>> = Vec::new();
+    for block in blocks {
+        for run in data_runs(block.pages, block_length(size, block.index)?) {
+            let [start, end] =
+                [run.start, run.end].map(|at| block.index * BLOCK as u64 + at as u64);
+            match runs.last_mut() {
+                Some(last) if last.end == start => last.end = end,
+                _ => runs.push(start..end),
             }
         }
     }
+    let holes = size.saturating_sub(runs.iter().map(|run| run.end - run.start).sum());
+    (holes >= SPARSE_EXPORT_HOLES && runs.len() < archive::MAX_SPARSE_RUNS).then_some(runs)
+}
+
+/// Writes a file without its holes.
+fn write_data(
+    reader: &mut Reader,
+    size: u64,
+    blocks: &[Block],
+    out: &mut impl Write,
+) -> Result<()> {
+    blocks.iter().try_for_each(|block| {
+        let bytes = reader.block(block, size)?;
+        data_runs(block.pages, bytes.len())
+            .try_for_each(|run| out.write_all(&bytes[run]))
+            .map_err(Error::from_io)
+    })
 }
