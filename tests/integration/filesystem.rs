@@ -1,9 +1,9 @@
-//! Snapshots of everything outside the workspace, and the images that they rest on.
+//! Snapshots of everything outside the workspace, the images that they rest on, and the disk limit.
 
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use holdover::{Holdover, SnapshotRef};
+use holdover::{Holdover, Lease, SnapshotRef};
 
 use crate::support::docker::{TestImage, docker_with};
 use crate::support::*;
@@ -205,4 +205,45 @@ async fn a_scope_stays_on_its_image_until_it_is_moved() {
 
     rig.configure("sandbox.on_image_change = 'move'");
     assert_eq!(rig.cli(&["run", "moved", "--", "sh", "-c", look]).await, "two\nmine\n");
+}
+
+async fn mebibytes_used(lease: &Lease) -> u64 {
+    sh(lease, "du -smc /workspace /tmp | tail -1 | cut -f1").await.parse().unwrap()
+}
+
+#[tokio::test]
+async fn short_commands_cannot_outrun_the_disk_limit() {
+    as_each_user(BUSYBOX, "sandbox.disk = '100MiB'", async |_, lease| {
+        for number in 0..40 {
+            let write = format!("dd if=/dev/zero of=file-{number} bs=1000000 count=30");
+            let status = lease.exec(write).await.unwrap().status;
+            assert!(number > 2 || status.success(), "{number}: {status}");
+            assert!(status.success() || status.to_string().contains("disk"), "{status}");
+        }
+        let used = mebibytes_used(&lease).await;
+        assert!((100..100 + 128).contains(&used), "{used}");
+        sh(&lease, "rm file-*; echo cleaned > note").await;
+        sh(&lease, "dd if=/dev/zero of=again bs=1000000 count=30; rm again").await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn file_calls_are_held_to_the_disk_limit_after_a_restore_too() {
+    as_each_user(BUSYBOX, "sandbox.disk = '8MiB'", async |holdover, mut lease| {
+        let content = vec![1; 3 << 20];
+        for _ in 0..2 {
+            for number in 0..20 {
+                if let Err(error) = lease.write(format!("file-{number}"), &content).await {
+                    assert!(error.to_string().contains("disk limit"), "{error}");
+                }
+            }
+            let used = mebibytes_used(&lease).await;
+            assert!((6..40).contains(&used), "{used}");
+            lease = cycle(holdover, lease).await;
+        }
+        sh(&lease, "rm file-*").await;
+        lease.write("again", &content).await.unwrap();
+    })
+    .await;
 }
