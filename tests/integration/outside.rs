@@ -45,7 +45,8 @@ async fn on_the_default_image() -> (Rig, Registry) {
     (rig, registry)
 }
 
-#[tokio::test]
+// A failed case cleans up by blocking, which must not stop the others' proxies.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_registry_that_answers_never_leads_to_the_starter_image() {
     let check = async |script: &[Pull], cause: &str, attempts: usize| {
         let (rig, registry) = on_the_default_image().await;
