@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use actix_web::{App, HttpRequest, HttpResponse, HttpServer, error, web};
 use futures_util::TryStreamExt;
-use holdover::web::{LazyLease, Sandboxes};
+use holdover::web::{LazyLease, Sandboxes, close_on_signal};
 use holdover::{CallIds, Command, ExecEvent, Hold, Holdover, Isolation, Scope, Settings};
 use tokio::sync::oneshot;
 
@@ -101,6 +101,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         App::new().wrap(sandboxes.clone()).route("/chat", web::post().to(chat))
     })
     .h1_allow_half_closed(false)
+    .shutdown_signal(close_on_signal(holdover.clone()))
     .bind(&holdover.settings().listen)?;
     tracing::info!(url = format!("http://{}", server.addrs()[0]), "listening");
     server.run().await?;

@@ -29,9 +29,15 @@ pub enum Error {
     #[error("there is no template {0:?}; add [templates.NAME] to the settings, or use another")]
     UnknownTemplate(String),
 
+    /// The scope's template is no longer in the settings, or no longer its tenant's.
+    #[error(
+        "the scope's template {0:?} is no longer available; put it back in the settings, or move the scope to another with `holdover set-template SCOPE TEMPLATE`"
+    )]
+    TemplateRemoved(String),
+
     /// The scope was made with another template.
     #[error(
-        "the scope uses the template {has:?}, not {asked:?}; name no template, or use another scope"
+        "the scope uses the template {has:?}, not {asked:?}; name no template, or move it with `holdover set-template`"
     )]
     TemplateMismatch {
         /// The scope's template.
@@ -167,6 +173,34 @@ pub enum Error {
     #[error("the template's set-up failed: {0}")]
     Setup(String),
 
+    /// One of a template's set-up commands failed.
+    #[error("the template's set-up failed: command {position} of `setup` {status}{}", if .output.is_empty() { String::new() } else { format!(": {}", .output) })]
+    SetupCommand {
+        /// Which one, counted from 1.
+        position: usize,
+        /// How it ended.
+        status: String,
+        /// The last of what it wrote. Logs and events leave this out.
+        output: String,
+    },
+
+    /// An upgrade would drop files outside the workspace, and changed nothing.
+    #[error("the upgrade would drop {count} file(s) outside the workspace: {paths:?}{}; move what you need into /workspace, or confirm with `--yes` (`drop_changes` in the API)", if *.count > .paths.len() as u64 { " and more" } else { "" })]
+    WouldDropFiles {
+        /// The first of them.
+        paths: Vec<std::path::PathBuf>,
+        /// How many there are.
+        count: u64,
+    },
+
+    /// A discard or a delete ended the save.
+    #[error("the save was cancelled, because the scope is being discarded or deleted")]
+    SaveCancelled,
+
+    /// The task of the hold with this label panicked.
+    #[error("the task of the hold {0:?} panicked; its message is in the log")]
+    TaskPanicked(String),
+
     /// The snapshot store failed.
     #[error(
         "the snapshot store failed while {doing}: {cause}; check its space, its permissions and `store_url`"
@@ -268,7 +302,7 @@ impl Error {
             Self::Settings(_) => "invalid_settings",
             Self::InvalidScope(_) => "invalid_scope",
             Self::InvalidRequest(_) => "invalid_request",
-            Self::UnknownTemplate(_) => "unknown_template",
+            Self::UnknownTemplate(_) | Self::TemplateRemoved(_) => "unknown_template",
             Self::TemplateMismatch { .. } => "template_mismatch",
             Self::ScopeBusy | Self::NoRoom => "scope_busy",
             Self::QueueFull => "queue_full",
@@ -298,7 +332,10 @@ impl Error {
             Self::EngineUnavailable(_) => "engine_unavailable",
             Self::Engine { .. } => "engine_failed",
             Self::Image(_) => "image_unavailable",
-            Self::Setup(_) => "setup_failed",
+            Self::Setup(_) | Self::SetupCommand { .. } => "setup_failed",
+            Self::WouldDropFiles { .. } => "would_drop_files",
+            Self::SaveCancelled => "save_cancelled",
+            Self::TaskPanicked(_) => "task_panicked",
             Self::Store { .. } => "store_failed",
             Self::Corrupt(_) => "snapshot_corrupt",
             Self::Catalog(_) => "catalog_failed",
@@ -317,6 +354,14 @@ impl Error {
     /// Whether a file call failed because the path does not exist.
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::File { kind: FileErrorKind::NotFound, .. })
+    }
+
+    /// The same without anything that a sandbox wrote, for logs and events.
+    pub(crate) fn redacted(mut self) -> Self {
+        if let Self::SetupCommand { output, .. } = &mut self {
+            output.clear();
+        }
+        self
     }
 
     pub(crate) fn unexpected_answer() -> Self {
@@ -362,6 +407,7 @@ impl From<Refusal> for Error {
             )),
             Refusal::Closed => Self::Closed,
             Refusal::ShutdownTimedOut => Self::ShutdownTimedOut,
+            Refusal::SaveCancelled => Self::SaveCancelled,
             Refusal::TimedOut(doing, after) => Self::TimedOut { doing, after },
             Refusal::Crashed => Self::Internal("the scope's actor crashed".into()),
         }
@@ -401,7 +447,9 @@ impl Failure for Error {
     fn failure_kind(&self) -> FailureKind {
         match self {
             Self::SandboxLost { removed: true, .. } => FailureKind::Lost,
-            Self::TemplateMismatch { .. } | Self::UnknownTemplate(_) => FailureKind::Declined,
+            Self::TemplateMismatch { .. } | Self::UnknownTemplate(_) | Self::TemplateRemoved(_) => {
+                FailureKind::Declined
+            }
             _ => FailureKind::Other,
         }
     }

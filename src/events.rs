@@ -82,9 +82,15 @@ pub enum EventKind {
     },
     /// This replica went on from the last snapshot, because the one with the container was out of touch.
     TookOver,
-    /// Work that was unsaved here when another replica took over is now a named side snapshot.
+    /// Work that was unsaved when another replica took over, or when the power was cut, is now a
+    /// named side snapshot.
     Rescued {
         /// Its number.
+        snapshot: u64,
+    },
+    /// The catalog had gone back in time, and what it lacked was found again in the store.
+    CaughtUp {
+        /// The latest snapshot now.
         snapshot: u64,
     },
     /// The scope and all its data were deleted.

@@ -103,6 +103,7 @@ impl Holdover {
     }
 
     /// Releases the scope's lease for its holder, and says whether there was one in this process.
+    /// The lease's own commands end at once, and its holds keep their time.
     pub async fn release(&self, scope: &Scope) -> Result<bool> {
         scope.validate()?;
         Ok(self.instance.registry.release(scope.clone()).await?)
@@ -121,6 +122,8 @@ impl Holdover {
 
     /// Waits for the scope's turn, and removes its container *without* saving it. The scope goes
     /// back to its last snapshot. This is the way out for one that cannot be saved.
+    ///
+    /// Like [`Self::delete`], it ends a save that takes more than two seconds.
     pub async fn discard(&self, scope: &Scope) -> Result<()> {
         self.maintain(scope, Needs::Nothing, async |mut owner| owner.discard().await).await
     }

@@ -113,12 +113,16 @@ impl Backend for Sandboxes {
             Happening::Admitted { waited } => {
                 return metrics.queue_wait.observe(waited.as_secs_f64());
             }
-            Happening::LeaseEnded { reason, deferred, abandoned_holds } => {
+            Happening::LeaseEnded { reason, deferred, abandoned_holds, unfinished_holds } => {
                 metrics.deferral.observe(deferred.as_secs_f64());
                 metrics.leases_ended.get_or_create(&[("reason", reason.to_string())]).inc();
                 if reason == Ending::Forced {
                     metrics.forced_releases.inc();
                     tracing::warn!(%scope, tenant, ?abandoned_holds, "the release was forced");
+                }
+                if !unfinished_holds.is_empty() {
+                    metrics.unfinished_holds.inc_by(unfinished_holds.len() as u64);
+                    tracing::warn!(%scope, tenant, ?unfinished_holds, "holds ended without `done()`, so their writes may be missing");
                 }
                 EventKind::LeaseEnded { reason, abandoned_holds }
             }
@@ -134,6 +138,7 @@ impl Backend for Sandboxes {
                 EventKind::SaveFailed(error)
             }
             Happening::StartFailed(error) => {
+                let error = error.redacted();
                 metrics.failed("start", &error);
                 tracing::warn!(%scope, tenant, %error, "the sandbox did not start");
                 EventKind::StartFailed(error)

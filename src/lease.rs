@@ -119,12 +119,21 @@ impl IntoFuture for Release {
     }
 }
 
-/// A labelled claim that keeps a [`Sandbox`] writable after its lease is released. Dropping it says
-/// that its writes are done.
+/// A labelled claim that keeps a [`Sandbox`] writable after its lease is released.
+///
+/// Call [`Self::done`] once its writes are made. Dropping it ends it too, but the receipt then names
+/// it in [`Receipt::unfinished_holds`].
+#[must_use = "dropping a hold ends it"]
 pub struct Hold {
     sandbox: Sandbox,
     pub(crate) claim: Arc<ClaimGuard<Sandboxes>>,
     label: String,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        crate::tasks::keep_until_outcome(&self.claim);
+    }
 }
 
 impl Hold {
@@ -137,7 +146,7 @@ impl Hold {
         &self.label
     }
 
-    /// Ends the hold, as dropping it does, and fails if it had already been abandoned or ended.
+    /// Says that its writes are made, and ends it. Fails if it had already been abandoned or ended.
     pub async fn done(&self) -> Result<()> {
         self.claim.finish().await.map_err(|refusal| self.sandbox.explain(refusal.into()))
     }

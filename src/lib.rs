@@ -13,8 +13,7 @@
 //! let lease = holdover.acquire(Scope::user("alice")).await?;
 //! let output = lease.exec("pytest -q").await?;
 //!
-//! let hold = lease.hold("memory-flush").await?;
-//! tokio::spawn(async move { hold.write("MEMORY.md", summarise().await).await });
+//! lease.spawn("memory-flush", async |hold| hold.write("MEMORY.md", summarise().await).await).await?;
 //!
 //! let release = lease.release(); // returns at once; dropping the lease does too
 //! let receipt = release.await?; // only if you want to know

@@ -17,6 +17,7 @@ pub struct Metrics {
     pub save: Histogram,
     pub saved_bytes: Counter,
     pub forced_releases: Counter,
+    pub unfinished_holds: Counter,
     pub leases_started: Labelled<1>,
     pub leases_ended: Labelled<1>,
     pub sandboxes_ended: Labelled<1>,
@@ -58,6 +59,11 @@ impl Metrics {
             forced_releases: register!(
                 "forced_releases",
                 "Releases that cut off holds or calls",
+                <Counter>::default()
+            ),
+            unfinished_holds: register!(
+                "unfinished_holds",
+                "Holds that were dropped, or whose task failed, before they were done",
                 <Counter>::default()
             ),
             leases_started: register!(

@@ -1,12 +1,13 @@
 //! Callers' background tasks, which run under a hold on threads of their own.
 
 use std::fmt::Display;
+use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll};
 
+use futures_util::FutureExt;
 use holdover_actors::ClaimGuard;
-
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -21,11 +22,22 @@ tokio::task_local! {
     static CURRENT: Arc<Current>;
 }
 
-/// The task that is running, as closing needs to know it.
+/// The task that is running.
 struct Current {
     hold: Weak<ClaimGuard<Sandboxes>>,
+    /// The hold, from when the task drops it until the task next yields or ends.
+    dropped: Mutex<Option<Arc<ClaimGuard<Sandboxes>>>>,
     /// Given up when the task itself closes Holdover, which must then not wait for it.
     joined: Mutex<Option<TaskTrackerToken>>,
+}
+
+/// A task drops its hold as it returns, a moment before anybody can know whether it succeeded.
+pub(crate) fn keep_until_outcome(claim: &Arc<ClaimGuard<Sandboxes>>) {
+    if let Ok(current) = CURRENT.try_with(Arc::clone)
+        && current.hold.as_ptr() == Arc::as_ptr(claim)
+    {
+        *lock(&current.dropped) = Some(claim.clone());
+    }
 }
 
 #[derive(Clone)]
@@ -69,8 +81,9 @@ impl Tasks {
 impl Sandbox {
     /// Takes a hold and runs `work` under it in the background, on Holdover's own threads.
     ///
-    /// The hold ends when `work` drops it, returns or panics. An error is logged, whether or not
-    /// anybody awaits the task. [`Holdover::close`](crate::Holdover::close) gives the task its
+    /// The hold is done when `work` returns `Ok`. An error or a panic is logged, whether or not
+    /// anybody awaits the task, and the receipt names the hold as unfinished.
+    /// [`Holdover::close`](crate::Holdover::close) gives the task its
     /// hold's time, and then cancels and joins it.
     ///
     /// ```no_run
@@ -95,10 +108,22 @@ impl Sandbox {
         let label = hold.label().to_owned();
         let current = Arc::new(Current {
             hold: Arc::downgrade(&hold.claim),
+            dropped: Mutex::default(),
             joined: Mutex::new(Some(joined)),
         });
-        let (work, cancel) = (CURRENT.scope(current.clone(), work(hold)), tasks.cancel.clone());
+        let work =
+            CURRENT.scope(current.clone(), CURRENT.sync_scope(current.clone(), || work(hold)));
+        let cancel = tasks.cancel.clone();
         let task = async move {
+            let mut work = std::pin::pin!(AssertUnwindSafe(work).catch_unwind());
+            let work = std::future::poll_fn(|context| {
+                let polled = work.as_mut().poll(context);
+                if polled.is_pending() {
+                    // It goes on without its hold.
+                    lock(&current.dropped).take();
+                }
+                polled
+            });
             let cancelled = async {
                 cancel.cancelled().await;
                 if lock(&current.joined).is_none() {
@@ -106,16 +131,24 @@ impl Sandbox {
                 }
             };
             let outcome = tokio::select! {
-                outcome = work => Ok(outcome),
-                () = cancelled => Err(Error::Closed),
+                outcome = work => outcome.map_err(|panic| {
+                    let text = panic.downcast_ref::<String>().map(String::as_str);
+                    let panic = text.or(panic.downcast_ref::<&str>().copied());
+                    tracing::error!(hold = label, panic, "a background task panicked");
+                    Error::TaskPanicked(label.clone())
+                }),
+                () = cancelled => {
+                    tracing::error!(hold = label, "a background task was cancelled, because Holdover closed");
+                    Err(Error::Closed)
+                }
             };
-            match &outcome {
-                Ok(Ok(_)) => {}
-                Ok(Err(error)) => tracing::error!(hold = label, %error, "a background task failed"),
-                Err(_) => tracing::error!(
-                    hold = label,
-                    "a background task was cancelled, because Holdover closed"
-                ),
+            if let Ok(Err(error)) = &outcome {
+                tracing::error!(hold = label, %error, "a background task failed");
+            }
+            let hold = lock(&current.dropped).take().filter(|_| matches!(outcome, Ok(Ok(_))));
+            if let Some(hold) = hold {
+                // It fails only if the hold is over already, and the receipt then says how.
+                drop(hold.finish().await);
             }
             drop(counted);
             outcome
@@ -129,7 +162,7 @@ impl Sandbox {
 pub struct Task<T>(JoinHandle<Result<T>>);
 
 impl<T> Task<T> {
-    /// Cancels the task, which ends its hold.
+    /// Cancels the task, which leaves its hold unfinished.
     pub fn abort(&self) {
         self.0.abort();
     }

@@ -38,6 +38,9 @@ pub trait Driver: Unpin + Sized + 'static {
     /// [`Self::stop`] does not wait for.
     fn fence(&self);
 
+    /// Ends the calls of the lease itself, and leaves those of its holds.
+    fn revoke(&self) {}
+
     /// Ends the sandbox's processes, and verifies it.
     fn stop(&self, services: Services) -> Pending<(), Self>;
 

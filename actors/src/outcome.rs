@@ -77,6 +77,8 @@ pub enum Refusal {
     Closed,
     /// Closing ran out of time before the sandbox was saved.
     ShutdownTimedOut,
+    /// The save was taking long, and a discard or a delete was waiting.
+    SaveCancelled,
     /// A step, described here, missed its deadline.
     TimedOut(&'static str, Duration),
     /// The scope's actor panicked.
@@ -125,6 +127,8 @@ pub enum Happening<E> {
         deferred: Duration,
         /// The holds that were cut off.
         abandoned_holds: Vec<String>,
+        /// The holds that ended without being done.
+        unfinished_holds: Vec<String>,
     },
     /// The files were saved.
     Saved {

@@ -14,7 +14,8 @@ use tracing::{Instrument, Span};
 use crate::alarm::Alarm;
 use crate::handles::{ClaimGuard, LeaseGuard, LeaseLink, LeaseStatus};
 use crate::machine::{
-    Claim, ClaimId, Done, Effect, Event, LeaseId, Machine, Needs, Status, Step, StepId, Turn,
+    Claim, ClaimId, Completion, Done, Effect, Event, LeaseId, Machine, Needs, Status, Step, StepId,
+    Turn,
 };
 use crate::registry::{ActorEnded, Disowned, Report, ScopeRegistry};
 use crate::{Backend, Driver, Ending, Notice, Pending, Refusal, Scope};
@@ -152,6 +153,7 @@ impl<B: Backend> SandboxActor<B> {
             Effect::Run(id, step) => self.run(id, step, context),
             Effect::Grant { lease, unsaved } => self.grant(lease, unsaved, context),
             Effect::Released => self.set_lease_status(LeaseStatus::Draining),
+            Effect::Revoked => self.driver.revoke(),
             Effect::Fence(reason) => {
                 self.set_lease_status(LeaseStatus::Saving(reason));
                 self.driver.fence();
@@ -279,10 +281,10 @@ pub(crate) struct Hold<B: Backend> {
     pub reply: oneshot::Sender<Result<ClaimGuard<B>, Refusal>>,
 }
 
-/// Releases a lease, or with `None` whichever there is.
+/// Releases a lease. With `None` it is whichever there is, for its holder.
 pub(crate) struct Release(pub Option<LeaseId>);
 
-/// Ends a hold or a call, and may ask whether it was cut off before that.
+/// Ends a hold or a call. Only one that has finished asks whether it was cut off before that.
 pub(crate) struct WriteDone {
     pub lease: LeaseId,
     pub claim: ClaimId,
@@ -291,12 +293,14 @@ pub(crate) struct WriteDone {
 
 /// Some caller has gone, perhaps that of the current turn.
 pub(crate) struct CallerGone;
+/// Whether a discard or a delete is in the queue.
+pub(crate) struct Doomed(pub bool);
 pub(crate) struct Close(pub Instant);
 /// The registry has no more use for the actor.
 pub(crate) struct Dismiss;
 struct Noticed(Notice);
 
-crate::messages!(Release, WriteDone, CallerGone, Close, Dismiss, Noticed; Admit, Hold);
+crate::messages!(Release, WriteDone, CallerGone, Doomed, Close, Dismiss, Noticed; Admit, Hold);
 
 handle!(Admit<B>, |actor, Admit { work, deadline, span }, context| {
     let turn = work.turn();
@@ -309,21 +313,24 @@ handle!(Hold<B>, |actor, Hold { lease, via, claim, reply }, context| {
     actor.feed(Event::Tick, context);
     let granted = actor.machine.hold(lease.id, via, claim, Instant::now());
     actor.publish(context);
-    // If the caller has gone, the guard is dropped here, which gives the claim back.
-    drop(reply.send(granted.map(|id| ClaimGuard::new(lease, id))));
+    if let Err(Ok(unwanted)) = reply.send(granted.map(|id| ClaimGuard::new(lease, id))) {
+        // Nobody ever had it, so no write of its is missing.
+        actor.feed(Event::WriteDone(unwanted.id(), Completion::Finished), context);
+    }
 });
 
 handle!(Release, |actor, Release(lease), context| {
-    if let Some(lease) = lease.or(actor.machine.lease()) {
-        actor.feed(Event::Release(lease), context);
-    }
+    actor.feed(lease.map_or(Event::Revoke, Event::Release), context);
 });
 
 handle!(WriteDone, |actor, WriteDone { lease, claim, reply }, context| {
     let stood = actor.machine.check(lease, claim);
-    actor.feed(Event::WriteDone(claim), context);
+    let completion = if reply.is_some() { Completion::Finished } else { Completion::Dropped };
+    actor.feed(Event::WriteDone(claim, completion), context);
     reply.map(|reply| reply.send(stood));
 });
+
+handle!(Doomed, |actor, Doomed(doomed), context| actor.feed(Event::Doomed(doomed), context));
 
 handle!(CallerGone, |actor, CallerGone, context| {
     if actor.work.as_ref().is_some_and(Work::is_abandoned) {

@@ -82,8 +82,10 @@ impl Sandbox {
         &self.lease.scope
     }
 
-    /// Keeps the sandbox writable after the lease is released, until the hold is dropped or
-    /// `max_defer` has passed. The label names it in a forced release's receipt.
+    /// Keeps the sandbox writable after the lease is released, until the hold is done or
+    /// dropped, or `max_defer` has passed. The label names it in the receipt unless it was done.
+    ///
+    /// A task of your own ends with its runtime. [`Self::spawn`] runs one that does not.
     pub async fn hold(&self, label: impl Into<String>) -> Result<Hold> {
         let label = checked_name("a hold's label", label.into())?;
         let claim = self.lease.link.claim(self.via, Claim::Hold(label.clone())).await;

@@ -23,11 +23,14 @@
 //!
 //! Build the server with `h1_allow_half_closed(false)`. Without it actix-web does not drop a handler
 //! whose client has gone, which then keeps its place in the queue or its lease until it returns.
+//! Give it [`close_on_signal`] too, so that its workers outlast the holds that they have.
 
 mod lazy_lease;
 mod middleware;
 mod problem;
+mod shutdown;
 
 pub use lazy_lease::LazyLease;
 pub use middleware::{ReleasingBody, Sandboxes, SandboxesService};
 pub use problem::Problem;
+pub use shutdown::close_on_signal;

@@ -1,11 +1,11 @@
 //! One lease: its holds, its calls, and when it ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Claim, ClaimId, LeaseId, Timers};
+use super::{Claim, ClaimId, Completion, LeaseId, Timers};
 use crate::{Ending, Refusal};
 
 /// The most holds and calls that one lease may have at once.
@@ -16,6 +16,9 @@ pub struct Lease {
     pub id: LeaseId,
     timers: Timers,
     claims: BTreeMap<ClaimId, Claim>,
+    /// The calls that were made through the lease itself, and not through a hold.
+    own_calls: BTreeSet<ClaimId>,
+    unfinished_holds: Vec<String>,
     last_used: Instant,
     /// When and why it was released.
     released: Option<(Instant, Ending)>,
@@ -30,11 +33,21 @@ pub struct Ended {
     pub forced: bool,
     pub deferred: Duration,
     pub abandoned_holds: Vec<String>,
+    pub unfinished_holds: Vec<String>,
 }
 
 impl Lease {
     pub fn new(id: LeaseId, timers: Timers, now: Instant) -> Self {
-        Self { id, timers, claims: BTreeMap::new(), last_used: now, released: None, limits: None }
+        Self {
+            id,
+            timers,
+            claims: BTreeMap::new(),
+            own_calls: BTreeSet::new(),
+            unfinished_holds: Vec::new(),
+            last_used: now,
+            released: None,
+            limits: None,
+        }
     }
 
     pub fn is_released(&self) -> bool {
@@ -67,15 +80,33 @@ impl Lease {
             _ if self.claims.len() >= MAX_CLAIMS => return Err(Refusal::TooManyHolds),
             _ => {}
         }
+        if (via, &claim) == (None, &Claim::Call) {
+            self.own_calls.insert(id);
+        }
         self.claims.insert(id, claim);
         self.last_used = now;
         Ok(())
     }
 
-    pub fn remove(&mut self, claim: ClaimId, now: Instant) {
-        if self.claims.remove(&claim).is_some() {
-            self.last_used = now;
+    pub fn remove(&mut self, id: ClaimId, completion: Completion, now: Instant) {
+        let Some(claim) = self.claims.remove(&id) else { return };
+        self.own_calls.remove(&id);
+        self.last_used = now;
+        if let (Claim::Hold(label), Completion::Dropped) = (claim, completion)
+            && self.unfinished_holds.len() < MAX_CLAIMS
+        {
+            self.unfinished_holds.push(label);
         }
+    }
+
+    /// Releases it and cuts off its own calls. Says whether this was the first release.
+    pub fn revoke(&mut self, now: Instant) -> bool {
+        let first = self.release(Ending::Released, now);
+        for call in std::mem::take(&mut self.own_calls) {
+            self.claims.remove(&call);
+            self.released = self.released.map(|(at, _)| (at, Ending::Forced));
+        }
+        first
     }
 
     /// Says whether this was the first release.
@@ -129,6 +160,12 @@ impl Lease {
             (false, true) => Ending::Forced,
             (false, false) => reason,
         };
-        Ended { reason, forced, deferred: now - released_at, abandoned_holds: self.labels() }
+        Ended {
+            reason,
+            forced,
+            deferred: now - released_at,
+            abandoned_holds: self.labels(),
+            unfinished_holds: self.unfinished_holds,
+        }
     }
 }

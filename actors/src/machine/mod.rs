@@ -20,15 +20,20 @@ mod steps;
 mod tests;
 mod types;
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use crate::{Ending, Failure, Happening, Refusal};
 pub use lease::MAX_CLAIMS;
 use lease::{Ended, Lease};
 pub use types::{
-    Claim, ClaimId, Claimed, Done, Effect, Event, LeaseId, Needs, Phase, Saved, Services, Started,
-    Step, StepId, Timers, Turn,
+    Claim, ClaimId, Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Phase, Saved,
+    Services, Started, Step, StepId, Timers, Turn,
 };
+
+/// How long a save may take while a discard or a delete waits. A quick one still gives its receipt.
+const DOOMED_SAVE: Duration = Duration::from_secs(2);
 
 /// What the scope's container holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -89,6 +94,8 @@ pub struct Machine<E> {
     failed_start: Option<E>,
     wanted: bool,
     deposed: bool,
+    /// Whether a discard or a delete is in the queue.
+    doomed: bool,
     /// Whether a turn has ended since the scope was claimed, so that it is now another's go.
     served: bool,
     moves_between_machines: bool,
@@ -120,6 +127,7 @@ impl<E> Default for Machine<E> {
             failed_start: None,
             wanted: false,
             deposed: false,
+            doomed: false,
             served: false,
             moves_between_machines: false,
             closing: None,
@@ -149,9 +157,16 @@ impl<E: Failure> Machine<E> {
                     self.effects.push(Effect::Released);
                 }
             }
-            Event::WriteDone(claim) => {
-                self.lease.iter_mut().for_each(|lease| lease.remove(claim, now))
+            Event::Revoke => {
+                if let Some(lease) = &mut self.lease {
+                    self.effects.extend(lease.revoke(now).then_some(Effect::Released));
+                    self.effects.push(Effect::Revoked);
+                }
             }
+            Event::WriteDone(claim, completion) => {
+                self.lease.iter_mut().for_each(|lease| lease.remove(claim, completion, now))
+            }
+            Event::Doomed(doomed) => self.doomed = doomed,
             Event::StepEnded(id, result) => {
                 if let Some(running) = self.running.take_if(|running| running.id == id) {
                     self.step_ended(running.step, result, now);
@@ -193,15 +208,10 @@ impl<E: Failure> Machine<E> {
         }
     }
 
-    /// The lease that has the sandbox now.
-    pub fn lease(&self) -> Option<LeaseId> {
-        self.lease.as_ref().map(|lease| lease.id)
-    }
-
     /// When an [`Event::Tick`] is next needed.
     pub fn deadline(&self) -> Option<Instant> {
         match (&self.running, &self.lease) {
-            (Some(running), _) => Some(running.deadline),
+            (Some(running), _) => self.save_cutoff().into_iter().chain([running.deadline]).min(),
             (None, Some(lease)) => lease.deadline(),
             (None, None) => self.idle_deadline().into_iter().chain(self.next_save).min(),
         }
@@ -244,6 +254,13 @@ impl<E: Failure> Machine<E> {
     /// Whether giving up now would leave changes that are not saved.
     pub fn has_unsaved_changes(&self) -> bool {
         matches!(self.container, Container::Unsaved | Container::Serving)
+    }
+
+    /// When the running save gives way to a discard or a delete.
+    fn save_cutoff(&self) -> Option<Instant> {
+        let is_saving = matches!(self.running?.step, Step::Stop(_) | Step::Save);
+        let is_doomed = self.doomed || matches!(self.turn, Some((Turn::Job(Needs::Nothing), _)));
+        self.save_began.filter(|_| is_saving && is_doomed).map(|began| began + DOOMED_SAVE)
     }
 
     fn next_id(&mut self) -> u64 {
@@ -319,6 +336,9 @@ impl<E: Failure> Machine<E> {
             let (doing, allowed) = running.step.allowance();
             self.abort(Refusal::TimedOut(doing, allowed), now);
         }
+        if self.save_cutoff().is_some_and(|at| at <= now) {
+            self.abort(Refusal::SaveCancelled, now);
+        }
         if self.deposed {
             self.end_lease(true, now);
         }
@@ -342,8 +362,8 @@ impl<E: Failure> Machine<E> {
         let ended = lease.end(lost, now);
         self.last_ending = Some((id, ended.reason));
         self.effects.push(Effect::Fence(ended.reason));
-        let Ended { reason, deferred, abandoned_holds, .. } = ended.clone();
-        self.observe(Happening::LeaseEnded { reason, deferred, abandoned_holds });
+        let Ended { reason, deferred, abandoned_holds, unfinished_holds, .. } = ended.clone();
+        self.observe(Happening::LeaseEnded { reason, deferred, abandoned_holds, unfinished_holds });
         self.settling = Some(ended);
         self.begin_save(Services::Keep, now);
     }

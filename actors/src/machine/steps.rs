@@ -112,6 +112,7 @@ impl<E: Failure> Machine<E> {
             Some(ended) => Receipt {
                 forced: ended.forced,
                 abandoned_holds: ended.abandoned_holds.clone(),
+                unfinished_holds: ended.unfinished_holds.clone(),
                 ..saved.receipt
             },
             None => saved.receipt,

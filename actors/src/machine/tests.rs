@@ -19,7 +19,9 @@ enum Action {
         call: bool,
         pick: usize,
     },
-    WriteDone(usize),
+    WriteDone(usize, Completion),
+    Revoke,
+    Doomed(bool),
     Release(usize),
     Succeed {
         flag: bool,
@@ -50,7 +52,10 @@ fn action() -> impl Strategy<Value = Action> {
         30 => turn.prop_map(Action::Admit),
         3 => Just(Action::Withdraw),
         30 => any::<(bool, bool, usize)>().prop_map(|(via_hold, call, pick)| Action::Hold { via_hold, call, pick }),
-        20 => any::<usize>().prop_map(Action::WriteDone),
+        10 => any::<usize>().prop_map(|pick| Action::WriteDone(pick, Completion::Finished)),
+        10 => any::<usize>().prop_map(|pick| Action::WriteDone(pick, Completion::Dropped)),
+        3 => Just(Action::Revoke),
+        3 => any::<bool>().prop_map(Action::Doomed),
         20 => any::<usize>().prop_map(Action::Release),
         90 => prop::bool::weighted(0.25).prop_map(|flag| Action::Succeed { flag }),
         15 => error.prop_map(Action::Fail),
@@ -69,6 +74,8 @@ struct LeaseModel {
     id: LeaseId,
     released_at: Option<Instant>,
     holds: Vec<(ClaimId, Option<String>)>,
+    own_calls: Vec<ClaimId>,
+    unfinished: Vec<String>,
     fenced: bool,
     stops: u32,
 }
@@ -137,14 +144,26 @@ impl World {
                 let Some(lease) = pick(&self.old_leases, index) else { return };
                 self.hold(lease, pick(&self.old_claims, index / 3).filter(|_| via_hold), call);
             }
-            Action::WriteDone(index) => {
+            Action::WriteDone(index, completion) => {
                 let Some(claim) = pick(&self.old_claims, index % 4 * 4) else { return };
-                self.lease
-                    .iter_mut()
-                    .filter(|lease| !lease.fenced)
-                    .for_each(|lease| lease.holds.retain(|(id, _)| *id != claim));
-                self.feed(Event::WriteDone(claim));
+                if let Some(lease) = self.lease.as_mut().filter(|lease| !lease.fenced) {
+                    let ended = lease.holds.extract_if(.., |(id, _)| *id == claim);
+                    let labels = ended.filter_map(|(_, label)| label);
+                    lease.unfinished.extend(labels.filter(|_| completion == Completion::Dropped));
+                }
+                self.feed(Event::WriteDone(claim, completion));
             }
+            Action::Revoke => {
+                if let Some(lease) = self.lease.as_mut().filter(|lease| !lease.fenced) {
+                    lease.holds.retain(|(id, _)| !lease.own_calls.contains(id));
+                }
+                self.feed(Event::Revoke);
+                assert!(
+                    self.lease.as_ref().is_none_or(|lease| lease.fenced || !lease.holds.is_empty()),
+                    "a revoked lease waits for its own calls"
+                );
+            }
+            Action::Doomed(doomed) => self.feed(Event::Doomed(doomed)),
             Action::Release(index) => pick(&self.old_leases, index)
                 .into_iter()
                 .for_each(|id| self.feed(Event::Release(id))),
@@ -205,6 +224,7 @@ impl World {
         });
         assert_eq!(granted.is_ok(), allowed, "only a live lease or hold may write");
         if let (Ok(id), Some(model)) = (granted, model) {
+            model.own_calls.extend((call && via.is_none()).then_some(id));
             model.holds.push((id, label));
             self.old_claims.push(id);
         }
@@ -306,6 +326,8 @@ impl World {
                     id: lease,
                     released_at: None,
                     holds: Vec::new(),
+                    own_calls: Vec::new(),
+                    unfinished: Vec::new(),
                     fenced: false,
                     stops: 0,
                 });
@@ -330,6 +352,7 @@ impl World {
                 assert_eq!(lease.stops, 1, "a release stops and saves exactly once");
                 if let Ok(receipt) = result {
                     assert_eq!(receipt.snapshot, self.snapshots);
+                    assert_eq!(receipt.unfinished_holds, lease.unfinished);
                     assert!(receipt.forced || lease.holds.is_empty());
                     assert_eq!(
                         receipt.abandoned_holds,
@@ -346,7 +369,7 @@ impl World {
                 );
                 self.left = left;
             }
-            Effect::Observe(_) => {}
+            Effect::Revoked | Effect::Observe(_) => {}
         }
     }
 

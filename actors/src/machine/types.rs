@@ -167,6 +167,15 @@ pub enum Claim {
     Call,
 }
 
+/// How a hold or a call ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Completion {
+    /// Its holder said that it was done.
+    Finished,
+    /// It was dropped.
+    Dropped,
+}
+
 /// Something that happened to a scope.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Event<E> {
@@ -181,8 +190,12 @@ pub enum Event<E> {
     Withdraw,
     /// A lease was released.
     Release(LeaseId),
+    /// The lease was released for its holder, so its own calls get no time to finish.
+    Revoke,
     /// A hold or a call ended.
-    WriteDone(ClaimId),
+    WriteDone(ClaimId, Completion),
+    /// Whether a turn that will dispose of the container is in the queue.
+    Doomed(bool),
     /// A step ended.
     StepEnded(StepId, Result<Done, E>),
     /// Time has passed.
@@ -213,6 +226,8 @@ pub enum Effect<E> {
     },
     /// The lease was released or has expired.
     Released,
+    /// The lease's own calls are to end now. Its holds' calls go on.
+    Revoked,
     /// The lease and its holds are over. No further call may start.
     Fence(Ending),
     /// The lease's save has ended.

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::{CloseReply, Entry, ScopeRegistry, ScopeView, Waiter};
+use super::{CloseReply, Entry, ScopeRegistry, ScopeView, UPKEEP, Waiter};
 use crate::machine::{Phase, Status};
 use crate::sandbox::{CallerGone, Close, ErrorOf, Release, Work};
 use crate::{Backend, Left, Refusal, Scope};
@@ -77,7 +77,7 @@ impl<B: Backend> Handler<Enqueue<B>> for ScopeRegistry<B> {
         let queued = self.entries.get(&scope).map_or(0, |entry| entry.queue.len());
         if self.closing.is_some() {
             return work.answer(Err(Refusal::Closed.into()));
-        } else if queued >= self.bounds.waiters_per_scope
+        } else if (queued >= self.bounds.waiters_per_scope && work.turn() != UPKEEP)
             || self.deadlines.len() >= self.bounds.waiters
         {
             return work.answer(Err(Refusal::QueueFull.into()));
@@ -190,8 +190,11 @@ impl<B: Backend> Handler<ReleaseScope> for ScopeRegistry<B> {
     type Result = ();
 
     fn handle(&mut self, ReleaseScope { scope, reply }: ReleaseScope, _: &mut Context<Self>) {
-        let leased = self.entries.get(&scope).filter(|entry| entry.status.phase == Phase::Leased);
-        let _ = reply.send(leased.inspect(|entry| entry.actor.do_send(Release(None))).is_some());
+        let has_lease =
+            |entry: &&Entry<B>| matches!(entry.status.phase, Phase::Leased | Phase::Draining);
+        let entry = self.entries.get(&scope).filter(has_lease);
+        entry.inspect(|entry| entry.actor.do_send(Release(None)));
+        let _ = reply.send(entry.is_some_and(|entry| entry.status.phase == Phase::Leased));
     }
 }
 

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use crate::alarm::Alarm;
-use crate::machine::{Phase, Status, Turn};
-use crate::sandbox::{Admit, Dismiss, ErrorOf, SandboxActor, Work};
+use crate::machine::{Needs, Phase, Status, Turn};
+use crate::sandbox::{Admit, Dismiss, Doomed, ErrorOf, SandboxActor, Work};
 use crate::{Backend, Happening, Left, Refusal, Scope};
 pub(crate) use messages::{
     ActorEnded, CloseAll, Disowned, Enqueue, Inspect, ReleaseScope, Report, Withdraw,
@@ -66,7 +66,12 @@ struct Entry<B: Backend> {
     turns_admitted: u64,
     status: Status,
     unsaved: bool,
+    /// What the actor was last told: whether a discard or a delete is in the queue.
+    doomed: bool,
 }
+
+/// Collection and repair, which go first, so that a scope that is never idle still gets them.
+const UPKEEP: Turn = Turn::Job(Needs::SaveTried);
 
 type CloseReply<B> = oneshot::Sender<Vec<(Scope, Left<ErrorOf<B>>)>>;
 
@@ -128,6 +133,7 @@ impl<B: Backend> ScopeRegistry<B> {
             turns_admitted: 0,
             status: Status::default(),
             unsaved: false,
+            doomed: false,
         }
     }
 
@@ -141,7 +147,11 @@ impl<B: Backend> ScopeRegistry<B> {
     /// The waiter whose turn is next, if the scope is free for it.
     fn next_in_line(&self, scope: &Scope) -> Option<(Ticket, Turn)> {
         let entry = self.entries.get(scope).filter(|entry| entry.current.is_none())?;
-        entry.queue.first_key_value().map(|(ticket, waiter)| (*ticket, waiter.work.turn()))
+        let mut turns = entry.queue.iter().map(|(ticket, waiter)| (*ticket, waiter.work.turn()));
+        let first = turns.next()?;
+        // One that waits for room may be admitted at any moment, and so cannot be passed.
+        let is_final = first.1 == UPKEEP || self.starved.contains_key(&first.0);
+        Some(turns.find(|(_, turn)| !is_final && *turn == UPKEEP).unwrap_or(first))
     }
 
     /// Does whatever has become possible, after any change to `scope`.
@@ -157,6 +167,13 @@ impl<B: Backend> ScopeRegistry<B> {
             Some((ticket, _)) if !self.starved.contains_key(&ticket) => self.admit(scope, ticket),
             Some(_) => {}
             None => self.forget_if_done(scope),
+        }
+        if let Some(entry) = self.entries.get_mut(scope) {
+            let disposal = Turn::Job(Needs::Nothing);
+            let doomed = entry.queue.values().any(|waiter| waiter.work.turn() == disposal);
+            if std::mem::replace(&mut entry.doomed, doomed) != doomed {
+                entry.actor.do_send(Doomed(doomed));
+            }
         }
         self.tidy(context);
     }

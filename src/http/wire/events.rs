@@ -34,6 +34,7 @@ answer! {
         EgressRefused { host: String, port: u16, reason: String },
         TookOver,
         Rescued { snapshot: u64 },
+        CaughtUp { snapshot: u64 },
         Deleted,
         StarterImage { image: String, instead_of: String },
         Progress { work: String, done: u64, total: Option<u64> },
@@ -77,6 +78,7 @@ impl From<crate::Event> for Event {
             }
             EventKind::TookOver => Details::TookOver,
             EventKind::Rescued { snapshot } => Details::Rescued { snapshot },
+            EventKind::CaughtUp { snapshot } => Details::CaughtUp { snapshot },
             EventKind::Deleted => Details::Deleted,
             EventKind::StarterImage { image, instead_of } => {
                 Details::StarterImage { image, instead_of }
