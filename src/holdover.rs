@@ -11,6 +11,7 @@ use tracing::Instrument;
 use crate::driver::Request;
 use crate::instance::{Core, Instance};
 use crate::life::{Launch, Life};
+use crate::records::Unpaired;
 use crate::runtime::{Io, random_id};
 use crate::sandbox::{Leased, is_valid_variable};
 use crate::settings::LONGEST;
@@ -48,6 +49,13 @@ impl Builder {
         self
     }
 
+    /// Lets a new catalog take the place of a lost one, and find its scopes again in the store. The
+    /// lost catalog can then never use that store again.
+    pub fn recover_catalog(mut self) -> Self {
+        self.0.unpaired = Unpaired::Recover;
+        self
+    }
+
     /// Starts it.
     pub async fn start(self) -> Result<Holdover> {
         self.0.settings.validate()?;
@@ -65,7 +73,7 @@ impl Holdover {
 
     /// Like [`Self::start`], with choices.
     pub fn builder(settings: Settings) -> Builder {
-        Builder(Launch { settings, objects: None, in_full: true })
+        Builder(Launch { settings, objects: None, in_full: true, unpaired: Unpaired::Refuse })
     }
 
     /// The settings that it runs with.
@@ -75,7 +83,7 @@ impl Holdover {
 
     /// The value of the `holdover.store` label on its containers, volumes and networks.
     pub fn store_id(&self) -> &str {
-        &self.instance.core.catalog.store_id
+        &self.instance.core.catalog.label
     }
 
     /// Takes the scope's sandbox, once every earlier caller's lease has been saved.
@@ -126,6 +134,15 @@ impl Holdover {
     /// Like [`Self::delete`], it ends a save that takes more than two seconds.
     pub async fn discard(&self, scope: &Scope) -> Result<()> {
         self.maintain(scope, Needs::Nothing, async |mut owner| owner.discard().await).await
+    }
+
+    /// Waits for the scope's turn, saves it, and gives it another template. It keeps its files and
+    /// its history, and stays on its image until it is [upgraded](Self::upgrade).
+    pub async fn set_template(&self, scope: &Scope, template: &str) -> Result<()> {
+        let (name, _) = self.settings().choose_template(scope.tenant(), None, Some(template))?;
+        let name = name.to_owned();
+        self.maintain(scope, Needs::Removed, async move |mut owner| owner.set_template(name).await)
+            .await
     }
 
     /// Waits for the scope's turn, and deletes its container and all its snapshots.

@@ -1,22 +1,26 @@
 //! The parts of one running Holdover, and how the actors reach them.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use holdover_actors::machine::Needs;
 use holdover_actors::{Backend, Happening, Notices, Registry};
-use object_store::ObjectStore;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use crate::catalog::Catalog;
 use crate::docker::Engine;
 use crate::driver::{AnyDriver, Owner, Pool};
 use crate::events::Publisher;
+use crate::life::Launch;
 use crate::metrics::Metrics;
 use crate::network::Ports;
-use crate::runtime::Io;
+use crate::records::{self, Unpaired};
+use crate::runtime::{Io, within};
 use crate::snapshot::Store;
-use crate::{Ending, Error, EventKind, Result, Scope, Settings, data_dir};
+use crate::{Ending, Error, EventKind, Result, Scope, Settings, agreement, data_dir};
+
+const LEAVING: Duration = Duration::from_secs(1);
 
 /// The adapters, which know nothing of the actors.
 pub struct Core {
@@ -29,32 +33,40 @@ pub struct Core {
     pub ports: Ports,
     pub events: Publisher,
     pub metrics: Metrics,
+    /// Told when one scope shows the catalog to be behind the store, since others then are too.
+    pub catalog_went_back: Notify,
 }
 
 impl Core {
-    pub async fn open(
-        settings: Settings,
-        objects: Option<Arc<dyn ObjectStore>>,
-        io: Io,
-    ) -> Result<Self> {
+    pub async fn open(launch: Launch, io: Io) -> Result<Self> {
+        let Launch { settings, objects, unpaired, .. } = launch;
         data_dir::prepare(&settings.data_dir)?;
-        let store = match objects {
+        let is_own_store = settings.store_url.is_none() && objects.is_none();
+        let mut store = match objects {
             Some(objects) => Store::custom(objects, settings.store_timeout),
             None => Store::open(&settings)?,
         };
         // Neither is written to until both are known to be of a format that this version has.
-        store.check_format().await?;
-        let catalog = Catalog::open(&settings, &io).await?;
-        if let Err(error) = store.pair_with(&catalog).await {
-            catalog.close().await;
-            return Err(error);
-        }
+        let has_format = store.check_format().await?;
+        let mut catalog = Catalog::open(&settings, &io).await?;
+        // A store in the data directory can have been no other catalog's than the one beside it.
+        let is_beside = is_own_store && settings.catalog_url.is_none();
+        let unpaired = if is_beside { Unpaired::Recover } else { unpaired };
+        let paired = async {
+            let is_recovered = records::pair(&mut store, &mut catalog, unpaired).await?;
+            if !has_format {
+                store.mark_format().await?;
+            }
+            catalog.find_home(settings.store_url.is_some()).await.map(|()| is_recovered)
+        };
+        let paired = paired.await;
+        store.reserve = catalog.reserve.clone();
         let engine = Engine::new(
             settings.docker_host.clone(),
-            catalog.store_id.clone(),
+            catalog.label.clone(),
             settings.engine_timeout,
         );
-        Ok(Self {
+        let core = Self {
             settings,
             io,
             engine: Arc::new(engine),
@@ -64,7 +76,30 @@ impl Core {
             ports: Ports::default(),
             events: Publisher::new(),
             metrics: Metrics::new(),
-        })
+            catalog_went_back: Notify::new(),
+        };
+        let joined = async {
+            if paired? {
+                records::reconcile_all(&core).await?.iter().for_each(
+                    |error| tracing::error!(%error, "a scope could not be recovered from the store"),
+                );
+            }
+            if core.catalog.is_shared() { agreement::join(&core).await } else { Ok(()) }
+        };
+        if let Err(error) = joined.await {
+            core.close().await;
+            return Err(error);
+        }
+        Ok(core)
+    }
+
+    pub async fn close(&self) {
+        if self.catalog.is_shared()
+            && let Err(error) = within(LEAVING, "leaving the cluster", agreement::leave(self)).await
+        {
+            tracing::debug!(%error, "the other replicas will forget this one by themselves");
+        }
+        self.catalog.close().await;
     }
 }
 
@@ -72,6 +107,8 @@ impl Core {
 pub struct Instance {
     pub core: Arc<Core>,
     pub registry: Registry<Sandboxes>,
+    /// The scopes whose collection is in their queue.
+    pub collecting: Mutex<HashSet<Scope>>,
 }
 
 impl Instance {
@@ -85,8 +122,14 @@ impl Instance {
     ) -> Result<T> {
         scope.validate()?;
         let (give, given) = oneshot::channel();
-        let job: crate::driver::Job = Box::new(|owner| {
-            Box::pin(async { work(owner).await.map(|value| drop(give.send(value))) })
+        let job: crate::driver::Job = Box::new(move |mut owner| {
+            Box::pin(async move {
+                // Discarding and deleting are the ways out, so they depend on as little as they can.
+                if needs != Needs::Nothing {
+                    owner.refresh().await?;
+                }
+                work(owner).await.map(|value| drop(give.send(value)))
+            })
         });
         self.registry.maintain(scope.clone(), needs, job, wait).await?;
         given.await.map_err(|_| Error::Closed)

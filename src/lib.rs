@@ -35,6 +35,7 @@
 //! | `tls` | TLS to a Docker engine on another machine. |
 //! | `cli` (default) | The `holdover` binary, and all of the above. |
 
+mod agreement;
 mod archive;
 mod catalog;
 mod channel;
@@ -59,6 +60,8 @@ mod maintenance;
 mod mcp;
 mod metrics;
 mod network;
+mod records;
+mod reserve;
 mod runtime;
 mod sandbox;
 mod settings;
@@ -75,12 +78,12 @@ pub use holdover_actors::{CallIds, Ending, InvalidScope, Isolation, Receipt, Sco
 pub use crate::docker::EngineInfo;
 pub use crate::error::{Error, FileErrorKind, Result};
 pub use crate::events::{Event, EventKind, Events, Work};
-pub use crate::history::{Origin, Snapshot, SnapshotRef};
+pub use crate::history::{Origin, Snapshot, SnapshotRef, Upgrade};
 pub use crate::holdover::{Acquire, Builder, Holdover};
 pub use crate::lease::{Hold, Lease, Release, Start};
 pub use crate::life::CloseReport;
 pub use crate::maintenance::{
-    Damage, Garbage, GarbageKind, GcReport, MigrationReport, Skipped, VerifyReport,
+    BackupReport, Damage, Garbage, GarbageKind, GcReport, MigrationReport, Skipped, VerifyReport,
 };
 pub use crate::network::{Allowed, Tunnel};
 pub use crate::runtime::ByteStream;

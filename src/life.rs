@@ -59,6 +59,7 @@ pub(crate) struct Launch {
     pub objects: Option<Arc<dyn ObjectStore>>,
     /// Whether it checks the engine, recovers containers, keeps pools and collects garbage.
     pub in_full: bool,
+    pub unpaired: crate::records::Unpaired,
 }
 
 #[derive(Clone)]
@@ -205,7 +206,8 @@ async fn live(
     closing: &CancellationToken,
     started: &mut Option<oneshot::Sender<Started>>,
 ) -> Result<CloseReport> {
-    let core = Arc::new(io.run(Core::open(launch.settings, launch.objects, io.clone())).await?);
+    let in_full = launch.in_full;
+    let core = Arc::new(io.run(Core::open(launch, io.clone())).await?);
     let settings = &core.settings;
     let bounds = Bounds {
         sandboxes: settings.max_sandboxes,
@@ -215,16 +217,20 @@ async fn live(
     let instance = Arc::new(Instance {
         core: core.clone(),
         registry: Registry::start(Arc::new(Sandboxes(core.clone())), bounds),
+        collecting: Mutex::default(),
     });
 
     let mut helpers = Vec::new();
-    if launch.in_full {
+    let agreeing =
+        core.catalog.is_shared().then(|| io.spawn(crate::agreement::watch(core.clone())));
+    if in_full {
         if let Err(error) = io.run(maintenance::recover_at_start(instance.clone())).await {
             close_catalog(&core).await;
             return Err(error);
         }
         helpers.push(io.spawn(maintenance::keep_tidy(instance.clone(), closing.clone())));
         helpers.push(io.spawn(maintenance::watch_for_stranded(instance.clone(), closing.clone())));
+        helpers.push(io.spawn(maintenance::keep_current(core.clone(), closing.clone())));
         helpers.push(io.spawn(Pool::keep(core.clone(), closing.clone())));
     }
     // If the caller has gone, so has its `Life`, and closing has begun.
@@ -273,6 +279,7 @@ async fn live(
             unfinished => tracing::warn!(?unfinished, "cleaning up did not finish"),
         }
     }
+    drop(agreeing);
     core.events.close();
     close_catalog(&core).await;
     Ok(report)
@@ -280,8 +287,8 @@ async fn live(
 
 async fn close_catalog(core: &Arc<Core>) {
     let closer = core.clone();
-    let close = core.io.spawn(async move { closer.catalog.close().await });
-    if tokio::time::timeout(LAST_MOMENT * 2, close).await.is_err() {
+    let close = core.io.spawn(async move { closer.close().await });
+    if tokio::time::timeout(LAST_MOMENT * 3, close).await.is_err() {
         tracing::warn!("the catalog was still busy when Holdover closed");
     }
 }

@@ -158,7 +158,8 @@ impl Holdover {
         scope.validate()?;
         let view = self.instance.registry.inspect(Some(scope.clone())).await?.pop();
         let wanted = scope.clone();
-        match self.with_core(async move |core| core.catalog.scope(&wanted).await).await? {
+        let stored = self.with_core(async move |core| core.catalog.scope(&wanted).await).await?;
+        match stored {
             None if !view.as_ref().is_some_and(is_about_to_exist) => {
                 Err(Error::ScopeNotFound(scope.to_string()))
             }
@@ -217,6 +218,16 @@ impl Holdover {
         });
         let (engine, store, catalog) = tokio::join!(engine, store, catalog);
         Health { engine, store, catalog }
+    }
+
+    /// In a cluster: for each replica whose templates differ from this one's, a sentence that
+    /// names the keys.
+    pub async fn disagreements(&self) -> Result<Vec<String>> {
+        self.with_core(async |core| {
+            let peers = crate::agreement::Peers::read(&core).await?;
+            Ok(peers.disagreements(&core.settings).into_iter().collect())
+        })
+        .await
     }
 
     /// The metrics, in the OpenMetrics text format that Prometheus reads.

@@ -47,6 +47,11 @@ pub trait Driver: Unpin + Sized + 'static {
     /// Makes the files durable.
     fn save(&self) -> Pending<Saved, Self>;
 
+    /// Makes sure, before a container is removed, that what was saved from it is still there.
+    fn confirm(&self) -> Pending<(), Self> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
     /// Removes the container, which has nothing unsaved.
     fn remove(&self) -> Pending<(), Self>;
 

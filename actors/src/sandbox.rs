@@ -228,6 +228,7 @@ impl<B: Backend> SandboxActor<B> {
             }
             (Step::Stop(services), _) => finished(self.driver.stop(services)),
             (Step::Save, _) => giving::<_, B>(self.driver.save(), Done::Saved),
+            (Step::Confirm, _) => finished(self.driver.confirm()),
             (Step::Remove, _) => finished(self.driver.remove()),
             (Step::Park, _) => finished(self.driver.park()),
             (Step::Disown, _) => finished(self.driver.disown()),

@@ -126,7 +126,10 @@ impl Driver for FakeDriver {
     }
 
     fn save(&self) -> Pending<Saved, Self> {
-        self.step("save", Saved { receipt: Receipt::default(), serving: false })
+        self.step(
+            "save",
+            Saved { receipt: Receipt::default(), serving: false, has_services: false },
+        )
     }
 
     fn remove(&self) -> Pending<(), Self> {

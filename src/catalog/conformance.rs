@@ -71,21 +71,22 @@ async fn processes_that_start_together_make_one_catalog_and_a_newer_one_is_refus
     let place = Place::new().await;
     let all = futures_util::future::join_all((0..6).map(|_| place.open())).await;
     assert!(all.iter().all(|catalog| catalog.store_id == all[0].store_id));
-    all[0].set_meta("format", "2").await.unwrap();
-    assert!(matches!(place.try_open().await, Err(Error::NewerFormat { found: 2, known: 1, .. })));
-    assert_eq!(all[0].meta("format").await.unwrap().unwrap(), "2");
+    all[0].set_meta("format", "99").await.unwrap();
+    assert!(matches!(place.try_open().await, Err(Error::NewerFormat { found: 99, known: 2, .. })));
+    assert_eq!(all[0].meta("format").await.unwrap().unwrap(), "99");
 }
 
 #[tokio::test]
 async fn a_former_owner_changes_nothing() {
     let (_place, catalog, old) = with_scope().await;
-    catalog.commit(&old, 0, content(1), &pack("one")).await.unwrap();
+    catalog.commit(&old, 0, content(1), &pack("one"), true).await.unwrap();
     let new = catalog.claim_scope(&Scope::new("a")).await.unwrap().unwrap().fence;
     let collection =
         Collection { snapshots_removed: &[1], packs_removed: &["one".into()], packs_added: &[] };
     let attempts = [
-        catalog.commit(&old, 1, content(2), &pack("late")).await.map(drop),
-        catalog.commit_beside(&old, "container", content(2), &pack("late")).await.map(drop),
+        catalog.commit(&old, 1, content(2), &pack("late"), true).await.map(drop),
+        catalog.set_template(&old, "other").await,
+        catalog.set_dirty(&old, false).await,
         catalog.collect(&old, collection).await.map(drop),
         catalog.set_service(&old, "web", Some(&1)).await,
         catalog.delete_scope(&old).await,
@@ -97,7 +98,7 @@ async fn a_former_owner_changes_nothing() {
         "{attempts:?}"
     );
     assert_eq!(catalog.packs(&new.scope_id).await.unwrap(), pack("one"));
-    assert_eq!(catalog.commit(&new, 1, content(3), &[]).await.unwrap().number, 2);
+    assert_eq!(catalog.commit(&new, 1, content(3), &[], true).await.unwrap().0.number, 2);
 }
 
 #[tokio::test]
@@ -105,26 +106,41 @@ async fn of_commits_on_one_head_exactly_one_wins() {
     let (place, catalog, fence) = with_scope().await;
     let other = place.open().await;
     let commits = (0..8).map(|byte| {
-        [&catalog, &other][usize::from(byte % 2)].commit(&fence, 0, content(byte), &[])
+        [&catalog, &other][usize::from(byte % 2)].commit(&fence, 0, content(byte), &[], true)
     });
     let winners: Vec<_> =
         futures_util::future::join_all(commits).await.into_iter().flatten().collect();
     assert_eq!((winners.len(), numbers(&catalog, &fence).await), (1, vec![1]));
     assert_eq!(
         other.head(&fence.scope_id).await.unwrap().unwrap().content.root,
-        winners[0].content.root
+        winners[0].0.content.root
     );
 }
 
 #[tokio::test]
 async fn a_side_snapshot_is_named_and_never_the_head() {
     let (_place, catalog, fence) = with_scope().await;
-    catalog.commit(&fence, 0, content(1), &[]).await.unwrap();
+    catalog.commit(&fence, 0, content(1), &[], true).await.unwrap();
     let side = NewSnapshot { origin: Origin::Rescue, ..content(2) };
-    catalog.commit_beside(&fence, "container", side, &pack("side")).await.unwrap();
+    let rescue = async || {
+        catalog.commit_beside(&fence.scope_id, "container", side.clone(), &pack("side")).await
+    };
+    let image = r#"{"reference": {"id": "", "name": ""}, "user": "", "env": [], "volumes": []}"#;
+    let facts = format!(
+        r#"{{"engine_id": "", "image": {image}, "fingerprint": "", "coverage": "workspace", "excluded": [], "volumes": []}}"#
+    );
+    let boot = Boot { id: "boot".into(), machine: String::new(), filled: Vec::new() };
+    catalog
+        .assign_container(&fence, "container", &from_json(&facts).unwrap(), Some(&boot))
+        .await
+        .unwrap();
+    assert!(rescue().await.is_err(), "only a stranded container is rescued");
+    catalog.strand_container(&fence).await.unwrap();
+    rescue().await.unwrap();
+    assert!(rescue().await.is_err(), "and only once");
     assert_eq!(catalog.snapshots(&fence.scope_id).await.unwrap()[0].names, ["rescued-2"]);
     assert_eq!(catalog.head(&fence.scope_id).await.unwrap().unwrap().number, 1);
-    assert_eq!(catalog.commit(&fence, 1, content(3), &[]).await.unwrap().number, 3);
+    assert_eq!(catalog.commit(&fence, 1, content(3), &[], true).await.unwrap().0.number, 3);
 }
 
 #[tokio::test]
@@ -132,15 +148,16 @@ async fn a_pin_or_a_name_holds_collection_off() {
     let (_place, catalog, fence) = with_scope().await;
     for number in 0..3 {
         catalog
-            .commit(&fence, number, content(number as u8), &pack(&number.to_string()))
+            .commit(&fence, number, content(number as u8), &pack(&number.to_string()), true)
             .await
             .unwrap();
     }
     let (id, removed, added) = (&fence.scope_id, ["0".to_owned()], pack("merged"));
-    let collect = async || {
+    let current = async || catalog.standing(id).await.unwrap().unwrap().fence;
+    let collect = async |surveyed: &Fence| {
         catalog
             .collect(
-                &fence,
+                surveyed,
                 Collection {
                     snapshots_removed: &[1, 2],
                     packs_removed: &removed,
@@ -150,15 +167,18 @@ async fn a_pin_or_a_name_holds_collection_off() {
             .await
             .unwrap()
     };
+    let surveyed = current().await;
     catalog.pin(id, "reader", Duration::from_secs(60)).await.unwrap();
-    assert!(catalog.is_pinned(id).await.unwrap() && !collect().await);
+    assert!(catalog.is_pinned(id).await.unwrap() && !collect(&surveyed).await);
     catalog.unpin("reader").await.unwrap();
     assert!(
         catalog.name_snapshot(id, "kept", 2).await.unwrap()
             && !catalog.name_snapshot(id, "none", 9).await.unwrap()
     );
-    assert!(!collect().await && numbers(&catalog, &fence).await == [3, 2, 1]);
-    assert!(catalog.remove_snapshot_name(id, "kept").await.unwrap() && collect().await);
+    assert!(!collect(&surveyed).await && numbers(&catalog, &fence).await == [3, 2, 1]);
+    assert!(
+        catalog.remove_snapshot_name(id, "kept").await.unwrap() && collect(&current().await).await
+    );
     let packs: Vec<String> =
         catalog.packs(id).await.unwrap().into_iter().map(|pack| pack.id).collect();
     assert_eq!((numbers(&catalog, &fence).await, packs.join(" ")), (vec![3], "1 2 merged".into()));
@@ -184,7 +204,7 @@ async fn scopes_list_in_order_of_bytes_and_a_delete_takes_all_with_it() {
     assert_eq!(names("(", usize::MAX).await, ["B", "_", "a", "é"]);
     assert_eq!(names("B\0", 1).await, ["_"]);
 
-    catalog.commit(&fence, 0, content(1), &pack("one")).await.unwrap();
+    catalog.commit(&fence, 0, content(1), &pack("one"), true).await.unwrap();
     catalog.set_service(&fence, "web", Some(&7)).await.unwrap();
     assert_eq!(catalog.services::<u8>(&fence.scope_id).await.unwrap(), [("web".into(), 7)]);
     catalog.delete_scope(&fence).await.unwrap();

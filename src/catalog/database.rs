@@ -1,6 +1,7 @@
 //! Runs the same SQL on SQLite and on PostgreSQL.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::sqlite::{
@@ -10,11 +11,13 @@ use sqlx::{AssertSqlSafe, Row as _, Sqlite, SqlitePool};
 
 #[cfg(feature = "postgres")]
 use super::cluster::Postgres;
+use crate::reserve::Reserve;
 use crate::{Error, Result};
 
 #[derive(Clone)]
 pub enum Pool {
-    Sqlite(SqlitePool),
+    /// The writer has the reserve, which it draws on when the disk is full.
+    Sqlite(SqlitePool, Option<Arc<Reserve>>),
     #[cfg(feature = "postgres")]
     Postgres(Postgres),
 }
@@ -38,32 +41,40 @@ fn sqlite_failed(error: sqlx::Error) -> Error {
 impl Pool {
     /// A writer and the readers. The writer has one connection, so that this process's writers
     /// queue here and not on SQLite's lock.
-    pub fn sqlite(path: &Path, timeout: Duration) -> (Self, Self) {
+    pub fn sqlite(path: &Path, timeout: Duration, reserve: Arc<Reserve>) -> (Self, Self) {
         let options = SqliteConnectOptions::new()
             .filename(path)
             .busy_timeout(timeout.min(Duration::from_secs(3600)))
             .synchronous(SqliteSynchronous::Full)
+            // On macOS, a plain fsync leaves the data in the drive's cache.
+            .pragma("fullfsync", "ON")
             .foreign_keys(true);
-        let pool = |size, options| {
+        let pool = |size, options, reserve| {
             let pool = SqlitePoolOptions::new()
                 .max_connections(size)
                 .acquire_timeout(timeout)
                 .test_before_acquire(false);
-            Self::Sqlite(pool.idle_timeout(None).max_lifetime(None).connect_lazy_with(options))
+            Self::Sqlite(
+                pool.idle_timeout(None).max_lifetime(None).connect_lazy_with(options),
+                reserve,
+            )
         };
         // A short log keeps the data directory's size close to that of its data.
         let writing = options
             .clone()
             .journal_mode(SqliteJournalMode::Wal)
             .pragma("wal_autocheckpoint", "128");
-        (pool(1, writing), pool(2, options))
+        (pool(1, writing, Some(reserve)), pool(2, options, None))
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
         Ok(match self {
-            Self::Sqlite(pool) => Transaction::Sqlite(
-                pool.begin_with("BEGIN IMMEDIATE").await.map_err(sqlite_failed)?,
-            ),
+            Self::Sqlite(pool, reserve) => {
+                reserve.iter().for_each(|reserve| reserve.release_if_needed());
+                Transaction::Sqlite(
+                    pool.begin_with("BEGIN IMMEDIATE").await.map_err(sqlite_failed)?,
+                )
+            }
             #[cfg(feature = "postgres")]
             Self::Postgres(server) => {
                 Transaction::Postgres(server.ask(server.pool.begin()).await?, server.clone())
@@ -73,7 +84,7 @@ impl Pool {
 
     pub async fn close(&self) {
         match self {
-            Self::Sqlite(pool) => pool.close().await,
+            Self::Sqlite(pool, _) => pool.close().await,
             #[cfg(feature = "postgres")]
             Self::Postgres(server) => server.pool.close().await,
         }
@@ -176,7 +187,10 @@ impl Statement {
         #[cfg(feature = "postgres")]
         let postgres = |rows: Result<Vec<_>>| Ok(rows?.into_iter().map(Row::Postgres).collect());
         match on.into() {
-            On::Pool(Pool::Sqlite(pool)) => sqlite(fetch!(pool).await),
+            On::Pool(Pool::Sqlite(pool, reserve)) => {
+                reserve.iter().for_each(|reserve| reserve.release_if_needed());
+                sqlite(fetch!(pool).await)
+            }
             On::Transaction(Transaction::Sqlite(transaction)) => {
                 sqlite(fetch!(&mut **transaction).await)
             }

@@ -9,36 +9,47 @@ mod cluster;
 mod conformance;
 mod containers;
 mod database;
+mod home;
 #[cfg(feature = "server")]
 mod keys;
+mod members;
 mod ownership;
 mod packs;
+mod records;
 mod schema;
 mod scopes;
 mod snapshots;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::time::Instant;
 
+use crate::reserve::Reserve;
 use crate::runtime::Io;
 use crate::{Error, Result, Secret, Settings, data_dir};
 #[cfg(all(feature = "postgres", feature = "server"))]
 pub use cluster::{Cluster, PROCESS_ID_LENGTH, Peer};
-pub use containers::{ContainerFacts, ContainerRecord};
+pub use containers::{Boot, ContainerFacts, ContainerRecord};
 use database::{Pool, sql};
 pub use ownership::{Owned, Ownership, Tenure};
 pub use packs::Collection;
-pub use scopes::{Fence, ScopeRecord, ScopeSummary};
+pub use records::Record;
+pub use scopes::{Fence, ScopeRecord, ScopeSummary, Standing};
 pub use snapshots::{NewSnapshot, SnapshotRecord};
 
 pub struct Catalog {
     writer: Pool,
     readers: Pool,
-    /// Labels all that this catalog's sandboxes make on the engine.
+    /// With SQLite, the file that was opened.
+    file: Option<(PathBuf, home::FileId)>,
+    /// With SQLite, the room that is set aside for it.
+    pub reserve: Option<Arc<Reserve>>,
+    /// Marks the store, and its records, as this catalog's.
     pub store_id: String,
+    /// Labels all that this catalog's sandboxes make on the engine. Only a copy has another.
+    pub label: String,
     /// Names this machine among those that share the catalog. Each touches only its own containers.
     pub replica: String,
     pub ownership: Arc<dyn Ownership>,
@@ -74,6 +85,8 @@ impl Catalog {
     }
 
     async fn open_sqlite(path: &Path, timeout: Duration) -> Result<Self> {
+        let reserve = Arc::new(Reserve::in_folder(path.parent().unwrap_or(path)));
+        reserve.release_if_needed();
         let locks = path.with_file_name("locks");
         data_dir::private_dir(&locks).map_err(|error| data_dir::unusable(&locks, &error))?;
         let ownership = Arc::new(ownership::FileLocks::new(locks));
@@ -85,9 +98,14 @@ impl Catalog {
         if !path.exists() {
             data_dir::private_file(path).map_err(|error| data_dir::unusable(path, &error))?;
         }
-        let (writer, readers) = Pool::sqlite(path, timeout);
+        let file = home::FileId::of(path).map_err(|error| data_dir::unusable(path, &error))?;
+        let (writer, readers) = Pool::sqlite(path, timeout, reserve.clone());
+        let store_id = schema::migrate(&writer, &readers).await?;
         Ok(Self {
-            store_id: schema::migrate(&writer, &readers).await?,
+            file: Some((path.to_owned(), file)),
+            reserve: Some(reserve),
+            label: store_id.clone(),
+            store_id,
             writer,
             readers,
             replica: String::new(),
@@ -99,11 +117,10 @@ impl Catalog {
 
     /// Whether other machines may use it too.
     pub fn is_shared(&self) -> bool {
-        !matches!(self.writer, Pool::Sqlite(_))
+        !matches!(self.writer, Pool::Sqlite(..))
     }
 
     /// Names this process among those of a cluster. Empty on one machine.
-    #[cfg(feature = "server")]
     pub fn process(&self) -> &str {
         #[cfg(feature = "postgres")]
         if let Some(cluster) = &self.cluster {
@@ -120,6 +137,13 @@ impl Catalog {
         schema::set_meta(key, value).run(&self.writer).await
     }
 
+    /// Sets a value unless there is one, and gives the one that there is then.
+    pub async fn set_meta_once(&self, key: &str, value: &str) -> Result<String> {
+        let text = "INSERT INTO meta VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET key = $1 RETURNING value";
+        let kept = sql!(text, key, value).first(&self.writer, |row| row.text("value")).await?;
+        kept.ok_or_else(|| damaged(key))
+    }
+
     /// The time by the one clock that all who use the catalog share.
     async fn clock(&self) -> Result<i64> {
         let shared = if self.is_shared() {
@@ -131,6 +155,7 @@ impl Catalog {
     }
 
     pub async fn check(&self) -> Result<()> {
+        self.require_same_file()?;
         self.meta("format").await?;
         let mut transaction = self.writer.begin().await?;
         // It changes nothing, and a database that is read-only refuses it.

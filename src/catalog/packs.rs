@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::database::{Row, Statement, Transaction, sql};
+use super::scopes::revise;
 use super::{Catalog, Fence, damaged};
 use crate::Result;
 use crate::snapshot::PackRecord;
@@ -14,7 +15,11 @@ pub struct Collection<'a> {
     pub packs_added: &'a [PackRecord],
 }
 
-fn record(row: &Row) -> Result<PackRecord> {
+pub(super) fn select_all(scope_id: &str) -> Statement {
+    sql!("SELECT * FROM packs WHERE scope_id = $1 ORDER BY position", scope_id)
+}
+
+pub(super) fn record(row: &Row) -> Result<PackRecord> {
     let objects = row.count("objects")?.try_into().map_err(damaged)?;
     Ok(PackRecord {
         id: row.text("id")?,
@@ -56,16 +61,16 @@ impl Catalog {
 
     /// A pack that this missed could be deleted as a stray.
     pub async fn packs(&self, scope_id: &str) -> Result<Vec<PackRecord>> {
-        self.read_settled(
-            scope_id,
-            sql!("SELECT * FROM packs WHERE scope_id = $1 ORDER BY position", scope_id),
-            record,
-        )
-        .await
+        self.read_settled(scope_id, select_all(scope_id), record).await
     }
 
     pub async fn distrust_packs(&self, scope_id: &str) -> Result<()> {
-        sql!("UPDATE packs SET trusted = 0 WHERE scope_id = $1", scope_id).run(&self.writer).await
+        let (mut transaction, _) = self.begin_on(scope_id).await?;
+        sql!("UPDATE packs SET trusted = 0 WHERE scope_id = $1", scope_id)
+            .run(&mut transaction)
+            .await?;
+        revise(&mut transaction, scope_id).await?;
+        transaction.commit().await
     }
 
     pub async fn count_distrusted_packs(&self, scope_id: &str) -> Result<usize> {
@@ -74,28 +79,20 @@ impl Catalog {
         Ok(count.unwrap_or(0) as usize)
     }
 
-    /// Applies a collection, unless somebody is reading the scope or has just named one of the
-    /// snapshots. Says whether it did.
+    /// Applies a collection, unless somebody is reading the scope or has changed it since the
+    /// owner's revision. Says whether it did, which takes the scope to its next revision.
     pub async fn collect(&self, owner: &Fence, collection: Collection<'_>) -> Result<bool> {
         let (scope_id, now) = (&owner.scope_id, self.clock().await?);
         let mut transaction = self.begin_as(owner).await?;
         sql!("DELETE FROM pins WHERE scope_id = $1 AND expires_at < $2", scope_id, now)
             .run(&mut transaction)
             .await?;
-        if sql!("SELECT 1 FROM pins WHERE scope_id = $1", scope_id).any(&mut transaction).await? {
+        if sql!("SELECT 1 FROM pins WHERE scope_id = $1", scope_id).any(&mut transaction).await?
+            || revise(&mut transaction, scope_id).await? != owner.revision + 1
+        {
             return Ok(false);
         }
         for number in collection.snapshots_removed {
-            if sql!(
-                "SELECT 1 FROM snapshot_names WHERE scope_id = $1 AND number = $2",
-                scope_id,
-                *number
-            )
-            .any(&mut transaction)
-            .await?
-            {
-                return Ok(false);
-            }
             sql!("DELETE FROM snapshots WHERE scope_id = $1 AND number = $2", scope_id, *number)
                 .run(&mut transaction)
                 .await?;

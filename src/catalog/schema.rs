@@ -11,15 +11,21 @@ struct Migration {
 }
 
 /// Entry `n` takes the catalog from format `n` to format `n + 1`. Never edit a released one.
-const MIGRATIONS: [Migration; 1] = [Migration {
-    tables: include_str!("format-1.sql"),
-    only_postgres: include_str!("cluster/format-1.sql"),
-}];
+const MIGRATIONS: [Migration; 2] = [
+    Migration {
+        tables: include_str!("format-1.sql"),
+        only_postgres: include_str!("cluster/format-1.sql"),
+    },
+    Migration {
+        tables: include_str!("format-2.sql"),
+        only_postgres: include_str!("cluster/format-2.sql"),
+    },
+];
 
 /// Brings the catalog up to date, and gives its store's id. If that fails, the pools are closed.
 pub async fn migrate(writer: &Pool, readers: &Pool) -> Result<String> {
     let migrated = async {
-        let is_sqlite = matches!(writer, Pool::Sqlite(_));
+        let is_sqlite = matches!(writer, Pool::Sqlite(..));
         // Read without the writer, whose settings would already be a change to a newer catalog.
         if format(readers, is_sqlite).await? < MIGRATIONS.len() {
             upgrade(writer, is_sqlite).await?;
@@ -42,6 +48,14 @@ async fn upgrade(writer: &Pool, is_sqlite: bool) -> Result<()> {
     }
     let has_meta = has_meta(is_sqlite).any(&mut transaction).await?;
     let found = if has_meta { checked(meta(&mut transaction, "format").await?)? } else { 0 };
+    if !is_sqlite && (1..MIGRATIONS.len()).contains(&found) {
+        let running = sql!("SELECT replica FROM sessions WHERE expires_at > now_ms()");
+        if let Some(replica) = running.first(&mut transaction, |row| row.text("replica")).await? {
+            return Err(Error::Settings(format!(
+                "the replica {replica:?} runs an earlier version, which cannot use this version's catalog; stop every replica, wait for `ownership_ttl` if one was killed, and then start the new version"
+            )));
+        }
+    }
     for Migration { tables, only_postgres } in &MIGRATIONS[found..] {
         // Names sort by their bytes, in both.
         let for_postgres = || {

@@ -5,19 +5,27 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::database::{Row, Transaction, sql};
-use super::{
-    Catalog, SnapshotRecord, from_json, from_millis, now, packs, snapshots, to_json, to_millis,
-};
+use super::database::{On, Row, Transaction, sql};
+use super::{Catalog, from_json, from_millis, now, to_json};
 use crate::runtime::random_id;
-use crate::snapshot::PackRecord;
 use crate::{Error, Result, Scope};
 
-/// Proof of having owned a scope, which stops working when another claims it.
+/// Proof of having owned a scope. It stops working when another claims the scope, or when the
+/// catalog goes back in time.
 #[derive(Debug, Clone)]
 pub struct Fence {
     pub scope_id: String,
-    pub(super) epoch: i64,
+    pub epoch: i64,
+    /// The scope's latest revision that its owner knows of.
+    pub revision: u64,
+}
+
+/// What the catalog says of a scope just now.
+pub struct Standing {
+    pub fence: Fence,
+    pub head: u64,
+    /// The container that holds its files.
+    pub container: Option<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -38,12 +46,14 @@ pub struct ScopeSummary {
     pub save_error: Option<String>,
     pub stored_bytes: u64,
     pub unnamed_snapshots: u64,
+    /// What [`Catalog::mark_collected`] was last given.
+    pub collected: Option<String>,
 }
 
 macro_rules! summaries {
     ($filter:literal) => {
         concat!(
-            "SELECT s.id, s.tenant, s.name, s.template, s.head, s.used_at, c.name AS container, c.save_error,
+            "SELECT s.id, s.tenant, s.name, s.template, s.head, s.used_at, s.collected, c.name AS container, c.save_error,
                 (SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM packs WHERE scope_id = s.id) AS stored_bytes,
                 (SELECT COUNT(*) FROM snapshots WHERE scope_id = s.id)
                     - (SELECT COUNT(DISTINCT number) FROM snapshot_names WHERE scope_id = s.id) AS unnamed
@@ -64,89 +74,119 @@ fn summary(row: &Row) -> Result<ScopeSummary> {
         save_error: row.text_or_null("save_error")?,
         stored_bytes: row.count("stored_bytes")?,
         unnamed_snapshots: row.count("unnamed")?,
+        collected: row.text_or_null("collected")?,
     })
+}
+
+fn fence(row: &Row) -> Result<Fence> {
+    Ok(Fence {
+        scope_id: row.text("id")?,
+        epoch: row.number("epoch")?,
+        revision: row.count("revision")?,
+    })
+}
+
+/// Counts a change that the store's records must repeat, and gives the new revision.
+pub(super) async fn revise(transaction: &mut Transaction, scope_id: &str) -> Result<u64> {
+    let text = "UPDATE scopes SET revision = revision + 1 WHERE id = $1 RETURNING revision";
+    let revision = sql!(text, scope_id).first(transaction, |row| row.count("revision")).await?;
+    Ok(revision.unwrap_or(0))
 }
 
 fn record(row: &Row) -> Result<ScopeRecord> {
     Ok(ScopeRecord {
-        fence: Fence { scope_id: row.text("id")?, epoch: row.number("epoch")? },
+        fence: fence(row)?,
         template: row.text("template")?,
         used_at: from_millis(row.number("used_at")?),
     })
 }
 
+pub(super) async fn services<T: DeserializeOwned>(
+    on: impl Into<On<'_>>,
+    scope_id: &str,
+) -> Result<Vec<(String, T)>> {
+    let service = |row: &Row| Ok((row.text("name")?, from_json(&row.text("definition")?)?));
+    sql!("SELECT name, definition FROM services WHERE scope_id = $1 ORDER BY name", scope_id)
+        .all(on, service)
+        .await
+}
+
 impl Catalog {
     /// Begins a transaction behind every change to the scope that is under way, and gives the
-    /// scope's epoch. In SQLite, beginning is enough for that.
-    pub(super) async fn begin_on(&self, scope_id: &str) -> Result<(Transaction, Option<i64>)> {
+    /// scope's fence. In SQLite, beginning is enough for that.
+    pub(super) async fn begin_on(&self, scope_id: &str) -> Result<(Transaction, Option<Fence>)> {
+        self.require_same_file()?;
         let mut transaction = self.writer.begin().await?;
         let text = if self.is_shared() {
-            "SELECT epoch FROM scopes WHERE id = $1 FOR UPDATE"
+            "SELECT id, epoch, revision FROM scopes WHERE id = $1 FOR UPDATE"
         } else {
-            "SELECT epoch FROM scopes WHERE id = $1"
+            "SELECT id, epoch, revision FROM scopes WHERE id = $1"
         };
-        let epoch = sql!(text, scope_id).first(&mut transaction, |row| row.number("epoch")).await?;
-        Ok((transaction, epoch))
+        let current = sql!(text, scope_id).first(&mut transaction, fence).await?;
+        Ok((transaction, current))
     }
 
-    /// Begins a change to a scope, unless another has claimed it since.
+    /// Begins a change to a scope, if its owner's fence still works.
     pub(super) async fn begin_as(&self, owner: &Fence) -> Result<Transaction> {
-        let (transaction, epoch) = self.begin_on(&owner.scope_id).await?;
-        if epoch == Some(owner.epoch) { Ok(transaction) } else { Err(Error::OwnershipLost) }
+        match self.begin_on(&owner.scope_id).await? {
+            (transaction, Some(now))
+                if now.epoch == owner.epoch && now.revision >= owner.revision =>
+            {
+                Ok(transaction)
+            }
+            _ => Err(Error::OwnershipLost),
+        }
     }
 
-    /// Fails if another has claimed the scope since.
+    /// Fails if the fence no longer works.
     pub async fn confirm(&self, owner: &Fence) -> Result<()> {
         self.begin_as(owner).await?.commit().await
     }
 
+    pub async fn standing(&self, scope_id: &str) -> Result<Option<Standing>> {
+        self.require_same_file()?;
+        let text = "SELECT s.id, s.epoch, s.revision, s.head, c.name AS container
+            FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.in_use = 1 WHERE s.id = $1";
+        let standing = |row: &Row| {
+            Ok(Standing {
+                fence: fence(row)?,
+                head: row.count("head")?,
+                container: row.text_or_null("container")?,
+            })
+        };
+        sql!(text, scope_id).first(&self.readers, standing).await
+    }
+
     /// Fences off every earlier owner. Call it with the scope's ownership in hand.
+    ///
+    /// An epoch is at least the time, so that a catalog that has gone back never gives one twice.
     pub async fn claim_scope(&self, scope: &Scope) -> Result<Option<ScopeRecord>> {
-        let text =
-            "UPDATE scopes SET epoch = epoch + 1 WHERE tenant = $1 AND name = $2 RETURNING *";
-        sql!(text, scope.tenant(), scope.name()).first(&self.writer, record).await
+        let text = "UPDATE scopes SET epoch = CASE WHEN epoch < $3 THEN $3 ELSE epoch + 1 END
+            WHERE tenant = $1 AND name = $2 RETURNING *";
+        sql!(text, scope.tenant(), scope.name(), self.clock().await?)
+            .first(&self.writer, record)
+            .await
     }
 
     pub async fn create_scope(&self, scope: &Scope, template: &str) -> Result<ScopeRecord> {
-        let text = "INSERT INTO scopes VALUES ($1, $2, $3, $4, 1, 0, $5) ON CONFLICT DO NOTHING RETURNING *";
-        let created = sql!(text, random_id(), scope.tenant(), scope.name(), template, now())
-            .first(&self.writer, record)
-            .await?;
+        let text = "INSERT INTO scopes VALUES ($1, $2, $3, $4, $5, 0, $5, 0, NULL) ON CONFLICT DO NOTHING RETURNING *";
+        let created =
+            sql!(text, random_id(), scope.tenant(), scope.name(), template, self.clock().await?)
+                .first(&self.writer, record)
+                .await?;
         created.ok_or(Error::OwnershipLost)
     }
 
-    /// Records a whole scope of another catalog, whose packs are durable in this one's store.
-    pub async fn insert_scope(
-        &self,
-        scope: &ScopeSummary,
-        history: &[SnapshotRecord],
-        packs: &[PackRecord],
-        services: &[(String, serde_json::Value)],
-    ) -> Result<()> {
-        let ScopeSummary { scope, id, template, head, used_at, .. } = scope;
-        let mut transaction = self.writer.begin().await?;
-        let text = "INSERT INTO scopes VALUES ($1, $2, $3, $4, 1, $5, $6)";
-        sql!(
-            text,
-            id,
-            scope.tenant(),
-            scope.name(),
-            template,
-            head.unwrap_or(0),
-            to_millis(*used_at)
-        )
-        .run(&mut transaction)
-        .await?;
-        for snapshot in history {
-            snapshots::insert(&mut transaction, id, snapshot).await?;
-        }
-        packs::insert(&mut transaction, id, packs).await?;
-        for (name, definition) in services {
-            sql!("INSERT INTO services VALUES ($1, $2, $3)", id, name, to_json(definition)?)
-                .run(&mut transaction)
-                .await?;
-        }
+    pub async fn set_template(&self, owner: &Fence, template: &str) -> Result<()> {
+        let mut transaction = self.begin_as(owner).await?;
+        let text = "UPDATE scopes SET template = $2, revision = revision + 1 WHERE id = $1";
+        sql!(text, &owner.scope_id, template).run(&mut transaction).await?;
         transaction.commit().await
+    }
+
+    pub async fn mark_collected(&self, scope_id: &str, collected: String) -> Result<()> {
+        let text = "UPDATE scopes SET collected = $2 WHERE id = $1";
+        sql!(text, scope_id, collected).run(&self.writer).await
     }
 
     pub async fn mark_used(&self, owner: &Fence) -> Result<()> {
@@ -179,8 +219,13 @@ impl Catalog {
         sql!("DELETE FROM deleted_scopes WHERE id = $1", scope_id).run(&self.writer).await
     }
 
-    pub async fn has_scope(&self, scope_id: &str) -> Result<bool> {
-        sql!("SELECT 1 FROM scopes WHERE id = $1", scope_id).any(&self.readers).await
+    pub async fn scope_id(&self, scope: &Scope) -> Result<Option<String>> {
+        let text = "SELECT id FROM scopes WHERE tenant = $1 AND name = $2";
+        sql!(text, scope.tenant(), scope.name()).first(&self.readers, |row| row.text("id")).await
+    }
+
+    pub async fn scope_ids(&self) -> Result<Vec<String>> {
+        sql!("SELECT id FROM scopes").all(&self.readers, |row| row.text("id")).await
     }
 
     pub async fn scope(&self, scope: &Scope) -> Result<Option<ScopeSummary>> {
@@ -209,10 +254,7 @@ impl Catalog {
     }
 
     pub async fn services<T: DeserializeOwned>(&self, scope_id: &str) -> Result<Vec<(String, T)>> {
-        let service = |row: &Row| Ok((row.text("name")?, from_json(&row.text("definition")?)?));
-        sql!("SELECT name, definition FROM services WHERE scope_id = $1 ORDER BY name", scope_id)
-            .all(&self.readers, service)
-            .await
+        services(&self.readers, scope_id).await
     }
 
     /// Records a service, or with `None` forgets it.
@@ -227,6 +269,7 @@ impl Catalog {
         sql!("DELETE FROM services WHERE scope_id = $1 AND name = $2", &owner.scope_id, name)
             .run(&mut transaction)
             .await?;
+        revise(&mut transaction, &owner.scope_id).await?;
         if let Some(definition) = definition {
             sql!("INSERT INTO services VALUES ($1, $2, $3)", &owner.scope_id, name, definition)
                 .run(&mut transaction)

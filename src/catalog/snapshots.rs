@@ -3,13 +3,18 @@
 use std::collections::HashSet;
 use std::time::SystemTime;
 
-use super::database::{Row, Transaction, sql};
-use super::{Catalog, Fence, damaged, from_json, from_millis, now, packs, to_json, to_millis};
+use serde::{Deserialize, Serialize};
+
+use super::database::{Row, Statement, Transaction, sql};
+use super::scopes::revise;
+use super::{
+    Catalog, Fence, containers, damaged, from_json, from_millis, now, packs, to_json, to_millis,
+};
 use crate::docker::ImageRef;
 use crate::snapshot::{ObjectId, PackRecord, Totals};
 use crate::{Error, Origin, Result};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct NewSnapshot {
     pub root: ObjectId,
     pub image: Option<ImageRef>,
@@ -19,6 +24,8 @@ pub struct NewSnapshot {
     pub bytes_written: u64,
     /// Whether the workspace's owners are those of a tar, and not yet those of a sandbox.
     pub imported: bool,
+    /// The sandbox's user when it was saved.
+    pub user: Option<String>,
 }
 
 impl NewSnapshot {
@@ -32,11 +39,12 @@ impl NewSnapshot {
             changed_files: 0,
             bytes_written: 0,
             imported: false,
+            user: None,
         }
     }
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SnapshotRecord {
     pub number: u64,
     pub created_at: SystemTime,
@@ -66,6 +74,7 @@ fn record(row: &Row) -> Result<SnapshotRecord> {
             changed_files: row.count("changed_files")?,
             bytes_written: row.count("bytes_written")?,
             imported: row.flag("imported")?,
+            user: row.text_or_null("sandbox_user")?,
         },
     })
 }
@@ -77,7 +86,7 @@ pub(super) async fn insert(
 ) -> Result<()> {
     let SnapshotRecord { number, created_at, names, content } = snapshot;
     let insert = sql!(
-        "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
         scope_id,
         *number,
         content.root.to_string(),
@@ -89,6 +98,7 @@ pub(super) async fn insert(
         content.changed_files,
         content.bytes_written,
         content.imported,
+        content.user.clone(),
     );
     insert.run(&mut *transaction).await?;
     for name in names {
@@ -98,83 +108,91 @@ pub(super) async fn insert(
     Ok(())
 }
 
+/// Gives a snapshot the scope's next number, and records it with its new packs.
+async fn append(
+    transaction: &mut Transaction,
+    scope_id: &str,
+    content: NewSnapshot,
+    packs: &[PackRecord],
+) -> Result<SnapshotRecord> {
+    let text = "SELECT number FROM snapshots WHERE scope_id = $1 ORDER BY number DESC LIMIT 1";
+    let newest = sql!(text, scope_id).first(&mut *transaction, |row| row.count("number")).await?;
+    let number = newest.unwrap_or(0) + 1;
+    let mut snapshot =
+        SnapshotRecord { number, created_at: from_millis(now()), names: Vec::new(), content };
+    snapshot.names.extend(snapshot.is_side().then(|| format!("rescued-{number}")));
+    insert(transaction, scope_id, &snapshot).await?;
+    packs::insert(transaction, scope_id, packs).await.map(|()| snapshot)
+}
+
+pub(super) fn select_all(scope_id: &str) -> [Statement; 2] {
+    [
+        sql!("SELECT * FROM snapshots WHERE scope_id = $1 ORDER BY number DESC", scope_id),
+        sql!("SELECT name, number FROM snapshot_names WHERE scope_id = $1 ORDER BY name", scope_id),
+    ]
+}
+
+/// The snapshots that the two statements of [`select_all`] gave, newest first.
+pub(super) fn with_names(snapshots: Vec<Row>, names: Vec<Row>) -> Result<Vec<SnapshotRecord>> {
+    let mut snapshots = snapshots.iter().map(record).collect::<Result<Vec<_>>>()?;
+    for row in names {
+        let number = row.count("number")?;
+        if let Ok(index) = snapshots.binary_search_by(|snapshot| number.cmp(&snapshot.number)) {
+            snapshots[index].names.push(row.text("name")?);
+        }
+    }
+    Ok(snapshots)
+}
+
 impl Catalog {
     /// Makes a snapshot the scope's head, if the head is still `after`. Its packs are durable.
+    /// With `is_final`, nothing in the scope's container writes any more. Gives the new revision.
     pub async fn commit(
         &self,
         owner: &Fence,
         after: u64,
         content: NewSnapshot,
         packs: &[PackRecord],
-    ) -> Result<SnapshotRecord> {
-        let (mut transaction, created_at) = (self.writer.begin().await?, now());
+        is_final: bool,
+    ) -> Result<(SnapshotRecord, u64)> {
+        let (mut transaction, scope_id) = (self.begin_as(owner).await?, &owner.scope_id);
+        let snapshot = append(&mut transaction, scope_id, content, packs).await?;
         let advance = sql!(
-            "UPDATE scopes SET head = (SELECT COALESCE(MAX(number), 0) + 1 FROM snapshots WHERE scope_id = $1), used_at = $2
-             WHERE id = $1 AND epoch = $3 AND head = $4 RETURNING head",
-            &owner.scope_id, created_at, owner.epoch, after,
+            "UPDATE scopes SET head = $2, used_at = $3, revision = revision + 1 WHERE id = $1 AND head = $4 RETURNING revision",
+            scope_id,
+            snapshot.number,
+            to_millis(snapshot.created_at),
+            after,
         );
-        let number = advance
-            .first(&mut transaction, |row| row.count("head"))
-            .await?
-            .ok_or(Error::OwnershipLost)?;
-        let snapshot = SnapshotRecord {
-            number,
-            created_at: from_millis(created_at),
-            names: Vec::new(),
-            content,
-        };
-        insert(&mut transaction, &owner.scope_id, &snapshot).await?;
-        packs::insert(&mut transaction, &owner.scope_id, packs).await?;
-        transaction.commit().await.map(|()| snapshot)
+        let revision = advance.first(&mut transaction, |row| row.count("revision")).await?;
+        let revision = revision.ok_or(Error::OwnershipLost)?;
+        containers::set_dirty(scope_id, !is_final).run(&mut transaction).await?;
+        transaction.commit().await.map(|()| (snapshot, revision))
     }
 
     /// Keeps what a stranded container held as a named snapshot, and leaves the head where it is.
+    /// That needs no ownership, but a pin that has kept `packs` from being collected.
     pub async fn commit_beside(
         &self,
-        owner: &Fence,
+        scope_id: &str,
         container: &str,
         content: NewSnapshot,
         packs: &[PackRecord],
     ) -> Result<SnapshotRecord> {
-        let mut transaction = self.begin_as(owner).await?;
-        let newest = sql!(
-            "SELECT number FROM snapshots WHERE scope_id = $1 ORDER BY number DESC LIMIT 1",
-            &owner.scope_id
-        );
-        let number =
-            newest.first(&mut transaction, |row| row.count("number")).await?.unwrap_or(0) + 1;
-        let snapshot = SnapshotRecord {
-            number,
-            created_at: SystemTime::now(),
-            names: vec![format!("rescued-{number}")],
-            content,
-        };
-        insert(&mut transaction, &owner.scope_id, &snapshot).await?;
-        packs::insert(&mut transaction, &owner.scope_id, packs).await?;
-        sql!("UPDATE containers SET stranded_at = NULL WHERE name = $1", container)
-            .run(&mut transaction)
-            .await?;
+        let (mut transaction, _) = self.begin_on(scope_id).await?;
+        let text = "UPDATE containers SET stranded_at = NULL WHERE name = $1 AND scope_id = $2 AND stranded_at IS NOT NULL RETURNING 1";
+        if !sql!(text, container, scope_id).any(&mut transaction).await? {
+            return Err(Error::SaveCancelled);
+        }
+        let snapshot = append(&mut transaction, scope_id, content, packs).await?;
+        revise(&mut transaction, scope_id).await?;
         transaction.commit().await.map(|()| snapshot)
     }
 
     /// A scope's snapshots, newest first.
     pub async fn snapshots(&self, scope_id: &str) -> Result<Vec<SnapshotRecord>> {
-        let mut snapshots =
-            sql!("SELECT * FROM snapshots WHERE scope_id = $1 ORDER BY number DESC", scope_id)
-                .all(&self.readers, record)
-                .await?;
-        let names = sql!(
-            "SELECT name, number FROM snapshot_names WHERE scope_id = $1 ORDER BY name",
-            scope_id
-        );
-        for (name, number) in
-            names.all(&self.readers, |row| Ok((row.text("name")?, row.count("number")?))).await?
-        {
-            if let Ok(index) = snapshots.binary_search_by(|snapshot| number.cmp(&snapshot.number)) {
-                snapshots[index].names.push(name);
-            }
-        }
-        Ok(snapshots)
+        let [snapshots, names] = select_all(scope_id);
+        with_names(snapshots.rows(&self.readers).await?, names.rows(&self.readers).await?)
     }
 
     /// Read behind any commit whose caller stopped waiting for it.
@@ -195,6 +213,7 @@ impl Catalog {
             scope_id, name, number,
         );
         let named = point.any(&mut transaction).await?;
+        revise(&mut transaction, scope_id).await?;
         transaction.commit().await.map(|()| named)
     }
 
@@ -205,7 +224,10 @@ impl Catalog {
             scope_id,
             name
         );
-        Ok(!name.contains('\0') && remove.any(&self.writer).await?)
+        let (mut transaction, _) = self.begin_on(scope_id).await?;
+        let removed = !name.contains('\0') && remove.any(&mut transaction).await?;
+        revise(&mut transaction, scope_id).await?;
+        transaction.commit().await.map(|()| removed)
     }
 
     /// The ids of the images that some snapshot or container needs.

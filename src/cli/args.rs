@@ -75,6 +75,14 @@ pub enum Command {
     },
     /// Copy one machine's scopes into the catalog and the store that the settings name
     Migrate(MigrateArgs),
+    /// Copy every scope into a new data directory; safe while a server runs
+    Backup {
+        /// A new or empty folder
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    /// Rebuild a lost catalog from the store, into the empty database that the settings name
+    Recover,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

@@ -4,6 +4,7 @@
 //! own on loopback for as long as it lasts, so the embedded and the remote case are the same code.
 
 mod args;
+mod backup;
 mod client;
 mod connect;
 mod copy;
@@ -138,6 +139,8 @@ async fn execute(Args { global, command }: Args) -> Outcome<i32> {
         }
         Command::Serve { listen } => serve::serve(&global, listen).await.map(|()| 0),
         Command::Migrate(args) => migrate::migrate(&global, args).await.map(|()| 0),
+        Command::Backup { folder } => backup::backup(&global, &folder).await.map(|()| 0),
+        Command::Recover => backup::recover(&global).await.map(|()| 0),
         Command::Client(command) => with_server(&global, command).await,
     }
 }

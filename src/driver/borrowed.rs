@@ -116,7 +116,7 @@ impl Driver for BorrowedDriver {
     }
 
     fn save(&self) -> Pending<Saved, Self> {
-        done(Saved { receipt: Receipt::default(), serving: false })
+        done(Saved { receipt: Receipt::default(), serving: false, has_services: false })
     }
 
     fn remove(&self) -> Pending<(), Self> {
@@ -175,6 +175,7 @@ impl Driver for AnyDriver {
         fence() -> ();
         stop(services: Services) -> Pending<(), Self>;
         save() -> Pending<Saved, Self>;
+        confirm() -> Pending<(), Self>;
         remove() -> Pending<(), Self>;
         hurry() -> ();
         park() -> Pending<(), Self>;

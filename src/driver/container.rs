@@ -1,11 +1,12 @@
 //! Brings up a container in which nothing has run.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
-use holdover_guest::protocol::{Output, Request, Setup};
+use holdover_guest::protocol::{Identity, Output, Reply, Request, Setup};
 use tokio::time::Instant;
 
-use crate::catalog::ContainerFacts;
+use crate::catalog::{Boot, ContainerFacts, ContainerRecord};
 use crate::channel::{Entrance, Incoming, Link};
 use crate::docker::{Blueprint, Image};
 use crate::image_cache::Cached;
@@ -25,6 +26,19 @@ pub struct Container {
     pub in_use: bool,
     /// Whether the catalog says that its last save failed.
     pub marked_unsaved: bool,
+    /// Whether the catalog says that a lease or a service has run in it since its last save.
+    pub dirty: bool,
+    /// The boot in which its files were last known to be whole.
+    pub boot: Option<Boot>,
+    /// Its exit status, if it was found stopped since then.
+    pub stopped_with: Option<i64>,
+    /// How often the link has attached, and how often it had when the boot was last checked.
+    pub attachments: Arc<AtomicU64>,
+    pub checked_attachments: u64,
+}
+
+fn user_of(template: &Template, image: &Image) -> String {
+    template.user.clone().unwrap_or_else(|| image.user.clone())
 }
 
 impl Drop for Container {
@@ -42,7 +56,7 @@ impl Container {
         let proxied = crate::network::proxy_variables(&template.allow).filter(|_| proxy);
         let setup = Setup {
             token: name.rsplit('-').next().unwrap_or_default().to_owned(),
-            user: template.user.clone().unwrap_or_else(|| facts.image.user.clone()),
+            user: user_of(template, &facts.image),
             env: facts.image.env.iter().cloned().chain(proxied).chain(own).collect(),
             shell: template.shell.clone(),
             whole_filesystem: facts.coverage == Coverage::Filesystem,
@@ -62,7 +76,37 @@ impl Container {
             setup,
             Entrance::Attach { may_prune: !template.full_scan },
         );
-        Self { link, facts, in_use: false, marked_unsaved: false }
+        Self {
+            link,
+            facts,
+            in_use: false,
+            marked_unsaved: false,
+            dirty: true,
+            boot: None,
+            stopped_with: None,
+            attachments: Arc::default(),
+            checked_attachments: 0,
+        }
+    }
+
+    /// One that the catalog knows.
+    pub fn recorded(core: &Core, record: &ContainerRecord, template: &Template) -> Self {
+        let mut container = Self::new(core, record.name.clone(), record.facts.clone(), template);
+        (container.in_use, container.marked_unsaved) = (record.in_use, record.save_error.is_some());
+        (container.dirty, container.boot) = (record.dirty, record.boot.clone());
+        container
+    }
+
+    /// Asks the guest who it is. With `mark`, it first marks its filesystems as filled.
+    pub async fn identify(&self, mark: bool) -> Result<Boot> {
+        match self.link.open(Request::Identify { mark }).await?.reply().await? {
+            Reply::Identity { identity: Identity { boot, machine_boot, filled } } => Ok(Boot {
+                id: boot,
+                machine: machine_boot,
+                filled: filled.iter().map(|name| String::from_utf8_lossy(name).into()).collect(),
+            }),
+            _ => Err(Error::unexpected_answer()),
+        }
     }
 
     /// A container that has a name and does not exist yet.
@@ -73,6 +117,7 @@ impl Container {
             coverage: template.snapshot,
             excluded: template.exclude.clone(),
             volumes: image.saved_volumes(template),
+            user: Some(user_of(template, &image)),
             image,
         };
         Ok(Self::new(core, core.engine.new_container_name(), facts, template))
@@ -158,4 +203,30 @@ async fn fill_guest_volume(core: Arc<Core>, image: Image) -> Result<()> {
 pub async fn discard_container(core: &Core, name: &str) -> Result<()> {
     core.engine.remove(name).await?;
     core.catalog.forget_container(name).await
+}
+
+/// Removes a container that the catalog says holds no work, unless the container knows better.
+pub async fn discard_unused(core: &Core, record: &ContainerRecord) -> Result<()> {
+    let was_awaiting_use =
+        record.boot.is_none() && (record.scope.is_some() || record.holder.is_some());
+    if was_awaiting_use && core.engine.containers().await?.contains(&(record.name.clone(), true)) {
+        let container = Container::recorded(core, record, &core.settings.sandbox);
+        match container.link.revive().await {
+            Err(Error::SandboxLost { removed: true, .. }) => {}
+            Err(error) => return Err(error),
+            Ok(()) if container.identify(false).await?.filled.is_empty() => {}
+            Ok(()) => {
+                core.catalog.forget_container(&record.name).await?;
+                return Err(unknown_container(&record.name));
+            }
+        }
+    }
+    discard_container(core, &record.name).await
+}
+
+/// After a catalog is restored from a backup, such a container may have the only copy of later work.
+pub fn unknown_container(name: &str) -> Error {
+    Error::ContainerUnusable(format!(
+        "the container {name} is this store's, but the catalog does not know it, so it may be newer than a restored backup; `docker cp` what you need from it, and then `docker rm -fv` it"
+    ))
 }

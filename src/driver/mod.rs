@@ -1,17 +1,22 @@
 //! Carries out the lifecycle's steps for one scope, with Docker, the guest, the store and the
 //! catalog.
 
+mod audit;
 mod borrowed;
+mod capture;
 mod container;
 mod furnish;
 mod owner;
 mod pool;
 mod rescue;
+mod restart;
+mod restore;
 mod save;
 mod services;
 mod setup;
 mod start;
 mod stored;
+mod upgrade;
 
 use std::sync::{Arc, Mutex, Weak};
 
@@ -29,9 +34,10 @@ use crate::runtime::{Io, lock};
 use crate::sandbox::Port;
 use crate::{Error, Result, Scope, Start};
 pub use borrowed::{AnyDriver, queue_of};
-pub use container::{GUEST_LOCK, discard_container};
+pub use container::{GUEST_LOCK, discard_unused, unknown_container};
 pub use owner::{Owner, ownership_key};
 pub use pool::{Pool, pool_key};
+pub use rescue::rescue;
 
 /// What a caller asks of a lease.
 #[derive(Clone, Default)]
@@ -118,11 +124,14 @@ impl Driver for ScopeDriver {
         self.step(async |mut owner| owner.save().await)
     }
 
+    fn confirm(&self) -> Pending<(), Self> {
+        self.step(async |mut owner| owner.confirm().await)
+    }
+
     fn remove(&self) -> Pending<(), Self> {
         let hurry = CancellationToken::new();
         *lock(&self.hurry) = hurry.clone();
         self.step(async move |mut owner| {
-            owner.mend().await?;
             owner.begin_removal().await?;
             hurry.run_until_cancelled(owner.finish_removal()).await.unwrap_or(Ok(()))
         })

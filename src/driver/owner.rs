@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -11,14 +12,14 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::container::{Container, discard_container};
+use super::container::{Container, discard_container, discard_unused};
 use super::services::Service;
 use super::stored::Stored;
 use crate::catalog::{Fence, Owned, ScopeRecord, Tenure};
 use crate::channel::LinkEvent;
 use crate::instance::Core;
 use crate::runtime::within;
-use crate::{Error, EventKind, Network, Result, Scope, Template, network};
+use crate::{Error, EventKind, Network, Result, Scope, Template, network, records};
 
 const BLOCKED_REMOVAL: Duration = Duration::from_secs(3);
 
@@ -49,6 +50,8 @@ pub(super) struct Held {
     pub untidy: bool,
     /// Whether a replica that no longer owns the scope has the container with its files.
     pub is_in_use_elsewhere: bool,
+    /// Whether the store could not be asked, at the claim, if the catalog is current.
+    pub is_unreconciled: bool,
     /// Last, so that it is dropped last.
     ownership: Option<(AbortOnDropHandle<()>, Box<dyn Owned>)>,
 }
@@ -116,6 +119,11 @@ impl Owner {
             );
         });
         self.held.ownership = Some((watcher, owned));
+        // A store that is down must not keep anybody from an unsaved container, or from a delete.
+        match records::reconcile(&core, &self.scope).await {
+            Ok(reconciled) => self.held.stored.published = reconciled.published,
+            Err(_) => self.held.is_unreconciled = true,
+        }
         let record = core.catalog.claim_scope(&self.scope).await?;
         // Paused in between, this process could have raised the epoch after a later owner did.
         self.tenure().check()?;
@@ -133,11 +141,9 @@ impl Owner {
             self.held.is_in_use_elsewhere =
                 in_use.as_ref().is_some_and(|record| record.replica != core.catalog.replica);
             if let Some(record) = in_use.filter(|_| !self.held.is_in_use_elsewhere) {
-                let mut container =
-                    Container::new(&core, record.name, record.facts, self.template());
-                (container.in_use, container.marked_unsaved) = (true, record.save_error.is_some());
+                self.adopt(Container::recorded(&core, &record, self.template()));
                 self.held.untidy = true;
-                self.adopt(container);
+                self.remove_if_stopped_and_expendable().await;
             }
         }
         Ok(Claimed {
@@ -153,10 +159,12 @@ impl Owner {
         let template = self.template();
         let allowed = (template.network == Network::Allowlist).then(|| template.allow.clone());
         container.link.bind_to(self.tenure());
+        let attachments = container.attachments.clone();
         container.link.listen(move |event| {
             let Some(core) = core.upgrade() else { return };
             match event {
                 LinkEvent::Attached(connection) => {
+                    attachments.fetch_add(1, SeqCst);
                     let Some(allowed) = allowed.clone() else { return };
                     let (events, scope) = (Arc::downgrade(&core), scope.clone());
                     let tell = move |kind| drop(events.upgrade().inspect(|core| core.events.publish(&scope, kind)));
@@ -205,7 +213,7 @@ impl Owner {
         let (name, blocked) = (container.link.name.clone(), container.link.is_blocked());
         if container.in_use {
             // First, so that a half-removed container is never taken for the scope's files.
-            self.core.catalog.assign_container(&fence, &name, &container.facts, false).await?;
+            self.core.catalog.assign_container(&fence, &name, &container.facts, None).await?;
         }
         self.held.container = None;
         let core = self.core.clone();
@@ -244,9 +252,10 @@ impl Owner {
 
     pub(super) async fn disown(&mut self) -> Result<()> {
         self.core.ports.close(&self.scope);
+        let remembered = self.remember_container().await;
         self.held.container = None;
         self.finish_earlier_removal().await;
-        let tidied = self.tidy().await;
+        let tidied = remembered.and(self.tidy().await);
         self.held = Held::default();
         tidied
     }
@@ -263,7 +272,7 @@ impl Owner {
             if let Err(error) = within(
                 BLOCKED_REMOVAL,
                 "removing an old container",
-                discard_container(&self.core, &container.name),
+                discard_unused(&self.core, container),
             )
             .await
             {
@@ -274,18 +283,16 @@ impl Owner {
             // Its first start or import failed, and should leave no trace.
             Some(summary)
                 if summary.head.is_none()
+                    && !records::reconcile_id(&self.core, &fence.scope_id).await?.has_changed
                     && self.core.catalog.snapshots(&fence.scope_id).await?.is_empty()
                     && !self.has_work_elsewhere().await? =>
             {
                 self.erase().await
             }
             _ if self.core.settings.gc_interval.is_zero() => Ok(()),
-            Some(summary)
-                if self.held.untidy
-                    || (self.held.stored.has_committed
-                        && summary.unnamed_snapshots > self.template().keep_snapshots.into()) =>
-            {
-                crate::maintenance::collect_scope(self).await.map(drop)
+            Some(_) if self.held.untidy => crate::maintenance::collect_scope(self).await.map(drop),
+            Some(_) if self.held.stored.has_committed => {
+                crate::maintenance::collect_if_due(self).await.map(drop)
             }
             _ => Ok(()),
         }
@@ -300,7 +307,13 @@ impl Owner {
         }
         core.catalog.delete_scope(&fence).await?;
         self.held = Held { ownership: self.held.ownership.take(), ..Held::default() };
-        core.store.space(&fence.scope_id).erase().await?;
-        core.catalog.mark_erased(&fence.scope_id).await
+        records::erase(&core, &fence.scope_id, Some(&self.scope)).await
+    }
+
+    pub async fn set_template(&mut self, template: String) -> Result<()> {
+        self.spare_unsaved_elsewhere().await?;
+        self.core.catalog.set_template(&self.fence()?, &template).await?;
+        self.held.record.iter_mut().for_each(|record| record.template = template.clone());
+        self.publish().await.map(drop)
     }
 }

@@ -1,11 +1,18 @@
-//! Deals with containers that are left on one replica after another has taken their scope.
+//! Deals with containers that their scope has gone on without, after a takeover or a power cut.
+
+use std::sync::Arc;
 
 use holdover_guest::protocol::Request;
+use tokio::time::Instant;
 
 use super::Owner;
+use super::capture::{Capture, Destination, capture};
 use super::container::{Container, discard_container};
 use crate::catalog::{ContainerRecord, NewSnapshot};
-use crate::{Error, EventKind, Origin, Result};
+use crate::history::Pin;
+use crate::instance::Core;
+use crate::snapshot::Space;
+use crate::{Error, EventKind, Origin, Result, records};
 
 impl Owner {
     /// Sets aside another replica's container, so that it is never saved over a newer head. Says
@@ -15,8 +22,7 @@ impl Owner {
             return Ok(false);
         }
         self.spare_unsaved_elsewhere().await?;
-        let head = self.head().await?.map(|head| head.content.root.to_string());
-        self.core.catalog.strand_containers(&self.fence()?, head.unwrap_or_default()).await?;
+        self.core.catalog.strand_container(&self.fence()?).await?;
         self.held.is_in_use_elsewhere = false;
         tracing::warn!(scope = %self.scope, "taking the scope over from another replica, at its last snapshot");
         self.core.events.publish(&self.scope, EventKind::TookOver);
@@ -62,54 +68,79 @@ impl Owner {
             Ok(())
         }
     }
+}
 
-    /// Keeps what this replica's stranded containers hold as side snapshots, and removes them.
-    pub async fn rescue(&mut self) -> Result<()> {
-        let core = self.core.clone();
-        for record in core.catalog.containers_of(&self.fence()?.scope_id).await? {
-            if record.replica == core.catalog.replica && record.stranded_at.is_some() {
-                if let Err(error) = self.rescue_one(&record).await {
-                    self.held.untidy = true;
-                    core.events.publish(&self.scope, EventKind::SaveFailed(error.clone()));
-                    let noted =
-                        core.catalog.set_rescue_error(&record.name, error.to_string()).await;
-                    return noted.and(core.engine.stop(&record.name).await).and(Err(error));
-                }
-                discard_container(&core, &record.name).await?;
-            }
+/// Keeps what a stranded container of this replica holds as a side snapshot, and removes it. Gives
+/// the snapshot's number, unless the container had nothing new.
+///
+/// It does not claim the scope, since that would take the sandbox and the services from its owner.
+pub async fn rescue(core: &Arc<Core>, record: &ContainerRecord) -> Result<Option<u64>> {
+    let Some(scope) = &record.scope else { return Ok(None) };
+    let key = format!("rescue\n{}", record.name);
+    let _only_one =
+        core.catalog.ownership.claim(&key, Instant::now()).await?.ok_or(Error::ScopeBusy)?;
+    let pin = Pin::open(core, scope).await?;
+    let saved = save_beside(core, record, &pin).await;
+    pin.close().await;
+    match saved {
+        Ok(number) => discard_container(core, &record.name).await.map(|()| number),
+        // It was discarded, or rescued by another process, since its record was read.
+        Err(Error::SaveCancelled) => Ok(None),
+        Err(error) => {
+            core.events.publish(scope, EventKind::SaveFailed(error.clone()));
+            let noted = core.catalog.set_rescue_error(&record.name, error.to_string()).await;
+            noted.and(core.engine.stop(&record.name).await).and(Err(error))
         }
-        Ok(())
     }
+}
 
-    async fn rescue_one(&mut self, record: &ContainerRecord) -> Result<()> {
-        let (core, fence) = (self.core.clone(), self.fence()?);
-        let container =
-            Container::new(&core, record.name.clone(), record.facts.clone(), self.template());
-        match container.link.revive().await {
-            Err(Error::SandboxLost { removed: true, .. })
-                if record.facts.engine_id == core.engine.info().await?.id =>
-            {
-                return Ok(());
-            }
-            revived => revived?,
-        }
-        let service_grace_ms = Some(self.template().service_grace.as_millis() as u64);
-        container.link.open(Request::Stop { service_grace_ms }).await?.done().await?;
-        let capture = self.capture(&container.link, &record.facts, None, Origin::Rescue).await?;
-        // It may have had nothing unsaved. The packs are then strays.
-        if Some(capture.content.root.to_string()) == record.stranded_at {
-            self.held.untidy |= !capture.written.packs.is_empty();
-            return Ok(());
-        }
-        let content = NewSnapshot { bytes_written: capture.written.bytes(), ..capture.content };
-        self.forget_objects();
-        let snapshot = core
-            .catalog
-            .commit_beside(&fence, &record.name, content, &capture.written.packs)
-            .await?
-            .number;
-        tracing::warn!(scope = %self.scope, snapshot, "work that was unsaved when another replica took over is kept as a side snapshot");
-        core.events.publish(&self.scope, EventKind::Rescued { snapshot });
-        Ok(())
+async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> Result<Option<u64>> {
+    let (scope, scope_id) = (&pin.scope.scope, &pin.scope.id);
+    let is_stranded = |now: &ContainerRecord| now.name == record.name && now.stranded_at.is_some();
+    if !core.catalog.containers_of(scope_id).await?.iter().any(is_stranded) {
+        return Err(Error::SaveCancelled);
     }
+    let template = core.settings.template(&pin.scope.template).unwrap_or(&core.settings.sandbox);
+    let container = Container::recorded(core, record, template);
+    match container.link.revive().await {
+        Err(Error::SandboxLost { removed: true, .. })
+            if record.facts.engine_id == core.engine.info().await?.id =>
+        {
+            return Ok(None);
+        }
+        revived => revived?,
+    }
+    let service_grace_ms = Some(template.service_grace.as_millis() as u64);
+    container.link.open(Request::Stop { service_grace_ms }).await?.done().await?;
+    let (space, index) = pin.objects().await?;
+    let (mut needed, limits) = (index.packs.clone(), template.limits());
+    let destination = Destination {
+        scope: scope.clone(),
+        space: space.clone(),
+        index: index.into(),
+        base: None,
+        limits,
+        origin: Origin::Rescue,
+    };
+    let Capture { content, written, .. } =
+        capture(core, &container.link, &record.facts, None, destination).await?;
+    if Some(content.root.to_string()) == record.stranded_at {
+        written.discard(&space).await;
+        return Ok(None);
+    }
+    // A pin lapses while its process is paused, and the owner may then have collected any of these.
+    needed.extend(written.packs.iter().cloned());
+    let files = space.files().await?;
+    if needed.iter().any(|pack| {
+        pack.trusted && files.binary_search(&(Space::file_name(&pack.id), pack.bytes)).is_err()
+    }) {
+        written.discard(&space).await;
+        return Err(Error::Corrupt("a pack went missing during a rescue".into()));
+    }
+    let content = NewSnapshot { bytes_written: written.bytes(), ..content };
+    let snapshot =
+        core.catalog.commit_beside(scope_id, &record.name, content, &written.packs).await?.number;
+    tracing::warn!(%scope, snapshot, "work that had no receipt is kept as a side snapshot");
+    core.events.publish(scope, EventKind::Rescued { snapshot });
+    records::publish(&core.catalog, &space).await.map(|_| Some(snapshot))
 }

@@ -1,31 +1,23 @@
 //! Stops a sandbox's processes and makes its files durable.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use holdover_actors::Notice;
 use holdover_actors::machine::{Saved, Services};
-use holdover_guest::protocol::{Captured, Input, Output, Request};
+use holdover_guest::protocol::{Input, Request};
 
 use super::Owner;
-use crate::catalog::{ContainerFacts, NewSnapshot};
-use crate::channel::{Call, Incoming, Link, Turn};
-use crate::snapshot::{Access, Builder, Index, ObjectId, Reader, Root, Writer, Written};
-use crate::{Error, EventKind, Origin, Receipt, Result, Work};
+use super::audit::Depth;
+use super::capture::{Capture, Destination, capture};
+use crate::catalog::NewSnapshot;
+use crate::channel::Turn;
+use crate::{Error, Origin, Receipt, Result};
 
 /// How often a stop or a save begins again at once, when its container or its stream has died.
 const RETRIES: usize = 2;
 
 /// A scope's time of last use is stored no more precisely than this.
 const USE_PRECISION: Duration = Duration::from_secs(60);
-
-/// A capture whose packs are durable.
-pub(super) struct Capture {
-    call: Call,
-    pub content: NewSnapshot,
-    summary: Captured,
-    pub written: Written,
-}
 
 fn was_interrupted(error: &Error) -> bool {
     matches!(error, Error::ConnectionLost(_) | Error::SandboxLost { .. })
@@ -37,31 +29,20 @@ impl Owner {
         if services == Services::End {
             self.core.ports.close(&self.scope);
         }
-        let stopped = self.persevere(async |_| Ok(())).await;
+        let stopped = self.stop_and_retry(async |_| Ok(())).await;
         self.note_failure(stopped).await
     }
 
     pub async fn save(&mut self) -> Result<Saved> {
         let saved = match self.snapshot(None, Origin::Turn).await {
-            Err(error) if was_interrupted(&error) => {
-                self.persevere(async |owner| owner.snapshot(None, Origin::Turn).await).await
+            Err(error) if was_interrupted(&error) && self.held.container.is_some() => {
+                self.stop_and_retry(async |owner| owner.snapshot(None, Origin::Turn).await).await
             }
             other => other,
         };
         let (receipt, busy) = self.note_failure(saved).await?;
-        Ok(Saved { receipt, serving: busy && self.held.last_stop != Some(Services::End) })
-    }
-
-    /// Saves every file afresh if the container may have the only good copy of the head.
-    pub async fn mend(&mut self) -> Result<()> {
-        let is_whole = self.held.container.as_ref().is_some_and(|container| container.in_use);
-        if !is_whole || !self.head_is_suspect().await? {
-            return Ok(());
-        }
-        match self.save().await {
-            Ok(_) | Err(Error::SandboxLost { removed: true, .. }) => Ok(()),
-            Err(error) => Err(error),
-        }
+        let serving = busy && self.held.last_stop != Some(Services::End);
+        Ok(Saved { receipt, serving, has_services: !self.held.services.is_empty() })
     }
 
     /// Saves in mid-lease, with the lease's processes frozen and not killed.
@@ -69,18 +50,12 @@ impl Owner {
         Ok(self.snapshot(Some(turn), Origin::Checkpoint).await?.0)
     }
 
-    /// An owner that has been out of touch may go on only if nobody has claimed the scope since.
-    async fn require_ownership(&self) -> Result<()> {
-        if self.tenure().check().is_ok() {
-            Ok(())
-        } else {
-            self.core.catalog.confirm(&self.fence()?).await
-        }
-    }
-
     /// Stops the processes and then runs `next`, bringing the container back if it dies meanwhile.
-    async fn persevere<T>(&mut self, next: impl AsyncFn(&mut Self) -> Result<T>) -> Result<T> {
-        self.require_ownership().await?;
+    async fn stop_and_retry<T>(&mut self, next: impl AsyncFn(&mut Self) -> Result<T>) -> Result<T> {
+        // An owner that has been out of touch may go on only if nobody has claimed the scope since.
+        if self.tenure().check().is_err() {
+            self.require_current().await?;
+        }
         self.require_whole_container().await?;
         let mut retries = 0;
         loop {
@@ -90,9 +65,15 @@ impl Owner {
                 Err(error) => Err(error),
             };
             match outcome {
-                Err(error) if was_interrupted(&error) && retries < RETRIES => retries += 1,
+                Err(error)
+                    if was_interrupted(&error)
+                        && retries < RETRIES
+                        && self.held.container.is_some() =>
+                {
+                    retries += 1
+                }
                 // Only `revive` may declare a container gone, since it is what cleans up after one.
-                Err(Error::SandboxLost { reason, .. }) => {
+                Err(Error::SandboxLost { reason, .. }) if self.held.container.is_some() => {
                     return Err(Error::SandboxLost { reason, removed: false });
                 }
                 other => return other,
@@ -114,7 +95,7 @@ impl Owner {
     }
 
     /// Tells other processes, through the catalog, whether this scope is unsaved.
-    async fn note_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
+    pub(super) async fn note_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
         match &outcome {
             Ok(_) => {}
             // Only a new claim can mend that, so this one has to end.
@@ -148,15 +129,15 @@ impl Owner {
 
     /// Gives the receipt, and whether any process was running.
     async fn snapshot(&mut self, turn: Option<Turn>, origin: Origin) -> Result<(Receipt, bool)> {
-        self.require_ownership().await?;
+        self.require_current().await?;
         self.require_whole_container().await?;
-        let (link, facts) = (self.link()?, self.container()?.facts.clone());
-        let capture = match self.capture(&link, &facts, turn, origin).await {
+        self.check_boot().await?;
+        let capture = match self.capture_and_audit(turn, origin).await {
             // The container has every file, so damage in the store is no reason to lose them.
             Err(Error::Corrupt(damage)) => {
-                tracing::warn!(damage, "saving every file afresh");
+                tracing::error!(scope = %self.scope, damage, "the store has lost data, so every file is saved afresh");
                 self.distrust_store().await?;
-                self.capture(&link, &facts, turn, origin).await?
+                self.capture_and_audit(turn, origin).await?
             }
             other => other?,
         };
@@ -166,14 +147,16 @@ impl Owner {
         let unchanged = |head: &NewSnapshot| {
             head.root == content.root && head.image == content.image && head.origin != Origin::Seed
         };
+        let is_final = turn.is_none() && !summary.busy;
         match self.head().await? {
             Some(head) if unchanged(&head.content) && written.packs.is_empty() => {
-                self.require_ownership().await?;
+                self.set_dirty(!is_final).await?;
+                self.publish_if_behind().await?;
                 receipt.snapshot = head.number;
                 self.mark_used().await?;
             }
             _ => {
-                let record = self.commit(content, written).await?;
+                let record = self.commit(content, written, is_final).await?;
                 (receipt.snapshot, receipt.changed_files, receipt.bytes_written) =
                     (record.number, record.content.changed_files, record.content.bytes_written);
             }
@@ -202,60 +185,46 @@ impl Owner {
         Ok(())
     }
 
-    pub(super) async fn capture(
-        &mut self,
-        link: &Arc<Link>,
-        facts: &ContainerFacts,
-        turn: Option<Turn>,
-        origin: Origin,
-    ) -> Result<Capture> {
+    /// Tells the catalog whether anything may write in the container before its next save.
+    pub(super) async fn set_dirty(&mut self, dirty: bool) -> Result<()> {
+        // Should this be cut short, the safe answer stands.
+        self.held.container.iter_mut().for_each(|container| container.dirty = true);
+        self.core.catalog.set_dirty(&self.fence()?, dirty).await?;
+        self.held.container.iter_mut().for_each(|container| container.dirty = dirty);
+        Ok(())
+    }
+
+    /// Where a capture of the scope's container goes, as a difference from the head if possible.
+    pub(super) async fn destination(&mut self, origin: Origin) -> Result<Destination> {
         self.take_back_doubtful_packs().await?;
         let is_suspect = self.head_is_suspect().await?;
-        let (space, mut index) = self.objects().await?;
-        let mut base: Option<ObjectId> = self.head().await?.map(|head| head.content.root);
+        let ((space, mut index), mut base) =
+            (self.objects().await?, self.head().await?.map(|head| head.content.root));
         if is_suspect {
-            (index, base) = (Arc::new(Index::default()), None);
+            (index, base) = (Default::default(), None);
         }
-        let request = Request::Capture { base: base.map(|root| root.0.to_vec()) };
-        let mut call = match turn {
-            Some(turn) => link.open_in(turn, request).await?,
-            None => link.open(request).await?,
+        let (scope, limits) = (self.scope.clone(), self.template().limits());
+        Ok(Destination { scope, space, index, base, limits, origin })
+    }
+
+    /// The two run side by side, so that the audit takes none of the turn's time.
+    async fn capture_and_audit(&mut self, turn: Option<Turn>, origin: Origin) -> Result<Capture> {
+        let destination = self.destination(origin).await?;
+        let (audit, space) = (self.begin_audit(Depth::Save).await?, destination.space.clone());
+        let container = self.container()?;
+        let capture = capture(&self.core, &container.link, &container.facts, turn, destination);
+        let (capture, findings) = tokio::join!(capture, audit);
+        let capture = capture?;
+        let audited = async {
+            self.end_audit(findings?).await?;
+            self.require_same_attachment()
         };
-        let (core, scope, limits) =
-            (self.core.clone(), self.scope.clone(), self.template().limits());
-        let image = Some(facts.image.reference.clone());
-        let receive = move |bridge: &crate::runtime::Bridge| {
-            let ((content, summary), written) = Writer::with(&space, &index, bridge, |writer| {
-                let mut reader = Reader::new(&space, &index, bridge, Access::Sparse);
-                let base = base.map_or(Ok(Root::default()), |root| reader.root(root))?;
-                let mut builder = Builder::new(reader, writer, base, limits);
-                let tell = core.events.throttled(&scope);
-                let summary = loop {
-                    match bridge.wait(call.next())? {
-                        Incoming::Output(Output::Items { items }) => {
-                            items.into_iter().try_for_each(|item| builder.apply(item))?
-                        }
-                        Incoming::Output(Output::Captured { summary }) => break summary,
-                        _ => return Err(Error::unexpected_answer()),
-                    }
-                    tell(EventKind::Progress {
-                        work: Work::Save,
-                        done: builder.bytes,
-                        total: None,
-                    });
-                };
-                let (root, changed_files) = builder.finish()?;
-                let content = NewSnapshot {
-                    root: writer.put_root(&root)?,
-                    image,
-                    totals: root.totals(),
-                    changed_files,
-                    ..NewSnapshot::blank(origin)
-                };
-                Ok((content, summary))
-            })?;
-            Ok(Capture { call, content, summary, written })
-        };
-        self.core.io.blocking(receive).await
+        match audited.await {
+            Ok(()) => Ok(capture),
+            Err(error) => {
+                capture.written.discard(&space).await;
+                Err(error)
+            }
+        }
     }
 }

@@ -1,20 +1,20 @@
 //! Readies a container for a lease.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use holdover_actors::machine::Timers;
-use holdover_guest::protocol::{self, Batch, Input};
+use holdover_guest::protocol::{SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT};
 use tokio::sync::Mutex;
 
 use super::container::Container;
 use super::{Owner, Ready, Request, furnish, setup};
-use crate::catalog::SnapshotRecord;
+use crate::agreement::Peers;
+use crate::catalog::{Boot, SnapshotRecord};
 use crate::channel::Link;
-use crate::docker::Image;
+use crate::docker::{Image, ImageRef};
 use crate::sandbox::Port;
-use crate::snapshot::{self, Access, Reader};
-use crate::{Coverage, Error, EventKind, ImageChange, Origin, Result, Start, Template, Work};
+use crate::{Coverage, Error, EventKind, ImageChange, Origin, Result, Start, Template};
 
 impl Owner {
     /// `None` means that the container's template has changed, and it must be replaced first.
@@ -41,6 +41,7 @@ impl Owner {
                     return Ok(None);
                 }
                 self.revive().await?;
+                self.mark_dirty().await?;
                 Start::Warm
             }
             _ => self.start_cold(name, template).await?,
@@ -89,7 +90,7 @@ impl Owner {
     }
 
     /// The lifecycle must hear that the container is gone even if its remains cannot be cleared.
-    async fn forget_lost_container(&mut self) -> Result<()> {
+    pub(super) async fn forget_lost_container(&mut self) -> Result<()> {
         match self.remove_container().await {
             Err(error) if self.held.container.is_none() => {
                 tracing::warn!(%error, "what is left of a container is kept for collection")
@@ -107,57 +108,70 @@ impl Owner {
         self.container().map(drop)
     }
 
-    /// Makes sure that the container runs. If it no longer exists, forgets it and says so.
-    pub(super) async fn revive(&mut self) -> Result<()> {
-        let revived = self.link()?.revive().await;
-        if let Err(Error::SandboxLost { removed: true, .. }) = &revived {
-            if self.container()?.facts.engine_id != self.core.engine.info().await?.id {
-                return Err(Error::EngineUnavailable(
-                    "the scope's container is on another Docker engine, and may hold unsaved work; point DOCKER_HOST at that engine, or give the work up with `holdover discard`".into(),
-                ));
-            }
-            self.forget_lost_container().await?;
+    /// Before anything runs, so that after a power cut it is known whether there is work to rescue.
+    async fn mark_dirty(&mut self) -> Result<()> {
+        if self.container()?.dirty {
+            return Ok(());
         }
-        if revived.is_ok() && self.link()?.engine_crashed.load(SeqCst) {
-            self.keep_head_from_before_the_crash().await?;
-            self.link()?.engine_crashed.store(false, SeqCst);
+        let mut marked = self.core.catalog.set_dirty(&self.fence()?, true).await;
+        if let Err(Error::OwnershipLost) = marked {
+            self.require_current().await?;
+            marked = self.core.catalog.set_dirty(&self.fence()?, true).await;
         }
-        revived
-    }
-
-    /// A machine that loses power can leave a container's newest files cut short, which looks like
-    /// any other change. Naming the last snapshot keeps it from ever being collected.
-    async fn keep_head_from_before_the_crash(&mut self) -> Result<()> {
-        let Some(head) = self.head().await? else { return Ok(()) };
-        let name = format!("before-crash-{}", head.number);
-        tracing::warn!(
-            name,
-            "the engine went down under this container, so its last snapshot is kept"
-        );
-        self.core.catalog.name_snapshot(&self.fence()?.scope_id, &name, head.number).await.map(drop)
+        marked.map(|()| self.held.container.iter_mut().for_each(|container| container.dirty = true))
     }
 
     async fn start_cold(&mut self, name: &str, template: &Template) -> Result<Start> {
+        self.refresh().await?;
         self.spare_unsaved_elsewhere().await?;
         self.begin_removal().await?;
-        let core = self.core.clone();
         if let (None, Some(seed)) = (self.head().await?, &template.seed_scope) {
             self.seed_from(seed, name).await?;
         }
         let head = self.head().await?;
-        let is_new = head.as_ref().is_none_or(|head| head.content.origin == Origin::Seed);
-        let (image, moved) = self.choose_image(head.as_ref(), template).await?;
+        let stays_on = head.as_ref().and_then(|head| head.content.image.clone());
+        self.provision(name, template, stays_on).await?;
+        self.take_over().await?;
+
+        // Only now is it the scope's files. Saved any earlier, it would replace them with a part.
+        let (fence, container) = (self.fence()?, self.container()?);
+        let boot = container.identify(false).await?;
+        // The catalog comes before the mark, which would keep an unrecorded container for ever.
+        let boot = Boot { filled: saved_roots(container.facts.coverage), ..boot };
+        let (link, facts) = (container.link.clone(), container.facts.clone());
+        if let Some(container) = &mut self.held.container {
+            (container.in_use, container.boot) = (true, Some(boot.clone()));
+        }
+        self.core.catalog.assign_container(&fence, &link.name, &facts, Some(&boot)).await?;
+        self.trust_this_boot().await?;
+        Ok(if is_new(head.as_ref()) { Start::New } else { Start::Restored })
+    }
+
+    /// Gives the scope a container with the head in it, which the catalog does not yet take for its
+    /// files. It runs the template's image, unless there is one that it `stays_on`.
+    pub(super) async fn provision(
+        &mut self,
+        name: &str,
+        own: &Template,
+        stays_on: Option<ImageRef>,
+    ) -> Result<()> {
+        let (core, head) = (self.core.clone(), self.head().await?);
+        let template = &Peers::read(&core).await?.widen(name, own);
+        let (image, moved) = self.choose_image(stays_on, template).await?;
         let fence = self.ensure_record(name).await?;
 
-        let pooled = core.pool.take(name, &image);
+        let is_widened = template.fingerprint() != own.fingerprint();
+        let pooled = if is_widened { None } else { core.pool.take(name, &image) };
         let is_pooled = pooled.is_some();
-        self.adopt(match pooled {
+        let mut container = match pooled {
             Some(container) => container,
             None => Container::planned(&core, image, template).await?,
-        });
-        let (link, facts) = (self.link()?, self.container()?.facts.clone());
+        };
+        container.facts.fingerprint = own.fingerprint();
+        let (link, facts) = (container.link.clone(), container.facts.clone());
+        self.adopt(container);
         if !is_pooled {
-            core.catalog.assign_container(&fence, &link.name, &facts, false).await?;
+            core.catalog.assign_container(&fence, &link.name, &facts, None).await?;
             let creating =
                 core.io.detach(self.container()?.create(&core, template, Some(&self.scope)));
             let created = self.held.creating.insert(creating).await;
@@ -166,38 +180,33 @@ impl Owner {
             self.container()?.boot(&core).await?;
         }
         if let Some(head) = &head {
-            let restored =
-                self.restore(head, !moved && template.snapshot == Coverage::Filesystem).await;
-            if let Err(Error::Corrupt(_)) = &restored {
-                self.distrust_store().await?;
-            }
-            restored?;
+            self.restore(head, template, moved).await?;
         }
-        let port = Port::new(link.clone());
-        if is_new {
-            furnish::seed(&port, template).await?;
+        let (port, is_new) = (Port::new(link), is_new(head.as_ref()));
+        if !is_new && !moved {
+            return Ok(());
         }
-        if (is_new || moved) && !template.setup.is_empty() {
+        // A scope that moves keeps its workspace, and gets the rest as a new one would.
+        let mut seeds = template.clone();
+        seeds.seed.retain(|copied| is_new || !Path::new(&copied.to).starts_with(WORKSPACE));
+        furnish::seed(&port, &seeds).await?;
+        if !template.setup.is_empty() {
             furnish::sync(&port, template).await?;
             setup::run(&port, template).await?;
         }
-        self.take_over().await?;
-        // Only now is it the scope's files. Saved any earlier, it would replace them with a part.
-        self.held.container.iter_mut().for_each(|container| container.in_use = true);
-        core.catalog.assign_container(&fence, &link.name, &facts, true).await?;
-        Ok(if is_new { Start::New } else { Start::Restored })
+        Ok(())
     }
 
-    /// The image to run, and whether it is another than the one that the head was saved on.
+    /// The image to run, and whether it is another than the one that the scope was `saved_on`.
     async fn choose_image(
         &self,
-        head: Option<&SnapshotRecord>,
+        saved_on: Option<ImageRef>,
         template: &Template,
     ) -> Result<(Image, bool)> {
         let (engine, tell) = (&self.core.engine, self.core.events.throttled(&self.scope));
-        match head.and_then(|head| head.content.image.as_ref()) {
+        match saved_on {
             Some(saved_on) if template.on_image_change == ImageChange::Stay => {
-                Ok((engine.exact_image(saved_on, &tell).await?, false))
+                Ok((engine.exact_image(&saved_on, &tell).await?, false))
             }
             saved_on => {
                 let image = engine.template_image(template, &tell).await?;
@@ -206,47 +215,18 @@ impl Owner {
             }
         }
     }
+}
 
-    async fn restore(&mut self, head: &SnapshotRecord, with_system: bool) -> Result<()> {
-        let (space, index) = self.objects().await?;
-        let (core, scope, content) = (self.core.clone(), self.scope.clone(), head.content.clone());
-        let request = protocol::Request::Restore {
-            tag: content.root.0.to_vec(),
-            give_to_user: content.imported,
-        };
-        let mut call = self.link()?.open(request).await?;
-        let input = call.input();
-        let send = self.core.io.blocking(move |bridge| {
-            let mut reader = Reader::new(&space, &index, bridge, Access::Bulk);
-            let root = reader.root(content.root)?;
-            let root = if with_system { root } else { root.without_system() };
-            let (tell, total) = (core.events.throttled(&scope), root.totals().bytes);
-            let (mut batch, mut done) = (Batch::default(), 0);
-            let send = |message| {
-                if bridge.wait(input.send(message))? {
-                    Ok(())
-                } else {
-                    Err(Error::unexpected_answer())
-                }
-            };
-            snapshot::items(&mut reader, root, &mut |item| {
-                if let protocol::Item::Block { bytes, .. } = &item {
-                    done += bytes.len() as u64;
-                }
-                let Some(items) = batch.push(item) else { return Ok(()) };
-                tell(EventKind::Progress { work: Work::Restore, done, total: Some(total) });
-                send(Input::Items { items })
-            })?;
-            send(Input::Items { items: batch.finish() })?;
-            send(Input::End)
-        });
-        // The guest's failure comes first, since it is why sending stopped.
-        tokio::select! {
-            biased;
-            done = call.done() => done?,
-            Err(error) = send => return Err(error),
-        }
-        self.held.stored.suspect = false;
-        Ok(())
-    }
+fn is_new(head: Option<&SnapshotRecord>) -> bool {
+    head.is_none_or(|head| head.content.origin == Origin::Seed)
+}
+
+/// The top-level names of the filesystems that a snapshot has.
+fn saved_roots(coverage: Coverage) -> Vec<String> {
+    let system = (coverage == Coverage::Filesystem).then_some(SYSTEM_ROOT);
+    system
+        .into_iter()
+        .chain([WORKSPACE_ROOT])
+        .map(|name| String::from_utf8_lossy(name).into())
+        .collect()
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::Owner;
-use crate::catalog::{NewSnapshot, SnapshotRecord};
+use crate::catalog::{NewSnapshot, Record, SnapshotRecord};
 use crate::history::Pinned;
-use crate::snapshot::{self, Access, Index, Reader, Space, Writer, Written};
-use crate::{Error, Origin, Result, Scope, SeedScope, SnapshotRef};
+use crate::runtime::Bridge;
+use crate::snapshot::{self, Access, Index, PackRecord, Reader, Root, Space, Writer, Written};
+use crate::{Error, Origin, Result, Scope, SeedScope, SnapshotRef, records};
 
 /// A cache of the catalog and of the packs' tables. It is emptied before each change and filled
 /// after it, so a change that is cut short leaves nothing stale.
@@ -19,6 +20,17 @@ pub(super) struct Stored {
     pub has_committed: bool,
     /// The packs of a commit that reported failure.
     doubtful: Vec<String>,
+    /// The latest revision of which the store is known to have a record.
+    pub published: u64,
+    /// How many of the scope's files the saves since the last listing have paid for listing.
+    pub listing_credit: usize,
+}
+
+impl Stored {
+    /// The head's root if that is at hand, or else empty.
+    pub fn known_root(&self) -> String {
+        self.head.iter().flatten().map(|head| head.content.root.to_string()).collect()
+    }
 }
 
 impl Owner {
@@ -35,10 +47,76 @@ impl Owner {
         if stored.index.is_none() {
             let index =
                 Index::load(&space, self.core.catalog.packs(&space.scope_id).await?).await?;
-            stored.suspect |= !index.damage.is_empty();
+            stored.suspect |= index.has_new_damage;
             stored.index = Some(Arc::new(index));
         }
         Ok((space, stored.index.clone().unwrap_or_default()))
+    }
+
+    /// Takes in the packs that a rescue has added.
+    pub(super) async fn refresh_objects(&mut self) -> Result<()> {
+        let Some(index) = self.held.stored.index.clone() else { return Ok(()) };
+        if self.core.catalog.packs(&self.fence()?.scope_id).await? != index.packs {
+            // First, since it compares the catalog with what was known.
+            self.head_is_suspect().await?;
+            self.forget_objects();
+        }
+        Ok(())
+    }
+
+    pub fn set_revision(&mut self, revision: u64) {
+        self.held.record.iter_mut().for_each(|record| record.fence.revision = revision);
+    }
+
+    /// Writes a whole record of the scope to the store, and gives its revision.
+    pub async fn publish(&mut self) -> Result<u64> {
+        let space = self.core.store.space(&self.fence()?.scope_id);
+        let revision = records::publish(&self.core.catalog, &space).await?;
+        self.held.stored.published = revision;
+        self.set_revision(revision);
+        Ok(revision)
+    }
+
+    pub async fn publish_if_behind(&mut self) -> Result<()> {
+        if self.held.stored.published < self.fence()?.revision.max(1)
+            && self.head().await?.is_some()
+        {
+            self.publish().await?;
+        }
+        Ok(())
+    }
+
+    /// Writes the record of the commit that has just made the owner's latest revision.
+    async fn publish_commit(
+        &mut self,
+        snapshot: SnapshotRecord,
+        packs: Vec<PackRecord>,
+    ) -> Result<()> {
+        let (owner, published) = (self.record()?, self.held.stored.published);
+        let (space, revision) =
+            (self.core.store.space(&owner.fence.scope_id), owner.fence.revision);
+        if published == 0 || published + 1 != revision {
+            return self.publish().await.map(drop);
+        }
+        let container = self.held.container.as_ref().filter(|container| container.in_use);
+        let record = Record {
+            store_id: self.core.catalog.store_id.clone(),
+            tenant: self.scope.tenant().into(),
+            name: self.scope.name().into(),
+            template: owner.template.clone(),
+            epoch: owner.fence.epoch,
+            revision,
+            head: snapshot.number,
+            used_at: snapshot.created_at,
+            container: container.map(|container| container.link.name.clone()),
+            is_whole: false,
+            snapshots: vec![snapshot],
+            packs,
+            services: Vec::new(),
+        };
+        records::write(&space, record).await?;
+        self.held.stored.published = revision;
+        Ok(())
     }
 
     /// To be called before packs are removed.
@@ -79,11 +157,13 @@ impl Owner {
         Ok(())
     }
 
-    /// Moves the head to a snapshot whose new packs are durable.
+    /// Moves the head to a snapshot whose new packs are durable. With `is_final`, nothing in the
+    /// scope's container writes any more.
     pub async fn commit(
         &mut self,
         content: NewSnapshot,
         written: Written,
+        is_final: bool,
     ) -> Result<SnapshotRecord> {
         self.take_over().await?;
         let (fence, after) = (self.fence()?, self.head().await?.map_or(0, |head| head.number));
@@ -96,16 +176,19 @@ impl Owner {
                 after,
                 NewSnapshot { bytes_written: written.bytes(), ..content },
                 &written.packs,
+                is_final,
             )
             .await
         {
-            Ok(record) => {
+            Ok((record, revision)) => {
                 if let Some(index) = &mut index {
                     written.add_to(Arc::make_mut(index));
                 }
                 (stored.head, stored.index, stored.has_committed) =
                     (Some(Some(record.clone())), index, true);
-                Ok(record)
+                self.set_revision(revision);
+                self.held.container.iter_mut().for_each(|container| container.dirty = !is_final);
+                self.publish_commit(record.clone(), written.packs).await.map(|()| record)
             }
             // The scope may have been deleted, and then no collection would ever find them.
             Err(Error::OwnershipLost) => {
@@ -138,24 +221,72 @@ impl Owner {
             })
         };
         let ((), written) = self.core.io.blocking(copy).await?;
-        self.commit(NewSnapshot { origin, changed_files: content.totals.files, ..content }, written)
-            .await
+        let content = NewSnapshot { origin, changed_files: content.totals.files, ..content };
+        self.commit(content, written, true).await
+    }
+
+    /// Commits the tree that `make` gives from the head's, with the rest of its description from
+    /// `content`. The tree may use the packs that are `written` already.
+    pub async fn commit_tree(
+        &mut self,
+        content: NewSnapshot,
+        mut written: Written,
+        make: impl FnOnce(&Bridge, &mut Reader, &mut Writer, &Root) -> Result<Root> + Send + 'static,
+    ) -> Result<SnapshotRecord> {
+        let (head, (space, index)) =
+            (self.head().await?.map(|head| head.content.root), self.objects().await?);
+        let (mut index, from) = (Index::clone(&index), space.clone());
+        written.add_to(&mut index);
+        let write = move |bridge: &Bridge| {
+            let mut reader = Reader::new(&from, &index, bridge, Access::Bulk);
+            // A damaged head is one reason for a rollback.
+            let head = match head.map(|root| reader.root(root)).transpose() {
+                Err(Error::Corrupt(_)) if content.origin == Origin::Rollback => None,
+                head => head?,
+            };
+            let head = head.unwrap_or_default();
+            let ((root, id), added) = Writer::with(&from, &index, bridge, |writer| {
+                let root = make(bridge, &mut reader, writer, &head)?;
+                writer.put_root(&root).map(|id| (root, id))
+            })?;
+            drop(reader);
+            added.add_to(&mut index);
+            let mut reader = Reader::new(&from, &index, bridge, Access::Sparse);
+            let changed_files = match snapshot::count_changes(&mut reader, &head, &root) {
+                Err(Error::Corrupt(_)) => root.totals().files,
+                count => count?,
+            };
+            Ok((NewSnapshot { root: id, totals: root.totals(), changed_files, ..content }, added))
+        };
+        match self.core.io.blocking(write).await {
+            Ok((content, added)) => {
+                written.append(added);
+                self.commit(content, written, true).await
+            }
+            Err(error) => {
+                written.discard(&space).await;
+                Err(error)
+            }
+        }
+    }
+
+    /// `None` for the seed itself, which has to start from nothing.
+    pub(super) async fn pin_seed(&self, seed: &SeedScope) -> Result<Option<Pinned>> {
+        let source = Scope::new(&seed.scope).in_tenant(self.scope.tenant());
+        if source == self.scope {
+            return Ok(None);
+        }
+        let snapshot = seed.snapshot.as_deref().map_or(Ok(SnapshotRef::Latest), str::parse)?;
+        Pinned::open(&self.core, &source, &snapshot).await.map(Some).map_err(|error| match error {
+            Error::ScopeNotFound(_) | Error::SnapshotNotFound(_) => {
+                Error::Setup(format!("`seed_scope`: {error}"))
+            }
+            other => other,
+        })
     }
 
     pub(super) async fn seed_from(&mut self, seed: &SeedScope, template: &str) -> Result<()> {
-        let source = Scope::new(&seed.scope).in_tenant(self.scope.tenant());
-        // The seed itself has to start from nothing.
-        if source == self.scope {
-            return Ok(());
-        }
-        let snapshot = seed.snapshot.as_deref().map_or(Ok(SnapshotRef::Latest), str::parse)?;
-        let pinned =
-            Pinned::open(&self.core, &source, &snapshot).await.map_err(|error| match error {
-                Error::ScopeNotFound(_) | Error::SnapshotNotFound(_) => {
-                    Error::Setup(format!("`seed_scope`: {error}"))
-                }
-                other => other,
-            })?;
+        let Some(pinned) = self.pin_seed(seed).await? else { return Ok(()) };
         let copied = self.copy_in(&pinned, template, Origin::Seed).await;
         pinned.pin.close().await;
         copied.map(drop)

@@ -1,15 +1,17 @@
 //! Makes new snapshots out of old ones. Each takes its turn in the scope's queue.
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
 use holdover_actors::machine::Needs;
 use holdover_guest::protocol::WORKSPACE_ROOT;
+use tokio::sync::OwnedMutexGuard;
 
 use super::Pinned;
 use crate::catalog::NewSnapshot;
 use crate::driver::Owner;
 use crate::runtime::{Bridge, relay};
-use crate::snapshot::{self, Access, Reached, Reader, Root, Writer};
+use crate::snapshot::{self, Reached, Reader, Root, Writer};
 use crate::{Error, Holdover, Origin, Result, Scope, Snapshot, SnapshotRef};
 
 impl Holdover {
@@ -75,16 +77,13 @@ impl Holdover {
         .await
     }
 
-    /// Moves a scope to the image that its template names now. The workspace is kept. Changes
-    /// outside it are dropped, and remain in the snapshots before.
-    pub async fn upgrade(&self, scope: &Scope) -> Result<Snapshot> {
-        self.maintain(scope, Needs::Removed, async |mut owner| {
-            owner.record()?;
-            let head = owner.head().await?.ok_or_else(|| Error::SnapshotNotFound("yet".into()))?;
-            let content = NewSnapshot { origin: Origin::Upgrade, image: None, ..head.content };
-            rewrite(&mut owner, content, |_, _, _, head| Ok(head.clone().without_system())).await
-        })
-        .await
+    /// Moves a scope to the image that its template names now. It keeps its workspace, and gets
+    /// the rest as a new scope would, from the template's seeds and set-up commands. If any of that
+    /// fails, the scope is as it was.
+    ///
+    /// Its own files outside the workspace are dropped, which [`Upgrade::drop_changes`] must allow.
+    pub fn upgrade(&self, scope: &Scope) -> Upgrade {
+        Upgrade { holdover: self.clone(), scope: scope.clone(), drop_changes: false }
     }
 
     /// Replaces a scope's workspace with a tar or tar.gz, as a new snapshot. A scope that does not
@@ -144,6 +143,36 @@ impl Holdover {
     }
 }
 
+/// A request to move a scope to its template's image. Await it.
+#[must_use = "it does nothing until it is awaited"]
+pub struct Upgrade {
+    holdover: Holdover,
+    scope: Scope,
+    drop_changes: bool,
+}
+
+impl Upgrade {
+    /// Goes ahead even if files outside the workspace are dropped. They remain in the snapshots
+    /// before. Without this, the upgrade fails with [`Error::WouldDropFiles`], which lists them.
+    pub fn drop_changes(self) -> Self {
+        Self { drop_changes: true, ..self }
+    }
+}
+
+impl IntoFuture for Upgrade {
+    type Output = Result<Snapshot>;
+    type IntoFuture = BoxFuture<'static, Result<Snapshot>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { holdover, scope, drop_changes } = self;
+        let upgrade =
+            async move |mut owner: OwnedMutexGuard<Owner>| owner.upgrade(drop_changes).await;
+        Box::pin(
+            async move { holdover.maintain(&scope, Needs::Removed, upgrade).await.map(Into::into) },
+        )
+    }
+}
+
 /// Commits the tree that `make` gives, with the rest of its description from `content`.
 async fn rewrite(
     owner: &mut Owner,
@@ -152,32 +181,5 @@ async fn rewrite(
 ) -> Result<Snapshot> {
     // A container that is left would later be saved over the new head.
     owner.remove_container().await?;
-    let (head, (space, index)) =
-        (owner.head().await?.map(|head| head.content.root), owner.objects().await?);
-    let write = move |bridge: &Bridge| {
-        let mut reader = Reader::new(&space, &index, bridge, Access::Bulk);
-        // A damaged head is one reason to be here.
-        let head = match head.map(|root| reader.root(root)).transpose() {
-            Err(Error::Corrupt(_)) if content.origin == Origin::Rollback => None,
-            head => head?,
-        };
-        let head = head.unwrap_or_default();
-        let ((root, id), written) = Writer::with(&space, &index, bridge, |writer| {
-            let root = make(bridge, &mut reader, writer, &head)?;
-            writer.put_root(&root).map(|id| (root, id))
-        })?;
-        let mut with_new = (*index).clone();
-        written.add_to(&mut with_new);
-        let changed_files = match snapshot::count_changes(
-            &mut Reader::new(&space, &with_new, bridge, Access::Sparse),
-            &head,
-            &root,
-        ) {
-            Err(Error::Corrupt(_)) => root.totals().files,
-            count => count?,
-        };
-        Ok((NewSnapshot { root: id, totals: root.totals(), changed_files, ..content }, written))
-    };
-    let (content, written) = owner.core.io.blocking(write).await?;
-    owner.commit(content, written).await.map(Into::into)
+    owner.commit_tree(content, Default::default(), make).await.map(Into::into)
 }

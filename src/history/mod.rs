@@ -10,6 +10,7 @@ use std::time::SystemTime;
 
 use crate::catalog::SnapshotRecord;
 use crate::{Error, Result};
+pub use change::Upgrade;
 pub(crate) use pinned::{Pin, Pinned};
 
 /// A durable, numbered state of a scope's files.
@@ -53,7 +54,8 @@ impl From<SnapshotRecord> for Snapshot {
 }
 
 /// What made a snapshot.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Origin {
     /// A release, a recovery, or a service's periodic save.
@@ -70,7 +72,7 @@ pub enum Origin {
     Import,
     /// A move to the template's image.
     Upgrade,
-    /// Work that was unsaved on one replica when another took the scope over. It was never the
+    /// Work that was unsaved at a takeover by another replica, or at a power cut. It was never the
     /// scope's current state, and `latest` passes over it.
     Rescue,
 }

@@ -10,10 +10,17 @@ use crate::catalog::{ScopeSummary, SnapshotRecord};
 use crate::instance::Core;
 use crate::runtime::random_id;
 use crate::snapshot::{Index, Space};
-use crate::{Error, Result, Scope, SnapshotRef};
+use crate::{Error, Result, Scope, SnapshotRef, records};
 
 /// How long the pin of a process that has died delays collection.
 const PIN_LIFETIME: Duration = Duration::from_secs(120);
+
+/// The scope as it really is, even if the catalog had gone back in time.
+pub(super) async fn existing(core: &Core, scope: &Scope) -> Result<ScopeSummary> {
+    scope.validate()?;
+    records::reconcile(core, scope).await?;
+    core.catalog.scope(scope).await?.ok_or_else(|| Error::ScopeNotFound(scope.to_string()))
+}
 
 /// Keeps all of a scope's snapshots and packs as they are, until it is closed or dropped.
 pub struct Pin {
@@ -24,12 +31,7 @@ pub struct Pin {
 
 impl Pin {
     pub async fn open(core: &Arc<Core>, scope: &Scope) -> Result<Self> {
-        scope.validate()?;
-        let summary = core
-            .catalog
-            .scope(scope)
-            .await?
-            .ok_or_else(|| Error::ScopeNotFound(scope.to_string()))?;
+        let summary = existing(core, scope).await?;
         let (close, closed) = oneshot::channel();
         let (report, pinned) = oneshot::channel();
         let keeper = core.io.detach(keep(core.clone(), summary.id.clone(), report, closed));

@@ -6,21 +6,17 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
+use super::pinned::existing;
 use super::{Pinned, check_name};
-use crate::catalog::{ScopeSummary, SnapshotRecord};
+use crate::catalog::SnapshotRecord;
 use crate::image_cache::Cached;
 use crate::instance::Core;
 use crate::runtime::Bridge;
 use crate::snapshot::{self, Access, ImagePaths, Node, Reader, Root, Side};
 use crate::{
     ByteStream, Change, Error, FileErrorKind, FileInfo, Holdover, Result, Scope, Snapshot,
-    SnapshotRef,
+    SnapshotRef, records,
 };
-
-async fn existing(core: &Core, scope: &Scope) -> Result<ScopeSummary> {
-    scope.validate()?;
-    core.catalog.scope(scope).await?.ok_or_else(|| Error::ScopeNotFound(scope.to_string()))
-}
 
 async fn image_paths(core: &Core, snapshot: &SnapshotRecord) -> Result<Vec<u8>> {
     match &snapshot.content.image {
@@ -75,11 +71,9 @@ impl Holdover {
         self.with_core(async move |core| {
             let id = existing(&core, &scope).await?.id;
             let number = snapshot.pick(core.catalog.snapshots(&id).await?)?.number;
-            core.catalog
-                .name_snapshot(&id, &name, number)
-                .await?
-                .then_some(number)
-                .ok_or(Error::SnapshotNotFound(number.to_string()))
+            let named = core.catalog.name_snapshot(&id, &name, number).await?;
+            records::publish(&core.catalog, &core.store.space(&id)).await?;
+            named.then_some(number).ok_or(Error::SnapshotNotFound(number.to_string()))
         })
         .await
     }
@@ -89,10 +83,9 @@ impl Holdover {
         check_name(name)?;
         let (scope, name) = (scope.clone(), name.to_owned());
         self.with_core(async move |core| {
-            let removed = core
-                .catalog
-                .remove_snapshot_name(&existing(&core, &scope).await?.id, &name)
-                .await?;
+            let id = existing(&core, &scope).await?.id;
+            let removed = core.catalog.remove_snapshot_name(&id, &name).await?;
+            records::publish(&core.catalog, &core.store.space(&id)).await?;
             removed.then_some(()).ok_or_else(|| Error::SnapshotNotFound(format!("{name:?}")))
         })
         .await

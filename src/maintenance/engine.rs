@@ -7,9 +7,9 @@ use tokio::time::Instant;
 use super::{GarbageKind, GcReport, Mode};
 use crate::catalog::ContainerRecord;
 use crate::docker::HELPER_SUFFIX;
-use crate::driver::{GUEST_LOCK, discard_container, ownership_key, pool_key};
+use crate::driver::{GUEST_LOCK, discard_unused, ownership_key, pool_key, unknown_container};
 use crate::instance::Core;
-use crate::{Error, Result};
+use crate::{Result, records};
 
 /// What cannot be removed is noted in the report, and holds up nothing else.
 pub(super) struct Sweep<'a> {
@@ -23,7 +23,12 @@ impl Sweep<'_> {
         let (engine, catalog) = (&self.core.engine, &self.core.catalog);
         // The engine is read before the catalog, in which everything is recorded before it is made.
         let (volumes, tags) = (engine.unused_volumes().await?, engine.kept_images().await?);
-        let (recorded, needed) = (self.recorded_names().await?, catalog.images_in_use().await?);
+        let (recorded, mut needed) = (self.recorded_names().await?, catalog.images_in_use().await?);
+        if tags.iter().any(|(_, image)| !needed.contains(image)) {
+            // Snapshots that the catalog has forgotten may need it.
+            records::reconcile_all(self.core).await?;
+            needed = catalog.images_in_use().await?;
+        }
         self.containers().await?;
         for (volume, container) in &volumes {
             if container.as_ref().is_none_or(|name| !recorded.contains(name)) {
@@ -41,7 +46,7 @@ impl Sweep<'_> {
         for record in core.catalog.containers().await? {
             if self.is_unwanted(&record).await? {
                 let name = &record.name;
-                self.remove(GarbageKind::Container, name, discard_container(core, name)).await;
+                self.remove(GarbageKind::Container, name, discard_unused(core, &record)).await;
             }
         }
         if !self.unrecorded().await?.is_empty()
@@ -50,7 +55,7 @@ impl Sweep<'_> {
         {
             for (name, has_run) in self.unrecorded().await? {
                 if has_run {
-                    self.report.add(None, Err(unknown(&name)));
+                    self.report.add(None, Err(unknown_container(&name)));
                 } else {
                     self.remove(GarbageKind::Container, &name, core.engine.remove(&name)).await;
                 }
@@ -107,11 +112,4 @@ impl Sweep<'_> {
 /// The key whose owner may still have a use for a container.
 fn guardian(record: &ContainerRecord) -> Option<String> {
     record.scope.as_ref().map(ownership_key).or_else(|| record.holder.as_deref().map(pool_key))
-}
-
-/// After a catalog is restored from a backup, such a container may have the only copy of later work.
-fn unknown(name: &str) -> Error {
-    Error::ContainerUnusable(format!(
-        "the container {name} is this store's, but the catalog does not know it, so it may be newer than a restored backup; `docker cp` what you need from it, and then `docker rm -fv` it"
-    ))
 }

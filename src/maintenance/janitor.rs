@@ -10,8 +10,34 @@ use tokio_util::sync::CancellationToken;
 use super::engine::Sweep;
 use super::{GcReport, Mode, scopes};
 use crate::catalog::ContainerRecord;
-use crate::instance::Instance;
-use crate::{Error, Result};
+use crate::instance::{Core, Instance};
+use crate::{Error, Result, driver, records};
+
+/// A process that ends sooner than this looks only at the scopes that it uses.
+const FIRST_RECONCILIATION: Duration = Duration::from_secs(2);
+const RECONCILIATION_RETRY: Duration = Duration::from_secs(60);
+
+/// Compares every scope with the store's records: soon after the start, and again whenever one
+/// scope shows that the catalog has gone back in time.
+pub(crate) async fn keep_current(core: Arc<Core>, closing: CancellationToken) -> Result<()> {
+    let passes = async {
+        tokio::time::sleep(FIRST_RECONCILIATION).await;
+        loop {
+            let warn = |error: &Error| tracing::warn!(%error, "could not compare the catalog with the store");
+            match records::reconcile_all(&core).await {
+                Ok(failures) => failures.iter().for_each(warn),
+                Err(error) => {
+                    warn(&error);
+                    tokio::time::sleep(RECONCILIATION_RETRY).await;
+                    continue;
+                }
+            }
+            core.catalog_went_back.notified().await;
+        }
+    };
+    closing.run_until_cancelled(passes).await;
+    Ok(())
+}
 
 pub(crate) async fn recover_at_start(instance: Arc<Instance>) -> Result<()> {
     instance.core.engine.info().await?;
@@ -26,7 +52,7 @@ pub(crate) async fn watch_for_stranded(
     let passes = async {
         while instance.core.catalog.is_shared() {
             tokio::time::sleep(instance.core.settings.ownership_ttl / 2).await;
-            // Those that have failed wait for the slower pass, since each try disturbs an owner.
+            // Those that have failed wait for the slower pass.
             if let Err(error) =
                 recover(&instance, Pace::OneByOne, |record| record.save_error.is_none()).await
             {
@@ -45,8 +71,8 @@ enum Pace {
     OneByOne,
 }
 
-/// Queues a turn for each scope whose container no live process owns. It is claiming a scope that
-/// adopts its container and saves it, so the turn itself has only stranded ones to deal with.
+/// Rescues stranded containers, and queues a turn for each scope whose container no live process
+/// owns. That turn has nothing to do, since claiming a scope adopts its container and saves it.
 async fn recover(
     instance: &Arc<Instance>,
     pace: Pace,
@@ -68,15 +94,17 @@ async fn recover(
         {
             continue;
         }
-        // Only a rescue is worth asking another process to give way for.
-        let wait =
-            if record.in_use { Duration::ZERO } else { instance.core.settings.acquire_timeout };
         let instance_of_turn = instance.clone();
         let mut turn = Box::pin(async move {
-            match instance_of_turn
-                .maintain(&scope, Needs::SaveTried, wait, async |mut owner| owner.rescue().await)
-                .await
-            {
+            let recovered = match record.in_use {
+                true => {
+                    instance_of_turn
+                        .maintain(&scope, Needs::SaveTried, Duration::ZERO, async |_| Ok(()))
+                        .await
+                }
+                false => driver::rescue(&instance_of_turn.core, &record).await.map(drop),
+            };
+            match recovered {
                 Ok(()) | Err(Error::ScopeBusy | Error::Closed | Error::ScopeNotFound(_)) => {}
                 Err(error) => tracing::warn!(%scope, %error, "could not recover a container"),
             }
@@ -124,9 +152,8 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
         while !interval.is_zero() {
             tokio::time::sleep(interval).await;
             recover(&instance, Pace::OneByOne, |_| true).await.err().inspect(failed);
-            match super::collect(&instance, Mode::Remove, |summary| scopes::is_due(core, summary))
-                .await
-            {
+            let is_due = |peers: &_, summary: &_| scopes::is_due(core, peers, summary);
+            match super::collect(&instance, Mode::Remove, is_due).await {
                 Ok(report) => note(report),
                 Err(error) => failed(&error),
             }

@@ -6,10 +6,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use holdover_actors::machine::Needs;
 
 use super::{ScopePages, Skipped};
-use crate::catalog::SnapshotRecord;
+use crate::catalog::Record;
 use crate::instance::Core;
-use crate::snapshot::{self, Access, Index, Reached, Reader};
-use crate::{Error, Holdover, Result, Scope};
+use crate::runtime::Io;
+use crate::snapshot::{self, Access, Index, Reached, Reader, Space};
+use crate::{Error, Holdover, Result, Scope, records};
 
 const PARALLEL_COPIES: usize = 4;
 
@@ -35,10 +36,12 @@ impl Holdover {
         self.with_core(async move |core| {
             // Each catalog would take the other's new packs for strays.
             let old = core.clone();
-            if target.with_core(async move |new| new.store.is_paired_with(&old.catalog).await).await? {
+            if target.with_core(async move |new| records::is_paired(&new.store, &old.catalog).await).await? {
                 return Err(Error::Settings("the new store is also the old one; set `catalog_url` to the new catalog, and `store_url` to another bucket, prefix or folder".into()));
             }
             let (mut report, mut pages) = (MigrationReport::default(), ScopePages::default());
+            let unreconciled = records::reconcile_all(&core).await?;
+            report.skipped.extend(unreconciled.into_iter().map(|error| Skipped { scope: None, error }));
             while let Some(page) = pages.next(&core).await? {
                 for summary in page {
                     match source.migrate_scope(&summary.scope, target.clone()).await {
@@ -72,53 +75,61 @@ impl Holdover {
 async fn copy(from: &Arc<Core>, to: &Arc<Core>, scope: &Scope) -> Result<bool> {
     let (reader, wanted) = (from.clone(), scope.clone());
     let read = async move {
-        let catalog = &reader.catalog;
-        let summary = catalog
-            .scope(&wanted)
-            .await?
-            .ok_or_else(|| Error::ScopeNotFound(wanted.to_string()))?;
-        let id = &summary.id;
-        Ok((
-            catalog.snapshots(id).await?,
-            catalog.packs(id).await?,
-            catalog.services(id).await?,
-            summary,
-        ))
+        let missing = || Error::ScopeNotFound(wanted.to_string());
+        let scope_id = reader.catalog.scope_id(&wanted).await?.ok_or_else(missing)?;
+        Ok((reader.catalog.describe(&scope_id, false).await?.ok_or_else(missing)?, scope_id))
     };
-    let (history, packs, services, summary) = from.io.run(read).await?;
-    let head = history
-        .iter()
-        .find(|snapshot| Some(snapshot.number) == summary.head)
-        .map(|head| (head.number, head.content.root));
-    if let Some(there) = to.catalog.scope(scope).await? {
-        let is_head =
-            |snapshot: &SnapshotRecord| Some((snapshot.number, snapshot.content.root)) == head;
-        let has_head = head.is_none() || to.catalog.snapshots(&there.id).await?.iter().any(is_head);
-        return if there.id == summary.id && has_head {
-            Ok(false)
-        } else {
-            Err(Error::ScopeExists(scope.to_string()))
-        };
-    } else if to.catalog.deleted_scopes().await?.contains(&summary.id) {
-        return Err(Error::ScopeBusy);
+    let (record, scope_id) = from.io.run(read).await?;
+    let there = to.catalog.scope_id(scope).await?;
+    let root = record.head_snapshot().map(|head| head.content.root);
+    let has_head = match to.catalog.migrated_head(&scope_id).await? {
+        Some(head) => head == record.head,
+        None if there.as_ref() == Some(&scope_id) => {
+            let history = to.catalog.snapshots(&scope_id).await?;
+            history
+                .iter()
+                .any(|there| (there.number, Some(there.content.root)) == (record.head, root))
+        }
+        None if there.is_some() => false,
+        None => {
+            copy_packs(&to.io, from.store.space(&scope_id), to.store.space(&scope_id), &record)
+                .await?;
+            let record = Record { container: None, ..record };
+            to.catalog.add_migrated(&scope_id, &record).await?;
+            return records::publish(&to.catalog, &to.store.space(&scope_id)).await.map(|_| true);
+        }
+    };
+    match (has_head, there) {
+        (true, _) => Ok(false),
+        (false, Some(there)) if there != scope_id => Err(Error::ScopeExists(scope.to_string())),
+        (false, _) => Err(Error::InvalidRequest(
+            "the scope was used in its old place after it was migrated; `export` it there and `import` it here".into(),
+        )),
     }
+}
 
-    let (source, space) = (from.store.space(&summary.id), to.store.space(&summary.id).uncached());
-    let copies = stream::iter(packs.clone()).map(|pack| {
-        let (source, space) = (source.clone(), space.clone());
-        async move { space.put(&pack.id, source.get(&pack.id, 0..pack.bytes).await?).await }
+/// Copies a scope's packs, and reads its head back from the copies.
+pub(super) async fn copy_packs(io: &Io, from: Space, to: Space, record: &Record) -> Result<()> {
+    let to = to.uncached();
+    let copies = stream::iter(record.packs.clone()).map(|pack| {
+        let (from, to) = (from.clone().uncached(), to.clone());
+        async move {
+            match from.get(&pack.id, 0..pack.bytes).await {
+                // The scope has been mended since, or else its head fails below.
+                Err(Error::Corrupt(_)) if !pack.trusted => Ok(()),
+                bytes => to.put(&pack.id, bytes?).await,
+            }
+        }
     });
     copies.buffer_unordered(PARALLEL_COPIES).try_collect::<()>().await?;
-    if let Some((_, root)) = head {
-        let index = Index::load(&space, packs.clone()).await?;
-        let verify = move |bridge: &_| {
-            snapshot::verify(
-                &mut Reader::new(&space, &index, bridge, Access::Bulk),
-                &mut Reached::default(),
-                root,
-            )
-        };
-        to.io.blocking(verify).await?;
-    }
-    to.catalog.insert_scope(&summary, &history, &packs, &services).await.map(|()| true)
+    let Some(root) = record.head_snapshot().map(|head| head.content.root) else { return Ok(()) };
+    let index = Index::load(&to, record.packs.clone()).await?;
+    let verify = move |bridge: &_| {
+        snapshot::verify(
+            &mut Reader::new(&to, &index, bridge, Access::Bulk),
+            &mut Reached::default(),
+            root,
+        )
+    };
+    io.blocking(verify).await
 }

@@ -3,18 +3,24 @@
 //! Every pass reads the real state of the catalog, the store and the engine. Nothing is remembered
 //! from one to the next.
 
+mod backup;
 mod engine;
 mod janitor;
 mod migrate;
+mod retention;
 mod scopes;
 mod verify;
 
+use std::sync::Arc;
+
+use crate::agreement::Peers;
 use crate::catalog::ScopeSummary;
 use crate::instance::{Core, Instance};
-use crate::{Error, Holdover, Result, Scope};
-pub(crate) use janitor::{keep_tidy, recover_at_start, watch_for_stranded};
+use crate::{Error, Holdover, Result, Scope, records};
+pub use backup::BackupReport;
+pub(crate) use janitor::{keep_current, keep_tidy, recover_at_start, watch_for_stranded};
 pub use migrate::MigrationReport;
-pub(crate) use scopes::collect_scope;
+pub(crate) use scopes::{collect_if_due, collect_scope};
 pub use verify::{Damage, VerifyReport};
 
 /// Something that collection removed, or would remove.
@@ -35,7 +41,7 @@ pub struct Garbage {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GarbageKind {
-    /// A snapshot that is past `keep_snapshots` and has no name.
+    /// A snapshot that no rule of retention keeps.
     Snapshot,
     /// A pack that no kept snapshot needs, or whose needed part moves to a new one.
     Pack,
@@ -120,15 +126,27 @@ impl Holdover {
     async fn collect(&self, mode: Mode) -> Result<GcReport> {
         self.check_open()?;
         let instance = self.instance.clone();
-        self.io().run(async move { collect(&instance, mode, |_| true).await }).await
+        let collect = async move {
+            let unreconciled = records::reconcile_all(&instance.core).await?;
+            let mut report = collect(&instance, mode, |_, _| true).await?;
+            unreconciled.into_iter().for_each(|error| report.add(None, Err(error)));
+            if mode == Mode::Remove {
+                report.add(
+                    None,
+                    records::forget_old_deletions(&instance.core).await.map(|()| Vec::new()),
+                );
+            }
+            Ok(report)
+        };
+        self.io().run(collect).await
     }
 }
 
 /// Collects on the engine, and in the scopes that `worth_a_look` picks.
 async fn collect(
-    instance: &Instance,
+    instance: &Arc<Instance>,
     mode: Mode,
-    worth_a_look: impl Fn(&ScopeSummary) -> bool,
+    worth_a_look: impl Fn(&Peers, &ScopeSummary) -> bool,
 ) -> Result<GcReport> {
     let mut report = GcReport::default();
     // First, so that it finds the same as a dry run, in which no snapshot has gone before it.
@@ -137,8 +155,10 @@ async fn collect(
     report.add(None, swept.map(|()| Vec::new()));
     let mut pages = ScopePages::default();
     while let Some(page) = pages.next(&instance.core).await? {
-        for summary in page.iter().filter(|summary| worth_a_look(summary)) {
-            report.add(Some(&summary.scope), scopes::collect(instance, summary, mode).await);
+        let peers = Peers::read(&instance.core).await?;
+        for summary in page.iter().filter(|summary| worth_a_look(&peers, summary)) {
+            report
+                .add(Some(&summary.scope), scopes::collect(instance, &peers, summary, mode).await);
         }
     }
     report.add(None, scopes::erase_deleted(&instance.core, mode).await);
@@ -153,7 +173,12 @@ async fn forget_what_others_left(core: &Core) -> Result<()> {
     if let Some(cluster) = &core.catalog.cluster {
         cluster.forget_old().await?;
     }
-    core.store.tidy_cache(&core.catalog).await
+    for scope_id in core.store.cached_scope_ids().await {
+        if core.catalog.standing(&scope_id).await?.is_none() {
+            core.store.forget_cached(scope_id).await;
+        }
+    }
+    Ok(())
 }
 
 /// Goes through every tenant's scopes, a page at a time.

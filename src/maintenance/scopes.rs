@@ -5,38 +5,65 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdover_actors::machine::Needs;
+use tokio::sync::OwnedMutexGuard;
 
+use super::retention::Retention;
 use super::{Garbage, GarbageKind, Mode};
-use crate::catalog::{Collection, ScopeSummary};
+use crate::agreement::Peers;
+use crate::catalog::{Collection, Fence, ScopeSummary};
 use crate::driver::Owner;
 use crate::instance::{Core, Instance};
-use crate::snapshot::{self, Access, Index, Plan, Reader, Space, Writer};
-use crate::{Error, EventKind, Result, Scope};
+use crate::reserve::NEARLY_FULL;
+use crate::runtime::lock;
+use crate::snapshot::{self, Access, Index, PackRecord, Plan, Reader, Space, Writer};
+use crate::{Error, EventKind, Result, Scope, records};
 
-/// How long collection waits behind a lease of this process.
+/// How long a pass waits behind a lease of this process. The collection itself stays in the queue.
 const PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
-/// A scope whose template has left the settings keeps everything, as its retention is unknown.
-pub(super) fn is_due(core: &Core, summary: &ScopeSummary) -> bool {
-    let over = core
-        .settings
-        .template(&summary.template)
-        .is_ok_and(|template| summary.unnamed_snapshots > template.keep_snapshots.into());
-    over || summary.head.is_none() || is_expired(core, summary)
+/// With less than this free in the store, old snapshots give way to new ones.
+const SHORT_OF_ROOM: u64 = 8 << 20;
+
+/// A scope whose template has left the settings keeps everything, as its retention is unknown. So
+/// does one whose replicas disagree.
+fn retention(core: &Core, peers: &Peers, template: &str) -> Retention {
+    match core.settings.template(template) {
+        Ok(_) if !peers.agree_on_retention(&core.settings, template) => Retention::EVERYTHING,
+        Ok(template) if core.store.free_space() < SHORT_OF_ROOM => {
+            Retention::of(template).by_count_only()
+        }
+        Ok(template) => Retention::of(template),
+        Err(_) => Retention::EVERYTHING,
+    }
 }
 
-fn is_expired(core: &Core, summary: &ScopeSummary) -> bool {
+/// Changes whenever collecting the scope again could find more.
+fn state_to_collect(summary: &ScopeSummary, retention: Retention) -> String {
+    format!("{:?} {} {retention:?}", summary.head, summary.unnamed_snapshots)
+}
+
+pub(super) fn is_due(core: &Core, peers: &Peers, summary: &ScopeSummary) -> bool {
+    let retention = retention(core, peers, &summary.template);
+    let may_have_old = summary.unnamed_snapshots > retention.latest as u64
+        && summary.collected != Some(state_to_collect(summary, retention));
+    may_have_old || summary.head.is_none() || is_expired(core, peers, summary)
+}
+
+fn is_expired(core: &Core, peers: &Peers, summary: &ScopeSummary) -> bool {
     let after = core
         .settings
         .template(&summary.template)
         .map_or(Duration::ZERO, |template| template.expire_after);
     !after.is_zero()
         && summary.save_error.is_none()
+        && peers.agree_on_retention(&core.settings, &summary.template)
         && summary.used_at.elapsed().is_ok_and(|unused| unused >= after)
 }
 
 pub(super) async fn collect(
-    instance: &Instance,
+    instance: &Arc<Instance>,
+    peers: &Peers,
     summary: &ScopeSummary,
     mode: Mode,
 ) -> Result<Vec<Garbage>> {
@@ -44,9 +71,8 @@ pub(super) async fn collect(
     // Waiting for another process would make it give up its warm container.
     let is_here =
         instance.registry.inspect(Some(scope.clone())).await?.iter().any(|view| view.status.live);
-    let wait = if is_here { PATIENCE } else { Duration::ZERO };
     let expired = vec![GarbageKind::Scope.named(Some(scope), scope, summary.stored_bytes)];
-    if is_expired(core, summary) {
+    if is_expired(core, peers, summary) {
         let containers = core.catalog.containers_of(&summary.id).await?;
         if let Some(other) = containers
             .into_iter()
@@ -55,41 +81,63 @@ pub(super) async fn collect(
             return Err(Error::UnsavedElsewhere(other.replica));
         }
     }
-    match (mode, is_expired(core, summary)) {
+    match (mode, is_expired(core, peers, summary)) {
         (Mode::DryRun, true) => Ok(expired),
         (Mode::DryRun, false) => {
             let space = core.store.space(&summary.id);
             let index =
                 Arc::new(Index::load(&space, core.catalog.packs(&summary.id).await?).await?);
-            Ok(Survey::take(core, &summary.template, space, index).await?.garbage(scope))
+            let retention = retention(core, peers, &summary.template);
+            Ok(Survey::take(core, retention, space, index).await?.garbage(scope))
         }
         (Mode::Remove, true) => {
-            let expire = async |mut owner: tokio::sync::OwnedMutexGuard<Owner>| {
+            let expire = async |mut owner: OwnedMutexGuard<Owner>| {
                 // It may have been used while this waited for its turn.
-                if !owner
-                    .core
-                    .catalog
-                    .scope(&owner.scope)
-                    .await?
-                    .is_some_and(|summary| is_expired(&owner.core, &summary))
+                let (core, peers) = (owner.core.clone(), Peers::read(&owner.core).await?);
+                let summary = core.catalog.scope(&owner.scope).await?;
+                if !summary.is_some_and(|summary| is_expired(&core, &peers, &summary))
                     || owner.has_work_elsewhere().await?
                 {
                     return Ok(Vec::new());
                 }
                 owner.erase().await?;
-                owner.core.events.publish(&owner.scope, EventKind::Deleted);
+                core.events.publish(&owner.scope, EventKind::Deleted);
                 Ok(expired)
             };
+            let wait = if is_here { PATIENCE } else { Duration::ZERO };
             instance.maintain(scope, Needs::Removed, wait, expire).await
         }
         (Mode::Remove, false) => {
-            instance
-                .maintain(scope, Needs::SaveTried, wait, async |mut owner| {
-                    collect_scope(&mut owner).await
-                })
-                .await
+            let wait = if is_here { LONGEST_WAIT } else { Duration::ZERO };
+            queue_collection(instance, scope, wait).await
         }
     }
+}
+
+/// A scope that is in use for longer than [`PATIENCE`] is reported as busy, and collected later.
+async fn queue_collection(
+    instance: &Arc<Instance>,
+    scope: &Scope,
+    wait: Duration,
+) -> Result<Vec<Garbage>> {
+    if !lock(&instance.collecting).insert(scope.clone()) {
+        return Err(Error::ScopeBusy);
+    }
+    let (begin, begun) = tokio::sync::oneshot::channel::<()>();
+    let (io, instance, scope) = (&instance.core.io, instance.clone(), scope.clone());
+    let turn = io.detach(async move {
+        let collect = async move |mut owner: OwnedMutexGuard<Owner>| {
+            drop(begin);
+            collect_scope(&mut owner).await
+        };
+        let collected = instance.maintain(&scope, Needs::SaveTried, wait, collect).await;
+        lock(&instance.collecting).remove(&scope);
+        collected
+    });
+    if !wait.is_zero() && tokio::time::timeout(PATIENCE, begun).await.is_err() {
+        return Err(Error::ScopeBusy);
+    }
+    turn.await?
 }
 
 /// What a scope has that it does not need.
@@ -100,35 +148,35 @@ struct Survey {
 }
 
 impl Survey {
-    async fn take(core: &Core, template: &str, space: Space, index: Arc<Index>) -> Result<Self> {
+    async fn take(
+        core: &Core,
+        retention: Retention,
+        space: Space,
+        index: Arc<Index>,
+    ) -> Result<Self> {
+        let known: HashSet<String> =
+            index.packs.iter().map(|pack| Space::file_name(&pack.id)).collect();
+        let mut strays = space.files().await?;
+        strays.retain(|(name, _)| !known.contains(name) && records::revision_of(name).is_none());
+        // After the listing, since a rescue pins the scope before it writes what would seem a stray.
         if core.catalog.is_pinned(&space.scope_id).await? {
             return Err(Error::ScopeBusy);
         }
-        let keep = core
-            .settings
-            .template(template)
-            .map_or(usize::MAX, |template| template.keep_snapshots as usize);
-        let all = core.catalog.snapshots(&space.scope_id).await?;
-        // Side snapshots that are newer than the head must not push it out.
-        let keep =
-            keep.saturating_add(all.iter().take_while(|snapshot| snapshot.is_side()).count());
-        let all = all.into_iter().enumerate();
-        let (kept, old): (Vec<_>, Vec<_>) =
-            all.partition(|(age, snapshot)| *age < keep || !snapshot.names.is_empty());
-        let known: HashSet<String> =
-            index.packs.iter().map(|pack| Space::file_name(&pack.id)).collect();
-        let strays =
-            space.files().await?.into_iter().filter(|(name, _)| !known.contains(name)).collect();
-        let roots = kept.into_iter().map(|(_, snapshot)| snapshot.content.root);
-        let plan = core
-            .io
-            .blocking(move |bridge| {
-                snapshot::plan(&mut Reader::new(&space, &index, bridge, Access::Sparse), roots)
-            })
-            .await?;
+        let (kept, old) = retention.split(core.catalog.snapshots(&space.scope_id).await?);
+        let head = kept.iter().find(|snapshot| !snapshot.is_side()).map(|head| head.content.root);
+        let roots = kept.into_iter().map(|snapshot| snapshot.content.root);
+        let room = core.store.free_space().saturating_sub(2 * NEARLY_FULL);
+        let plan = move |bridge: &_| {
+            snapshot::plan(
+                &mut Reader::new(&space, &index, bridge, Access::Sparse),
+                head,
+                roots,
+                room,
+            )
+        };
         Ok(Self {
-            snapshots: old.into_iter().rev().map(|(_, snapshot)| snapshot.number).collect(),
-            plan: Arc::new(plan),
+            snapshots: old.iter().rev().map(|snapshot| snapshot.number).collect(),
+            plan: Arc::new(core.io.blocking(plan).await?),
             strays,
         })
     }
@@ -151,44 +199,56 @@ impl Survey {
     }
 }
 
+/// Collects a scope that the caller owns, if it has snapshots to drop or many small packs.
+pub(crate) async fn collect_if_due(owner: &mut Owner) -> Result<Vec<Garbage>> {
+    let (core, record) = (owner.core.clone(), owner.record()?);
+    let retention = retention(&core, &Peers::read(&core).await?, &record.template);
+    let (_, old) = retention.split(core.catalog.snapshots(&record.fence.scope_id).await?);
+    if old.is_empty()
+        && !snapshot::has_many_small(&core.catalog.packs(&record.fence.scope_id).await?)
+    {
+        return Ok(Vec::new());
+    }
+    collect_scope(owner).await
+}
+
 /// Collects a scope that the caller owns.
 ///
-/// A file is deleted only after the transaction that forgets it, and a new pack is durable before
-/// the one that records it. What needs no new space goes first, so this works on a full disk.
+/// A file is deleted only after the transaction and the record that forget it, and a new pack is
+/// durable before the transaction that lists it. What needs no new space goes first, so this works
+/// on a full disk.
 pub(crate) async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
-    let Ok(record) = owner.record().cloned() else { return Ok(Vec::new()) };
-    let (core, (space, index)) = (owner.core.clone(), owner.objects().await?);
-    let survey = Survey::take(&core, &record.template, space.clone(), index.clone()).await?;
+    let (core, Ok(template)) =
+        (owner.core.clone(), owner.record().map(|record| record.template.clone()))
+    else {
+        return Ok(Vec::new());
+    };
+    if let Some(reserve) =
+        core.catalog.reserve.as_ref().filter(|_| core.store.free_space() < SHORT_OF_ROOM)
+    {
+        reserve.release();
+    }
+    owner.mend().await?;
+    unless_full(&core, owner.publish_if_behind().await)?;
+    owner.refresh().await?;
+    let (mut fence, (space, index)) = (owner.fence()?, owner.objects().await?);
+    let retention = retention(&core, &Peers::read(&core).await?, &template);
+    let survey = Survey::take(&core, retention, space.clone(), index.clone()).await?;
     let plan = survey.plan.clone();
-    // After the listing: a later owner's new packs would look like strays to this one.
-    if !survey.strays.is_empty() {
-        core.catalog.confirm(&record.fence).await?;
+    // After the listing: the packs of a later owner, or of a rescue, would look like strays.
+    match core.catalog.standing(&fence.scope_id).await? {
+        Some(now) if now.fence.epoch != fence.epoch => return Err(Error::OwnershipLost),
+        Some(now) if now.fence.revision == fence.revision => {}
+        _ => return Err(Error::ScopeBusy),
     }
     for (name, _) in &survey.strays {
         space.delete_file(name).await?;
     }
-
-    let replace = async |snapshots_removed, removed: &[snapshot::PackRecord], packs_added| {
-        let packs_removed = &removed.iter().map(|pack| pack.id.clone()).collect::<Vec<_>>();
-        if !core
-            .catalog
-            .collect(&record.fence, Collection { snapshots_removed, packs_removed, packs_added })
-            .await?
-        {
-            return Err(Error::ScopeBusy);
-        }
-        for pack in packs_removed {
-            space.delete_file(&Space::file_name(pack)).await?;
-        }
-        Ok(())
-    };
     if !survey.snapshots.is_empty() || !plan.dead.is_empty() {
-        owner.forget_objects();
-        replace(&survey.snapshots, &plan.dead, &[]).await?;
+        replace(owner, &mut fence, &survey.snapshots, &plan.dead, &[]).await?;
     }
     if !plan.sparse.is_empty() {
-        owner.forget_objects();
-        let (from, moving) = (space.clone(), plan.clone());
+        let (from, moving) = (space.for_compaction(), plan.clone());
         let compact = move |bridge: &_| {
             Writer::with(&from, &index, bridge, |writer| {
                 snapshot::compact(
@@ -199,22 +259,60 @@ pub(crate) async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
             })
         };
         let ((), written) = core.io.blocking(compact).await?;
-        replace(&[], &plan.sparse, &written.packs).await?;
+        replace(owner, &mut fence, &[], &plan.sparse, &written.packs).await?;
+    }
+    owner.publish_if_behind().await?;
+    if let Some(summary) = core.catalog.scope(&owner.scope).await? {
+        core.catalog.mark_collected(&summary.id, state_to_collect(&summary, retention)).await?;
     }
     Ok(survey.garbage(&owner.scope))
+}
+
+/// A store with no room for a record can only get some by deleting first.
+fn unless_full<T>(core: &Core, published: Result<T>) -> Result<Option<T>> {
+    match published {
+        Err(Error::Store { .. }) if core.store.free_space() < NEARLY_FULL => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// `fence` has the revision that the survey saw, so that no change since then goes unnoticed.
+async fn replace(
+    owner: &mut Owner,
+    fence: &mut Fence,
+    snapshots_removed: &[u64],
+    removed: &[PackRecord],
+    packs_added: &[PackRecord],
+) -> Result<()> {
+    let (core, packs_removed) =
+        (owner.core.clone(), &Vec::from_iter(removed.iter().map(|pack| pack.id.clone())));
+    owner.forget_objects();
+    if !core
+        .catalog
+        .collect(fence, Collection { snapshots_removed, packs_removed, packs_added })
+        .await?
+    {
+        return Err(Error::ScopeBusy);
+    }
+    owner.set_revision(fence.revision + 1);
+    // The collection and its record are a revision each.
+    fence.revision += 2;
+    unless_full(&core, owner.publish().await)?;
+    for pack in packs_removed {
+        core.store.space(&fence.scope_id).delete_file(&Space::file_name(pack)).await?;
+    }
+    Ok(())
 }
 
 /// Finishes the deletes that were cut short.
 pub(super) async fn erase_deleted(core: &Core, mode: Mode) -> Result<Vec<Garbage>> {
     let mut garbage = Vec::new();
     for id in core.catalog.deleted_scopes().await? {
-        let space = core.store.space(&id);
-        garbage.extend(space.files().await?.into_iter().map(|(name, bytes)| {
+        garbage.extend(core.store.space(&id).files().await?.into_iter().map(|(name, bytes)| {
             GarbageKind::StrayFile.named(None, format!("{id}/{name}"), bytes)
         }));
         if mode == Mode::Remove {
-            space.erase().await?;
-            core.catalog.mark_erased(&id).await?;
+            records::erase(core, &id, None).await?;
         }
     }
     Ok(garbage)

@@ -8,7 +8,7 @@ use super::{ScopePages, Skipped};
 use crate::history::Pin;
 use crate::instance::{Core, Instance};
 use crate::snapshot::{self, Access, Index, Reached, Reader};
-use crate::{Error, Holdover, Result, Scope};
+use crate::{Error, Holdover, Result, Scope, records};
 
 /// What checking the stored data found.
 #[derive(Debug, Clone, Default)]
@@ -50,6 +50,10 @@ impl Holdover {
             if let Some(scope) = scope {
                 return report.check(&instance, &scope).await.map(|()| report);
             }
+            let unreconciled = records::reconcile_all(&instance.core).await?;
+            report
+                .skipped
+                .extend(unreconciled.into_iter().map(|error| Skipped { scope: None, error }));
             let mut pages = ScopePages::default();
             while let Some(page) = pages.next(&instance.core).await? {
                 for summary in page {

@@ -171,7 +171,13 @@ impl Settings {
             .or(granted.and_then(|names| Some(names.first()?.as_str())))
             .unwrap_or(DEFAULT_TEMPLATE);
         // The same error as for one that does not exist, so that a tenant learns of no other's.
-        if granted.is_some_and(|names| !names.iter().any(|granted| granted == name)) {
+        let is_available = |name: &str| {
+            granted.is_none_or(|names| names.iter().any(|granted| granted == name))
+                && self.template(name).is_ok()
+        };
+        if let Some(has) = has.filter(|has| !is_available(has)) {
+            return Err(Error::TemplateRemoved(has.to_owned()));
+        } else if !is_available(name) {
             return Err(Error::UnknownTemplate(name.to_owned()));
         }
         let template = self.template(name)?;

@@ -133,7 +133,7 @@ pub enum Coverage {
 }
 
 /// What a scope does when its template's image has changed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ImageChange {
     /// It stays on the image that it was saved on.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Store;
 use crate::catalog::Catalog;
+use crate::records::{Unpaired, pair};
 use crate::runtime::{Io, random_id};
 use crate::{Error, Settings};
 
@@ -49,17 +50,14 @@ async fn deleting_touches_one_scope_and_can_be_repeated() {
 #[tokio::test]
 async fn a_catalog_refuses_a_store_that_is_not_its_own() {
     let ((store, settings, _folder), (wrong, _, _other)) = (new_store(), new_store());
-    let catalog =
+    let [mut store, mut wrong] = [store, wrong].map(|store| Arc::into_inner(store).unwrap());
+    let mut catalog =
         Catalog::open(&settings, &Io::new(tokio::runtime::Handle::current())).await.unwrap();
     for _ in 0..2 {
-        store
-            .check_format()
-            .await
-            .and(store.pair_with(&catalog).await)
-            .and(store.probe().await)
-            .unwrap();
+        store.check_format().await.unwrap();
+        pair(&mut store, &mut catalog, Unpaired::Refuse).await.unwrap();
+        store.probe().await.unwrap();
     }
-    assert!(
-        wrong.pair_with(&catalog).await.unwrap_err().to_string().contains("not this catalog's")
-    );
+    let refusal = pair(&mut wrong, &mut catalog, Unpaired::Refuse).await.unwrap_err();
+    assert!(refusal.to_string().contains("not this catalog's"));
 }

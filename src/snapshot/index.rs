@@ -33,7 +33,9 @@ pub struct Index {
     places: HashMap<Key, Place>,
     /// What is wrong with each pack whose table could not be read. Only the snapshots that need
     /// such a pack fail.
-    pub damage: Vec<String>,
+    damage: Vec<String>,
+    /// Whether such a pack is one that is still trusted.
+    pub has_new_damage: bool,
 }
 
 impl Index {
@@ -48,6 +50,7 @@ impl Index {
                 Ok(table) => index.add(pack, &table),
                 Err(Error::Corrupt(damage)) => {
                     index.damage.push(damage);
+                    index.has_new_damage |= pack.trusted;
                     index.add(pack, &[]);
                 }
                 Err(other) => return Err(other),

@@ -11,12 +11,14 @@ mod collect;
 #[cfg(test)]
 mod conformance;
 mod diff;
+mod dropped;
 mod import;
 mod index;
 mod pack;
 mod reader;
 #[cfg(feature = "s3")]
 mod s3;
+mod space;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -26,13 +28,15 @@ mod writer;
 
 pub use browse::{export, find, list, read_file};
 pub use builder::Builder;
-pub use collect::{Plan, compact, plan};
+pub use collect::{Plan, compact, has_many_small, plan};
 pub use diff::{Change, ChangeKind, ImagePaths, Side, count_changes, diff};
+pub use dropped::dropped_files;
 pub use import::import;
 pub use index::Index;
 pub use pack::PackRecord;
 pub use reader::{Access, Reader};
-pub use store::{Space, Store};
+pub use space::Space;
+pub use store::Store;
 pub use tree::{Node, ObjectId, Root, Totals};
 pub use walk::{Reached, copy, items, verify};
 pub use writer::{Writer, Written};

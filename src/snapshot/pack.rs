@@ -8,6 +8,8 @@
 use std::io;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::ObjectId;
 
 const MAGIC: &[u8; 8] = b"HOLDPAK\x01";
@@ -27,7 +29,7 @@ const RESERVED_BYTES: usize = 33 << 20;
 pub const MAX_OBJECT: usize = 8 << 20;
 
 /// What the catalog knows of a pack.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PackRecord {
     pub id: String,
     pub bytes: u64,

@@ -1,55 +1,44 @@
-//! Where packs are kept.
+//! The folder or the bucket in which packs and records are kept.
 
-use std::io::ErrorKind;
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ListResult, ObjectStore, ObjectStoreExt};
 
-use super::PackRecord;
-use super::cache::{self, Cache};
-use crate::catalog::Catalog;
+use super::Space;
+use super::cache::Cache;
 use crate::error::{printable, root_cause};
+use crate::reserve::{self, Reserve};
 use crate::runtime::random_id;
 use crate::{Error, Result, Settings, data_dir};
 
-const FORMAT: i64 = 1;
+const FORMAT: i64 = 2;
 
 pub struct Store {
-    objects: Arc<dyn ObjectStore>,
+    pub(super) objects: Arc<dyn ObjectStore>,
     /// Set for a local store, whose half-written files and empty folders `objects` does not show.
-    folder: Option<PathBuf>,
-    cache: Option<Arc<Cache>>,
+    pub(super) folder: Option<PathBuf>,
+    pub(super) cache: Option<Arc<Cache>>,
     /// For messages: empty, or a URL that ends in `/`.
-    place: String,
+    pub place: String,
     timeout: Duration,
+    /// The object that shows this to be the catalog's store, and not an empty mount point.
+    pub marker: Option<String>,
+    /// What must be in place before a save may use up more of the disk.
+    pub reserve: Option<Arc<Reserve>>,
 }
 
-/// One scope's part of the store.
-#[derive(Clone)]
-pub struct Space {
-    pub store: Arc<Store>,
-    pub scope_id: String,
-    cache: Option<Arc<Cache>>,
-}
-
-fn failed(doing: String, error: &(dyn std::error::Error + 'static)) -> Error {
+pub(super) fn failed(doing: String, error: &(dyn std::error::Error + 'static)) -> Error {
     let cause = root_cause(error);
     // S3's answer may quote the whole signed request, with its session token.
     let tag = |name: &str| Some(cause.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
     let brief = tag("Code")
         .map(|code| printable(&format!("{code}: {}", tag("Message").unwrap_or_default())));
     Error::Store { doing, cause: brief.unwrap_or(cause) }
-}
-
-fn marker_of(catalog: &Catalog) -> Path {
-    format!("catalog-{}", catalog.store_id).into()
 }
 
 impl Store {
@@ -89,21 +78,31 @@ impl Store {
         let objects = LocalFileSystem::new_with_prefix(&folder)
             .map_err(|error| failed(format!("opening {folder:?}"), &error))?;
         Ok(Self {
-            folder: Some(folder),
+            folder: Some(
+                folder.canonicalize().map_err(|error| data_dir::unusable(&folder, &error))?,
+            ),
             ..Self::custom(Arc::new(objects.with_fsync(true)), timeout)
         })
     }
 
     pub fn custom(objects: Arc<dyn ObjectStore>, timeout: Duration) -> Self {
-        Self { objects, folder: None, cache: None, place: String::new(), timeout }
+        Self {
+            objects,
+            folder: None,
+            cache: None,
+            place: String::new(),
+            timeout,
+            marker: None,
+            reserve: None,
+        }
     }
 
     pub fn space(self: &Arc<Self>, scope_id: &str) -> Space {
-        Space { store: self.clone(), scope_id: scope_id.to_owned(), cache: self.cache.clone() }
+        Space::new(self.clone(), scope_id)
     }
 
     /// Gives `None` for an object that does not exist.
-    async fn ask<T>(
+    pub(super) async fn ask<T>(
         &self,
         verb: &str,
         path: &Path,
@@ -125,23 +124,58 @@ impl Store {
         }
     }
 
-    async fn read_whole(&self, path: &Path) -> Result<Option<Bytes>> {
+    pub async fn read(&self, path: &Path) -> Result<Option<Bytes>> {
         self.ask("reading", path, async { self.objects.get(path).await?.bytes().await }).await
     }
 
-    async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
-        self.ask("writing", path, self.objects.put(path, bytes.into())).await.map(drop)
+    pub async fn has(&self, path: &Path) -> Result<bool> {
+        Ok(self.ask("reading", path, self.objects.head(path)).await?.is_some())
     }
 
-    async fn delete(&self, path: &Path) -> Result<()> {
+    /// Returns once the object is durable.
+    pub async fn put(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        // A folder can turn into an empty one at any moment, when its disk is unmounted.
+        let require_mounted = async || match self.folder {
+            Some(_) => self.require_marker().await,
+            None => Ok(()),
+        };
+        require_mounted().await?;
+        self.ask("writing", path, self.objects.put(path, bytes.into())).await?;
+        require_mounted().await
+    }
+
+    pub async fn delete(&self, path: &Path) -> Result<()> {
         self.ask("deleting", path, self.objects.delete(path)).await.map(drop)
     }
 
-    /// Refuses a store of a later format.
-    pub async fn check_format(&self) -> Result<()> {
-        let Some(marker) = self.read_whole(&"format".into()).await? else { return Ok(()) };
+    /// The folders and the files directly in `folder`, or with `None` at the top.
+    pub async fn list(&self, folder: Option<&Path>) -> Result<Option<ListResult>> {
+        let path = folder.cloned().unwrap_or_default();
+        self.ask("listing", &path, self.objects.list_with_delimiter(folder)).await
+    }
+
+    /// Fails unless this is still the catalog's store. Only then does a missing file mean damage.
+    pub async fn require_marker(&self) -> Result<()> {
+        let Some(marker) = &self.marker else { return Ok(()) };
+        let is_there = match &self.folder {
+            // One `stat` of a name that is in use all the time is quicker than another thread.
+            Some(folder) => folder
+                .join(marker)
+                .try_exists()
+                .map_err(|error| failed(format!("reading {marker}"), &error))?,
+            None => self.has(&marker.as_str().into()).await?,
+        };
+        is_there.then_some(()).ok_or_else(|| Error::Store {
+            doing: "checking that it is this catalog's".into(),
+            cause: format!("{}{marker} is missing, as when its disk is not mounted", self.place),
+        })
+    }
+
+    /// Refuses a store of a later format, and says whether it is marked as having this one.
+    pub async fn check_format(&self) -> Result<bool> {
+        let Some(marker) = self.read(&"format".into()).await? else { return Ok(false) };
         match String::from_utf8_lossy(&marker).trim().parse() {
-            Ok(..=FORMAT) => Ok(()),
+            Ok(found @ ..=FORMAT) => Ok(found == FORMAT),
             Ok(found) => Err(Error::NewerFormat { what: "snapshot store", found, known: FORMAT }),
             Err(_) => Err(Error::Corrupt(format!(
                 "the store's `format` file should hold the number {FORMAT}"
@@ -149,177 +183,39 @@ impl Store {
         }
     }
 
-    /// Marks the store as the catalog's, the first time, and afterwards refuses any other. With a
-    /// wrong bucket or an unmounted disk, every pack would seem lost.
-    pub async fn pair_with(&self, catalog: &Catalog) -> Result<()> {
-        let marker = marker_of(catalog);
-        if catalog.meta("has_store").await?.is_none() {
-            self.put(&"format".into(), format!("{FORMAT}\n").into()).await?;
-            self.put(&marker, Bytes::new()).await?;
-            return catalog.set_meta("has_store", "1").await;
+    /// Each format so far only adds kinds of file to the one before.
+    pub async fn mark_format(&self) -> Result<()> {
+        self.put(&"format".into(), format!("{FORMAT}\n").into()).await
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.folder.is_some()
+    }
+
+    /// How many more bytes it can take, where that is known.
+    pub fn free_space(&self) -> u64 {
+        self.folder.as_deref().map_or(u64::MAX, reserve::free_space)
+    }
+
+    /// The scopes that have packs in the local cache.
+    pub async fn cached_scope_ids(&self) -> Vec<String> {
+        match &self.cache {
+            Some(cache) => cache.scope_ids().await.into_iter().collect(),
+            None => Vec::new(),
         }
-        self.is_paired_with(catalog).await?.then_some(()).ok_or_else(|| {
-            Error::Settings(format!("the snapshot store is not this catalog's, since {}{marker} is missing; check `store_url`, and that its disk is mounted", self.place))
-        })
     }
 
-    pub async fn is_paired_with(&self, catalog: &Catalog) -> Result<bool> {
-        let marker = marker_of(catalog);
-        Ok(self.ask("reading", &marker, self.objects.head(&marker)).await?.is_some())
-    }
-
-    /// Drops the cached packs of scopes that other replicas have deleted.
-    pub async fn tidy_cache(&self, catalog: &Catalog) -> Result<()> {
-        let Some(cache) = &self.cache else { return Ok(()) };
-        for scope_id in cache.scope_ids().await {
-            if !catalog.has_scope(&scope_id).await? {
-                cache.forget(scope_id).await;
-            }
+    pub async fn forget_cached(&self, scope_id: String) {
+        if let Some(cache) = &self.cache {
+            cache.forget(scope_id).await;
         }
-        Ok(())
     }
 
-    /// Proves that the store takes writes.
+    /// Proves that the store is the catalog's, and takes writes.
     pub async fn probe(&self) -> Result<()> {
+        self.require_marker().await?;
         let path = Path::from(format!("probe-{}", random_id()));
         self.put(&path, Bytes::from_static(b"probe")).await?;
         self.delete(&path).await
-    }
-}
-
-impl Space {
-    pub fn file_name(pack: &str) -> String {
-        format!("{pack}.pack")
-    }
-
-    pub fn path(&self, pack: &str) -> Path {
-        Path::from_iter([self.scope_id.clone(), Self::file_name(pack)])
-    }
-
-    /// Returns once the pack is durable.
-    pub async fn put(&self, pack: &str, bytes: Bytes) -> Result<()> {
-        self.store.put(&self.path(pack), bytes.clone()).await?;
-        if let Some(cache) =
-            self.cache.as_ref().filter(|cache| cache.has_room_for(bytes.len() as u64))
-        {
-            cache.write(cache::name(&self.scope_id, pack), bytes).await;
-        }
-        Ok(())
-    }
-
-    /// The same, read from the store itself.
-    pub fn uncached(self) -> Self {
-        Self { cache: None, ..self }
-    }
-
-    /// Whether [`Self::download`] has anything to do.
-    pub fn is_worth_downloading(&self, pack: &PackRecord) -> bool {
-        self.cache.as_ref().is_some_and(|cache| {
-            cache.has_room_for(pack.bytes) && !cache.has(&cache::name(&self.scope_id, &pack.id))
-        })
-    }
-
-    /// Brings a whole pack into the cache, in one request. A missing one is left for its reader.
-    pub async fn download(&self, pack: &PackRecord) -> Result<()> {
-        if let Some(cache) = self.cache.as_ref().filter(|_| self.is_worth_downloading(pack))
-            && let Some(bytes) = self.store.read_whole(&self.path(&pack.id)).await?
-        {
-            cache.write(cache::name(&self.scope_id, &pack.id), bytes).await;
-        }
-        Ok(())
-    }
-
-    /// For a pack that seems damaged. Says whether there was a copy that could be to blame.
-    pub async fn forget_cached(&self, pack: &str) -> bool {
-        let Some(cache) = &self.cache else { return false };
-        cache.forget(cache::name(&self.scope_id, pack)).await
-    }
-
-    pub async fn get(&self, pack: &str, range: Range<u64>) -> Result<Bytes> {
-        if let Some(cache) = &self.cache
-            && let Some(bytes) = cache.read(cache::name(&self.scope_id, pack), range.clone()).await
-        {
-            return Ok(bytes);
-        }
-        let (path, objects) = (self.path(pack), &self.store.objects);
-        let cut_short = || Error::Corrupt(format!("the pack {path} is cut short"));
-        match self.store.ask("reading", &path, objects.get_range(&path, range.clone())).await {
-            Ok(Some(bytes)) if bytes.len() as u64 == range.end - range.start => Ok(bytes),
-            Ok(Some(_)) => Err(cut_short()),
-            Ok(None) => Err(Error::Corrupt(format!("the pack {path} is missing"))),
-            // Stores report a range past the end as they do any other failure.
-            Err(error) => match self.store.ask("reading", &path, objects.head(&path)).await {
-                Ok(Some(found)) if found.size < range.end => Err(cut_short()),
-                _ => Err(error),
-            },
-        }
-    }
-
-    /// The name and size of every file that is really there, half-written ones included.
-    pub async fn files(&self) -> Result<Vec<(String, u64)>> {
-        let prefix = Path::from(self.scope_id.as_str());
-        let mut files = match &self.store.folder {
-            Some(folder) => {
-                let folder = folder.join(&self.scope_id);
-                let list = move || -> std::io::Result<Vec<(String, u64)>> {
-                    let describe = |entry: std::fs::DirEntry| {
-                        Ok((
-                            entry.file_name().to_string_lossy().into_owned(),
-                            entry.metadata()?.len(),
-                        ))
-                    };
-                    std::fs::read_dir(folder)?.map(|entry| describe(entry?)).collect()
-                };
-                self.locally("listing", tokio::task::spawn_blocking(list).await?)?
-            }
-            None => {
-                let listed = self
-                    .store
-                    .ask(
-                        "listing",
-                        &prefix,
-                        self.store.objects.list(Some(&prefix)).try_collect::<Vec<_>>(),
-                    )
-                    .await?;
-                listed
-                    .unwrap_or_default()
-                    .into_iter()
-                    .map(|file| {
-                        (file.location.filename().unwrap_or_default().to_owned(), file.size)
-                    })
-                    .collect()
-            }
-        };
-        files.sort();
-        Ok(files)
-    }
-
-    pub async fn delete_file(&self, name: &str) -> Result<()> {
-        self.forget_cached(name.trim_end_matches(".pack")).await;
-        match &self.store.folder {
-            Some(folder) => self.locally(
-                "deleting from",
-                tokio::fs::remove_file(folder.join(&self.scope_id).join(name)).await,
-            ),
-            None => self.store.delete(&Path::from_iter([self.scope_id.as_str(), name])).await,
-        }
-    }
-
-    pub async fn erase(&self) -> Result<()> {
-        if let Some(folder) = &self.store.folder {
-            return self
-                .locally("deleting", tokio::fs::remove_dir_all(folder.join(&self.scope_id)).await);
-        }
-        for (name, _) in self.files().await? {
-            self.delete_file(&name).await?;
-        }
-        Ok(())
-    }
-
-    fn locally<T: Default>(&self, verb: &str, result: std::io::Result<T>) -> Result<T> {
-        match result {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(T::default()),
-            other => other.map_err(|error| failed(format!("{verb} {}", self.scope_id), &error)),
-        }
     }
 }

@@ -40,6 +40,11 @@ impl Written {
             .for_each(|(pack, table)| index.add(pack.clone(), table));
     }
 
+    pub fn append(&mut self, mut later: Self) {
+        self.packs.append(&mut later.packs);
+        self.tables.append(&mut later.tables);
+    }
+
     /// Takes back packs that will never be committed. What this misses, collection finds.
     pub async fn discard(self, space: &Space) {
         for pack in self.packs {

@@ -99,6 +99,7 @@ pub struct Machine<E> {
     /// Whether a turn has ended since the scope was claimed, so that it is now another's go.
     served: bool,
     moves_between_machines: bool,
+    has_services: bool,
     closing: Option<Instant>,
     idle_since: Option<Instant>,
     save_began: Option<Instant>,
@@ -130,6 +131,7 @@ impl<E> Default for Machine<E> {
             doomed: false,
             served: false,
             moves_between_machines: false,
+            has_services: false,
             closing: None,
             idle_since: None,
             save_began: None,
@@ -224,7 +226,9 @@ impl<E: Failure> Machine<E> {
             (Some(Step::Stop(_)), ..) => Phase::Stopping,
             (Some(Step::Save), ..) => Phase::Snapshotting,
             (Some(Step::Maintain), ..) => Phase::Maintaining,
-            (Some(Step::Remove | Step::Park | Step::Disown), ..) => Phase::ShuttingDown,
+            (Some(Step::Confirm | Step::Remove | Step::Park | Step::Disown), ..) => {
+                Phase::ShuttingDown
+            }
             (None, Some(lease), _) if lease.is_released() => Phase::Draining,
             (None, Some(_), _) => Phase::Leased,
             (None, None, Container::None) => Phase::Gone,

@@ -16,6 +16,7 @@ impl Step {
             Self::Start { .. } => ("starting the sandbox", 120),
             Self::Stop(_) => ("stopping the sandbox's processes", 30),
             Self::Save => ("saving the sandbox", 120),
+            Self::Confirm => ("checking the last snapshot", 120),
             Self::Remove => ("removing the container", 10),
             Self::Park => ("stopping the container", 10),
             Self::Maintain => ("maintenance of the scope", 240),
@@ -75,8 +76,12 @@ impl<E: Failure> Machine<E> {
 
     pub(super) fn idle_deadline(&self) -> Option<Instant> {
         match self.container {
-            Container::Saved => Some(self.idle_since? + self.timers.idle_timeout),
-            Container::Serving => Some(self.idle_since? + self.timers.service_timeout),
+            Container::Serving if self.has_services => {
+                Some(self.idle_since? + self.timers.service_timeout)
+            }
+            Container::Saved | Container::Serving => {
+                Some(self.idle_since? + self.timers.idle_timeout)
+            }
             Container::None | Container::Unsaved => None,
         }
     }
@@ -97,7 +102,7 @@ impl<E: Failure> Machine<E> {
     fn retire(&mut self, now: Instant) {
         match self.container {
             Container::None => self.retiring = None,
-            Container::Saved => self.run(Step::Remove, now),
+            Container::Saved => self.run(Step::Confirm, now),
             _ if !self.tried_saving => self.begin_save(Services::End, now),
             _ => {
                 self.retiring = None;
@@ -119,9 +124,9 @@ impl<E: Failure> Machine<E> {
                 } else {
                     Ending::Evicted
                 });
-                self.run(Step::Remove, now);
+                self.run(Step::Confirm, now);
             }
-            Container::Serving if self.moves_between_machines => {
+            Container::Serving if self.moves_between_machines || !self.has_services => {
                 self.begin_save(Services::End, now)
             }
             Container::Serving | Container::Unsaved if !self.tried_saving => {

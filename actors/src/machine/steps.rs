@@ -32,6 +32,13 @@ impl<E: Failure> Machine<E> {
             (Step::Stop(_), Ok(_)) => self.run(Step::Save, now),
             (Step::Save, Ok(Done::Saved(saved))) => self.saved(saved, now),
             (Step::Stop(_) | Step::Save, Err(error)) => self.save_failed(error, now),
+            (Step::Confirm, Ok(_)) => self.run(Step::Remove, now),
+            (Step::Confirm, Err(error)) => {
+                // The container may have the only copy.
+                self.tried_saving = true;
+                self.save_failed(error, now);
+                self.report_failed_start();
+            }
             (Step::Remove, result) => self.removed(result.map(drop)),
             (Step::Park, result) => {
                 result
@@ -106,6 +113,7 @@ impl<E: Failure> Machine<E> {
     fn saved(&mut self, saved: Saved, now: Instant) {
         self.container = if saved.serving { Container::Serving } else { Container::Saved };
         self.next_save = saved.serving.then(|| now + self.timers.service_save_interval);
+        self.has_services = saved.has_services;
         self.failed_saves = 0;
         self.save_error = None;
         let receipt = match &self.settling {

@@ -259,6 +259,7 @@ impl World {
                 Done::Saved(Saved {
                     receipt: Receipt { snapshot: self.snapshots, ..Receipt::default() },
                     serving: self.dirty,
+                    has_services: self.snapshots.is_multiple_of(2),
                 })
             }
             Step::Remove => {
@@ -269,7 +270,7 @@ impl World {
                 (self.container, self.dirty) = (false, false);
                 Done::Finished
             }
-            Step::Maintain | Step::Park | Step::Disown => Done::Finished,
+            Step::Confirm | Step::Maintain | Step::Park | Step::Disown => Done::Finished,
         };
         self.old_steps.push(id);
         self.feed(Event::StepEnded(id, Ok(done)));
@@ -278,7 +279,7 @@ impl World {
     fn fail(&mut self, error: TestError) {
         let Some((id, step)) = self.step.take() else { return };
         if error == TestError::Lost
-            && matches!(step, Step::Start { .. } | Step::Stop(_) | Step::Save)
+            && matches!(step, Step::Start { .. } | Step::Stop(_) | Step::Save | Step::Confirm)
         {
             (self.container, self.dirty) = (false, false);
         }
@@ -390,7 +391,9 @@ impl World {
             Step::Save => {
                 assert!(self.stopped.is_some(), "saving before the processes were stopped")
             }
-            Step::Remove => assert!(!self.dirty, "removing a container with unsaved changes"),
+            Step::Confirm | Step::Remove => {
+                assert!(!self.dirty, "removing a container with unsaved changes")
+            }
             Step::Maintain => match self.turn {
                 Some(Turn::Job(Needs::Saved)) => assert!(!self.dirty || self.stopped.is_some()),
                 Some(Turn::Job(Needs::Removed)) => assert!(!self.dirty),

@@ -107,6 +107,8 @@ pub struct Saved {
     pub receipt: Receipt,
     /// Whether services were running, and so may write more.
     pub serving: bool,
+    /// Whether the scope has a service, and not only processes that a command left running.
+    pub has_services: bool,
 }
 
 /// A piece of work for the driver.
@@ -123,6 +125,8 @@ pub enum Step {
     Stop(Services),
     /// See [`Driver::save`](crate::Driver::save).
     Save,
+    /// See [`Driver::confirm`](crate::Driver::confirm).
+    Confirm,
     /// See [`Driver::remove`](crate::Driver::remove).
     Remove,
     /// See [`Driver::park`](crate::Driver::park).

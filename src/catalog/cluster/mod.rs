@@ -78,6 +78,9 @@ impl Catalog {
         Ok(Self {
             writer: pool.clone(),
             readers: pool,
+            file: None,
+            reserve: None,
+            label: store_id.clone(),
             store_id,
             replica,
             ownership: Arc::new(cluster.clone()),

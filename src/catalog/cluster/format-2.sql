@@ -1,0 +1,9 @@
+
+-- The templates of each running Holdover, and of any that has lately lost touch.
+CREATE TABLE members (
+    process TEXT PRIMARY KEY,
+    replica TEXT NOT NULL,
+    -- JSON.
+    templates TEXT NOT NULL,
+    seen_at BIGINT NOT NULL
+);
