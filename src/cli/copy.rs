@@ -1,15 +1,19 @@
-//! `holdover cp`, which behaves like `cp -r`.
+//! `holdover cp`, which behaves like `cp -a`.
+
+mod pack;
+mod unpack;
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use futures_util::TryStreamExt;
-use reqwest::Method;
+use reqwest::{Method, Response};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use super::client::{Client, Fetch, TurnOptions};
+use super::client::{Client, Fetch, TurnOptions, broken};
 use super::{Failure, Outcome, Signals, output};
+use crate::Error;
 use crate::http::wire;
 
 /// Splits `SCOPE:/path`. A scope may hold colons, so the split is at the first `:/`.
@@ -86,29 +90,33 @@ impl Remote<'_> {
             landing(source, destination, metadata.is_some() && self.is_folder(destination).await?)
                 .to_string_lossy()
                 .into_owned();
-        if !metadata.as_ref().is_some_and(std::fs::Metadata::is_dir) {
-            let mode = metadata
-                .filter(std::fs::Metadata::is_file)
-                .map(|metadata| format!("{:o}", metadata.permissions().mode() & 0o777));
-            let write = self.request(Method::PUT, "files").query(&wire::WriteQuery {
-                path,
-                mode,
-                ..Default::default()
-            });
-            return write
-                .body(output::upload(Some(Path::new(source))).await?)
-                .fetch()
-                .await
-                .map(drop);
+        match metadata {
+            Some(metadata) if metadata.is_dir() => self.put_folder(Path::new(source), path).await,
+            Some(metadata) if metadata.is_file() => {
+                let mode = format!("{:o}", metadata.permissions().mode() & 0o777);
+                match self.put_file(source, path.clone(), Some(mode)).await {
+                    // Another user's file may be written, and keeps its mode.
+                    Err(failure) if failure.code() == "permission_denied" => {
+                        self.put_file(source, path, None).await
+                    }
+                    put => put,
+                }
+            }
+            _ => self.put_file(source, path, None).await,
         }
+    }
+
+    async fn put_file(&self, source: &str, path: String, mode: Option<String>) -> Outcome {
+        let query = wire::WriteQuery { path, mode, ..Default::default() };
+        let content = output::upload(Some(Path::new(source))).await?;
+        self.request(Method::PUT, "files").query(&query).body(content).fetch().await.map(drop)
+    }
+
+    async fn put_folder(&self, source: &Path, path: String) -> Outcome {
         let (reader, writer) = tokio::io::duplex(256 << 10);
-        let (folder, writer) = (PathBuf::from(source), SyncIoBridge::new(writer));
+        let (folder, writer) = (source.to_owned(), SyncIoBridge::new(writer));
         let pack = tokio::task::spawn_blocking(move || {
-            let mut tar = tar::Builder::new(io::BufWriter::with_capacity(64 << 10, writer));
-            tar.follow_symlinks(false);
-            tar.append_dir_all(".", &folder)
-                .and_then(|()| tar.into_inner())
-                .and_then(|mut out| io::Write::flush(&mut out))
+            pack::pack(&folder, io::BufWriter::with_capacity(64 << 10, writer))
         });
         let unpack = self
             .request(Method::PUT, "tar")
@@ -117,48 +125,59 @@ impl Remote<'_> {
             .body(reqwest::Body::wrap_stream(ReaderStream::with_capacity(reader, 64 << 10)))
             .fetch()
             .await;
-        match pack.await.map_err(crate::Error::from)? {
-            Err(error) if sent.is_ok() || error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Failure::at(Path::new(source))(error))
-            }
-            _ => sent.map(drop),
+        match (pack.await.map_err(Error::from)?, sent) {
+            // The upload's failure is why the archive could not be written.
+            (Ok(_) | Err(Error::Source(_)), Err(failure)) => Err(failure),
+            (Err(error), _) => Err(error.into()),
+            (Ok(0), Ok(_)) => Ok(()),
+            (Ok(unreadable), Ok(_)) => Err(Failure::Other(format!(
+                "{unreadable} of the entries of {source:?} could not be read; the rest was copied"
+            ))),
         }
     }
 
     async fn copy_out(&self, source: &str, destination: &str) -> Outcome {
-        let (path, query) = (
-            landing(source, destination, destination != "-" && Path::new(destination).is_dir()),
-            wire::PathQuery { path: source.into() },
-        );
+        let path =
+            landing(source, destination, destination != "-" && Path::new(destination).is_dir());
         if !self.is_folder(source).await? {
-            let (info, is_new) = (self.stat(source).await?, !path.exists());
-            output::save(
-                self.request(Method::GET, "files").query(&query).fetch().await?,
-                Some(&path),
-            )
-            .await?;
-            let mode = u32::from_str_radix(&info.mode, 8)
-                .ok()
-                .filter(|_| is_new && destination != "-" && info.kind == "file");
-            return mode
-                .map_or(Ok(()), |mode| {
-                    std::fs::set_permissions(&path, PermissionsExt::from_mode(mode & 0o755))
-                })
-                .map_err(Failure::at(&path));
+            return self.get_file(source, &path).await;
         }
-        let response = self.request(Method::GET, "tar").query(&query).fetch().await?;
-        if destination == "-" {
-            return output::save(response, None).await;
+        match self.get_tar(source, false).await {
+            Err(refusal) if refusal.code() == "permission_denied" => {
+                save_folder(self.get_tar(source, true).await?, path).await?;
+                Err(Failure::Other(format!("{refusal}; the rest was copied")))
+            }
+            tar => save_folder(tar?, path).await,
         }
-        let tar =
-            SyncIoBridge::new(StreamReader::new(response.bytes_stream().map_err(io::Error::other)));
-        let folder = path.clone();
-        // `unpack` refuses any entry that would land outside the folder, through a symlink too.
-        let unpack = tokio::task::spawn_blocking(move || {
-            let mut archive = tar::Archive::new(tar);
-            archive.set_mask(0o022);
-            archive.unpack(folder)
-        });
-        unpack.await.map_err(crate::Error::from)?.map_err(Failure::at(&path))
     }
+
+    async fn get_file(&self, source: &str, path: &Path) -> Outcome {
+        let (info, is_new) = (self.stat(source).await?, path != Path::new("-") && !path.exists());
+        let query = wire::PathQuery { path: source.into() };
+        output::save(self.request(Method::GET, "files").query(&query).fetch().await?, Some(path))
+            .await?;
+        let mode =
+            u32::from_str_radix(&info.mode, 8).ok().filter(|_| is_new && info.kind == "file");
+        mode.map_or(Ok(()), |mode| {
+            std::fs::set_permissions(path, PermissionsExt::from_mode(mode & 0o777))
+        })
+        .map_err(Failure::at(path))
+    }
+
+    async fn get_tar(&self, source: &str, skip_unreadable: bool) -> Outcome<Response> {
+        let query = wire::TarQuery { path: source.into(), skip_unreadable };
+        self.request(Method::GET, "tar").query(&query).fetch().await
+    }
+}
+
+async fn save_folder(tar: Response, folder: PathBuf) -> Outcome {
+    if folder == Path::new("-") {
+        return output::save(tar, None).await;
+    }
+    let broke_off = |error| {
+        let why = format!("{}; a file may have changed meanwhile, so try again", broken(error));
+        io::Error::other(Error::InvalidRequest(why))
+    };
+    let tar = SyncIoBridge::new(StreamReader::new(tar.bytes_stream().map_err(broke_off)));
+    tokio::task::spawn_blocking(move || unpack::unpack(tar, &folder)).await.map_err(Error::from)?
 }

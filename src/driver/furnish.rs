@@ -4,135 +4,287 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::Metadata;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use futures_util::TryStreamExt;
-use holdover_guest::protocol::{CHUNK, FileRequest};
+use holdover_guest::protocol::{CHUNK, FileRequest, Time, WORKSPACE, WriteMode};
 use tokio_util::io::ReaderStream;
 
 use crate::sandbox::{Port, bytes_of};
-use crate::{Copied, Error, FileInfo, FileKind, Result, Template, WriteOptions};
+use crate::{Copied, Error, FileErrorKind, FileInfo, FileKind, Result, Template};
 
 pub async fn seed(port: &Port, template: &Template) -> Result<()> {
     for copied in &template.seed {
-        copy(port, copied, Extras::Keep).await?;
+        let copier = Copier { port, template, purpose: Purpose::Seed };
+        copier.copy(copied).await.map_err(|error| failed(copied, error))?;
     }
     Ok(())
 }
 
 pub async fn sync(port: &Port, template: &Template) -> Result<()> {
+    // They come back at every acquire, so they need not be where a snapshot covers.
+    let copier = Copier { port: &port.ephemeral(), template, purpose: Purpose::Sync };
     for copied in &template.sync {
-        // They come back at every acquire, so they need not be where a snapshot covers.
-        copy(&port.ephemeral(), copied, Extras::Remove).await?;
+        copier.copy_or_start_afresh(copied).await.map_err(|error| failed(copied, error))?;
     }
     Ok(())
 }
 
-/// What becomes of files in the sandbox's folder that the host's does not have.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Extras {
-    Keep,
-    Remove,
+/// Whether the sandbox's files are the cause: their modes, owners or kinds, or a loop of symlinks.
+fn is_in_the_way(error: &Error) -> bool {
+    match error {
+        Error::File { kind, .. } => *kind != FileErrorKind::NoSpace,
+        other => matches!(other, Error::InvalidRequest(_)),
+    }
 }
 
-async fn copy(port: &Port, copied: &Copied, extras: Extras) -> Result<()> {
-    let (from, to) = (copied.from.clone(), PathBuf::from(&copied.to));
-    let copy_all = async {
-        let metadata = tokio::fs::metadata(&from).await.map_err(Error::from_io)?;
-        let existing = port
-            .stat(&to)
-            .await
-            .map(Some)
-            .or_else(|error| if error.is_not_found() { Ok(None) } else { Err(error) })?;
-        let mut pending = vec![(from.clone(), to.clone(), metadata, existing)];
-        while let Some((from, to, metadata, existing)) = pending.pop() {
-            let kept = copy_one(port, &from, &to, &metadata, existing).await?;
-            if metadata.is_dir() {
-                let listed = if kept { port.list(&to).await? } else { Vec::new() };
-                let mut theirs: BTreeMap<OsString, FileInfo> =
-                    listed.into_iter().map(|file| (file.name.clone(), file)).collect();
-                for (name, metadata) in list(from.clone()).await? {
-                    pending.push((
-                        from.join(&name),
-                        to.join(&name),
-                        metadata,
-                        theirs.remove(&name),
-                    ));
-                }
-                for name in theirs.keys().filter(|_| extras == Extras::Remove) {
-                    port.change(FileRequest::Remove {
-                        path: bytes_of(to.join(name))?,
-                        recursive: true,
-                    })
-                    .await?;
-                }
-            }
-        }
-        Ok(())
-    };
-    copy_all.await.map_err(|error| match error {
-        Error::Source(cause) => Error::Setup(format!("reading {:?}: {cause}", copied.from)),
+fn failed(copied: &Copied, error: Error) -> Error {
+    match error {
         Error::File { .. } | Error::PathNotSaved(_) => {
             Error::Setup(format!("copying {:?}: {error}", copied.from))
         }
         other => other,
-    })
+    }
 }
 
-async fn list(folder: PathBuf) -> Result<Vec<(OsString, Metadata)>> {
-    let list = move || -> io::Result<Vec<_>> {
-        std::fs::read_dir(folder)?
-            .map(|entry| entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?))))
-            .collect()
-    };
-    tokio::task::spawn_blocking(list).await?.map_err(Error::from_io)
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::Setup(format!("reading {path:?}: {cause}"))
 }
 
-/// Says whether what the sandbox had there was already right.
-async fn copy_one(
-    port: &Port,
-    from: &Path,
-    to: &Path,
-    metadata: &Metadata,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// Adds to what the sandbox has, as `cp -a` does.
+    Seed,
+    /// Makes an exact copy, and so removes what the host does not have.
+    Sync,
+}
+
+/// Something of the host's, and what the sandbox has in its place.
+struct Item {
+    from: PathBuf,
+    to: PathBuf,
+    metadata: Metadata,
+    /// Where it points, if it is a symlink.
+    target: Option<PathBuf>,
     existing: Option<FileInfo>,
-) -> Result<bool> {
-    let (mode, modified) = (metadata.mode() & 0o777, metadata.modified().map_err(Error::from_io)?);
-    let target = if metadata.is_symlink() {
-        Some(tokio::fs::read_link(from).await.map_err(Error::from_io)?)
-    } else {
-        None
-    };
-    if let Some(existing) = existing {
-        let same = match existing.kind {
-            FileKind::Directory => metadata.is_dir(),
+}
+
+impl Item {
+    fn mode(&self) -> u32 {
+        // A file changes owner on the way, so it must not stay setuid or setgid.
+        self.metadata.mode() & if self.metadata.is_dir() { 0o7777 } else { 0o777 }
+    }
+
+    fn modified(&self) -> Time {
+        Time { seconds: self.metadata.mtime(), nanos: self.metadata.mtime_nsec() as u32 }
+    }
+
+    fn has_its_attributes(&self, existing: &FileInfo) -> bool {
+        (existing.mode, Time::from(existing.modified)) == (self.mode(), self.modified())
+    }
+
+    /// Whether what is there can stay. A folder's entries are items of their own.
+    fn is_in_place(&self) -> bool {
+        self.existing.as_ref().is_some_and(|existing| match existing.kind {
+            FileKind::Directory => self.metadata.is_dir(),
             FileKind::File => {
-                metadata.is_file()
-                    && (existing.size, existing.mode, existing.modified)
-                        == (metadata.len(), mode, modified)
+                self.metadata.is_file()
+                    && existing.size == self.metadata.len()
+                    && self.has_its_attributes(existing)
             }
-            FileKind::Symlink => existing.target == target,
-            FileKind::Other => false,
-        };
-        if same {
-            return Ok(true);
-        }
-        port.change(FileRequest::Remove { path: bytes_of(to)?, recursive: true }).await?;
-    }
-    if metadata.is_dir() {
-        port.change(FileRequest::MakeDir { path: bytes_of(to)?, mode: None, modified: None })
-            .await?;
-    } else if let Some(target) = target {
-        port.change(FileRequest::Link {
-            path: bytes_of(to)?,
-            target: bytes_of(target)?,
-            hard: false,
+            FileKind::Symlink => existing.target == self.target,
+            FileKind::Other => {
+                self.metadata.file_type().is_fifo() && self.has_its_attributes(existing)
+            }
         })
-        .await?;
-    } else if metadata.is_file() {
-        let file = tokio::fs::File::open(from).await.map_err(Error::from_io)?;
-        let content = ReaderStream::with_capacity(file, CHUNK).map_err(Error::from_io);
-        port.write(to, content, WriteOptions::default().mode(mode).modified(modified)).await?;
     }
-    Ok(false)
+}
+
+struct Copier<'a> {
+    port: &'a Port,
+    template: &'a Template,
+    purpose: Purpose,
+}
+
+impl Copier<'_> {
+    /// A turn may have left anything in the folder, such as what its user cannot remove.
+    async fn copy_or_start_afresh(&self, copied: &Copied) -> Result<()> {
+        match self.copy(copied).await {
+            Err(error) if is_in_the_way(&error) => {}
+            outcome => return outcome,
+        }
+        let to = Path::new(&copied.to);
+        match self.make_room(to).await {
+            // What is in the way is above the folder, and is not ours to remove. A lease can mend it.
+            Err(error) if is_in_the_way(&error) && to.starts_with(WORKSPACE) => {
+                tracing::warn!(%error, ?to, "the sandbox's own files keep a folder from being synced");
+                Ok(())
+            }
+            Err(error) => Err(error),
+            Ok(()) => self.copy(copied).await,
+        }
+    }
+
+    /// Leaves an empty folder at `to`, which the user can reach and fill.
+    async fn make_room(&self, to: &Path) -> Result<()> {
+        let above: Vec<_> = to.ancestors().skip(1).filter(|up| up.starts_with(WORKSPACE)).collect();
+        for folder in above.into_iter().rev() {
+            self.port.open_up(folder).await?;
+        }
+        match self.port.change(FileRequest::Clear { path: bytes_of(to)? }).await {
+            Err(error) if error.is_not_found() => {}
+            cleared => cleared?,
+        }
+        self.port.open_up(to).await.map(drop)
+    }
+
+    async fn copy(&self, copied: &Copied) -> Result<()> {
+        let (mut pending, mut unfinished) = (vec![self.top(copied).await?], Vec::new());
+        while let Some(mut item) = pending.pop() {
+            if !item.metadata.is_dir() {
+                self.copy_leaf(&item).await?;
+            } else if self.enter(&mut item, &mut pending).await? {
+                unfinished.push(item);
+            }
+        }
+        // Last, and from the inside out, so that no folder's mode keeps its entries out.
+        for folder in unfinished.iter().rev() {
+            let (mode, modified) = match &folder.existing {
+                Some(existing) if self.keeps_own_mode(folder) => (existing.mode, None),
+                _ => (folder.mode(), Some(folder.modified())),
+            };
+            // It was not opened up, and may be another user's.
+            if modified.is_none() && mode & 0o700 == 0o700 {
+                continue;
+            }
+            let path = bytes_of(&folder.to)?;
+            self.port.change(FileRequest::MakeDir { path, mode: Some(mode), modified }).await?;
+        }
+        Ok(())
+    }
+
+    /// A seed must not lock the user out of `/workspace`, or change the image's own folders.
+    fn keeps_own_mode(&self, folder: &Item) -> bool {
+        self.purpose == Purpose::Seed
+            && !folder.to.parent().is_some_and(|parent| parent.starts_with(WORKSPACE))
+    }
+
+    async fn top(&self, Copied { from, to }: &Copied) -> Result<Item> {
+        let metadata = tokio::fs::metadata(from).await.map_err(unreadable(from))?;
+        // Without a final slash, which would follow a symlink.
+        let mut to: PathBuf = Path::new(to).components().collect();
+        if self.purpose == Purpose::Seed
+            && !metadata.is_dir()
+            && self.folder_at(&to).await?.is_some()
+        {
+            to.extend(from.file_name());
+        }
+        let existing = match self.port.stat(&to).await {
+            Err(error) if error.is_not_found() => None,
+            existing => Some(existing?),
+        };
+        Ok(Item { from: from.clone(), to, metadata, target: None, existing })
+    }
+
+    /// The folder that a path leads to, through a symlink too.
+    async fn folder_at(&self, path: &Path) -> Result<Option<FileInfo>> {
+        match self.port.stat(&path.join(".")).await {
+            Err(Error::File {
+                kind: FileErrorKind::NotFound | FileErrorKind::WrongKind, ..
+            }) => Ok(None),
+            folder => folder.map(Some),
+        }
+    }
+
+    /// Readies a folder and queues its entries. Says whether its mode and time are still to be set.
+    async fn enter(&self, folder: &mut Item, pending: &mut Vec<Item>) -> Result<bool> {
+        let is_symlink = folder.existing.as_ref().is_some_and(|existing| existing.target.is_some());
+        // An image's /bin and /lib are symlinks, and must stay so.
+        if is_symlink && self.purpose == Purpose::Seed {
+            folder.existing = self.folder_at(&folder.to).await?.or(folder.existing.take());
+        }
+        if folder.existing.is_some() && !folder.is_in_place() {
+            self.remove(&folder.to).await?;
+            folder.existing = None;
+        }
+        let listed =
+            if folder.existing.is_some() { self.port.list(&folder.to).await? } else { Vec::new() };
+        let mut theirs: BTreeMap<OsString, FileInfo> =
+            listed.into_iter().map(|file| (file.name.clone(), file)).collect();
+        let mut entries = list(folder.from.clone(), folder.to.clone()).await?;
+        for entry in &mut entries {
+            entry.existing = entry.to.file_name().and_then(|name| theirs.remove(name));
+        }
+        entries.retain(|entry| !self.is_mount(&entry.to));
+        let extras: Vec<PathBuf> = (theirs.keys().map(|name| folder.to.join(name)))
+            .filter(|extra| self.purpose == Purpose::Sync && !self.leads_to_mount(extra))
+            .collect();
+        let changes = folder.existing.is_none()
+            || !extras.is_empty()
+            || !entries.iter().all(Item::is_in_place);
+        if changes {
+            self.port.open_up(&folder.to).await?;
+        }
+        for extra in &extras {
+            self.remove(extra).await?;
+        }
+        pending.append(&mut entries);
+        Ok(changes || folder.existing.as_ref().is_some_and(|old| !folder.has_its_attributes(old)))
+    }
+
+    fn is_mount(&self, path: &Path) -> bool {
+        self.purpose == Purpose::Sync
+            && self.template.mounts.iter().any(|mount| Path::new(&mount.to) == path)
+    }
+
+    /// Removing such a path would remove the host's own files.
+    fn leads_to_mount(&self, path: &Path) -> bool {
+        self.template.mounts.iter().any(|mount| Path::new(&mount.to).starts_with(path))
+    }
+
+    async fn remove(&self, path: &Path) -> Result<()> {
+        self.port.change(FileRequest::Remove { path: bytes_of(path)?, recursive: true }).await
+    }
+
+    async fn copy_leaf(&self, item: &Item) -> Result<()> {
+        if item.is_in_place() {
+            return Ok(());
+        }
+        if item.existing.as_ref().is_some_and(|existing| existing.kind == FileKind::Directory) {
+            self.remove(&item.to).await?;
+        }
+        let (path, mode, modified) = (bytes_of(&item.to)?, item.mode(), item.modified());
+        if let Some(target) = &item.target {
+            self.port
+                .change(FileRequest::Symlink { path, target: bytes_of(target)?, modified })
+                .await
+        } else if item.metadata.file_type().is_fifo() {
+            self.port.change(FileRequest::Fifo { path, mode, modified }).await
+        } else {
+            let file = tokio::fs::File::open(&item.from).await.map_err(unreadable(&item.from))?;
+            let content = ReaderStream::with_capacity(file, CHUNK).map_err(unreadable(&item.from));
+            self.port.unpack(&item.to, content, WriteMode::Provision, mode, modified).await
+        }
+    }
+}
+
+/// A host folder's entries, but for sockets and devices.
+async fn list(from: PathBuf, to: PathBuf) -> Result<Vec<Item>> {
+    let list = move || {
+        let mut items = Vec::new();
+        for entry in std::fs::read_dir(&from).map_err(unreadable(&from))? {
+            let entry = entry.map_err(unreadable(&from))?;
+            let (from, to) = (entry.path(), to.join(entry.file_name()));
+            let metadata = entry.metadata().map_err(unreadable(&from))?;
+            let kind = metadata.file_type();
+            let target = kind.is_symlink().then(|| std::fs::read_link(&from)).transpose();
+            let target = target.map_err(unreadable(&from))?;
+            if kind.is_dir() || kind.is_file() || kind.is_symlink() || kind.is_fifo() {
+                items.push(Item { from, to, metadata, target, existing: None });
+            }
+        }
+        Ok(items)
+    };
+    tokio::task::spawn_blocking(list).await?
 }

@@ -9,9 +9,9 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
-use holdover_guest::protocol::{self, CHUNK, FileRequest};
+use holdover_guest::protocol::{self, CHUNK, FileRequest, Reply, Time, WriteMode};
 
-use super::{Leave, Sandbox, bytes_of};
+use super::{Leave, Port, Sandbox, bytes_of};
 use crate::channel::Call;
 use crate::{Error, Result};
 
@@ -68,8 +68,12 @@ impl Sandbox {
         })
     }
 
-    /// Replaces a file atomically, keeping its mode and owner. It makes parent folders, and follows
-    /// a final symlink.
+    /// Replaces a file's content, keeping its mode, owner, ACL and other names. It makes parent
+    /// folders, and follows a final symlink.
+    ///
+    /// Nothing changes until all of the content has arrived. The change is then atomic, unless the
+    /// file has to be written in place: it is another user's, is a mount, has hard links, or is in
+    /// a folder that the user cannot write.
     pub async fn write(&self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
         self.write_bytes(path.as_ref(), content.as_ref(), WriteOptions::default()).await
     }
@@ -120,7 +124,7 @@ impl Sandbox {
     }
 
     /// Moves a file or a directory, replacing a file at `to` and making its parents. `/workspace`
-    /// is a filesystem of its own, so moving into or out of it takes `mv`.
+    /// is a filesystem of its own, so a move into or out of it copies and then removes, as `mv` does.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
         self.change(FileRequest::Rename { from: bytes_of(from)?, to: bytes_of(to)? }).await
     }
@@ -140,6 +144,47 @@ impl Sandbox {
     }
 }
 
+impl Port {
+    /// Puts a copy of a file in the place of any file or symlink, as `tar -x` does.
+    pub async fn unpack(
+        &self,
+        path: &Path,
+        content: impl Stream<Item = Result<Bytes>>,
+        how: WriteMode,
+        mode: u32,
+        modified: Time,
+    ) -> Result<()> {
+        let request = FileRequest::Write {
+            path: bytes_of(path)?,
+            how,
+            mode: Some(mode),
+            modified: Some(modified),
+        };
+        match self.file(request).await?.feed(content).await? {
+            Reply::Done => Ok(()),
+            _ => Err(Error::unexpected_answer()),
+        }
+    }
+
+    /// Makes a folder, or lets the user fill a read-only one of theirs. Describes what was there.
+    pub async fn open_up(&self, path: &Path) -> Result<Option<FileInfo>> {
+        match self.file(FileRequest::OpenUp { path: bytes_of(path)? }).await?.reply().await? {
+            Reply::File { file } => Ok(Some(file.into())),
+            Reply::Done => Ok(None),
+            _ => Err(Error::unexpected_answer()),
+        }
+    }
+}
+
+/// A path under `folder`, spelt so that a name that begins with `~` is not taken for a home.
+pub(super) fn under(folder: &Path, relative: &Path) -> PathBuf {
+    if folder.as_os_str().is_empty() && relative.as_os_str().as_encoded_bytes().starts_with(b"~") {
+        Path::new(".").join(relative)
+    } else {
+        folder.join(relative)
+    }
+}
+
 /// How [`Sandbox::write_stream`] writes. The default replaces the file.
 #[derive(Debug, Clone, Copy, Default)]
 #[must_use]
@@ -155,7 +200,7 @@ impl WriteOptions {
         Self { append: true, ..self }
     }
 
-    /// Sets its permission bits.
+    /// Sets its permission bits, which only its owner and root may.
     pub fn mode(self, mode: u32) -> Self {
         Self { mode: Some(mode), ..self }
     }
@@ -202,14 +247,13 @@ pub struct FileInfo {
 }
 
 impl From<protocol::FileInfo> for FileInfo {
-    fn from(
-        protocol::FileInfo { name, kind, size, mode, uid, gid, modified, target }: protocol::FileInfo,
-    ) -> Self {
+    fn from(file: protocol::FileInfo) -> Self {
+        let protocol::FileInfo { name, kind, size, mode, uid, gid, modified, target, .. } = file;
         let kind = match kind {
             protocol::FileKind::File => FileKind::File,
             protocol::FileKind::Directory => FileKind::Directory,
             protocol::FileKind::Symlink => FileKind::Symlink,
-            protocol::FileKind::Other => FileKind::Other,
+            protocol::FileKind::Fifo | protocol::FileKind::Other => FileKind::Other,
         };
         let target = target.map(|target| OsString::from_vec(target).into());
         Self {

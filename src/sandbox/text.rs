@@ -57,8 +57,11 @@ impl Sandbox {
         Ok(Lines { text: String::from_utf8_lossy(&text).into_owned(), ..lines })
     }
 
-    /// Replaces `old` with `new` in a file of at most 16 MiB, atomically. Unless the file has `old`
-    /// exactly once, nothing changes and the error is [`Error::EditMismatch`].
+    /// Replaces `old` with `new` in a file of at most 16 MiB, as [`Self::write`] would. Unless the
+    /// file has `old` exactly once, nothing changes and the error is [`Error::EditMismatch`].
+    ///
+    /// In a text file LF and CRLF match each other, and `new` gets the file's line endings. To
+    /// change an ending, spell out its CR in `old`.
     pub async fn edit(
         &self,
         path: impl AsRef<Path>,

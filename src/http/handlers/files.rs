@@ -57,8 +57,13 @@ pub async fn rename(caller: Caller, payload: web::Payload) -> Answer {
 }
 
 pub async fn get_tar(caller: Caller) -> Answer {
-    let wire::FolderQuery { path } = caller.query()?;
-    Ok(download("application/x-tar").streaming(caller.sandbox()?.get_tar(path).await?))
+    let wire::TarQuery { path, skip_unreadable } = caller.query()?;
+    let sandbox = caller.sandbox()?;
+    let tar = match skip_unreadable {
+        true => sandbox.get_readable_tar(path).await?,
+        false => sandbox.get_tar(path).await?,
+    };
+    Ok(download("application/x-tar").streaming(tar))
 }
 
 pub async fn put_tar(caller: Caller, payload: web::Payload) -> Answer {

@@ -14,6 +14,15 @@ query! {
         pub path: String,
     }
 
+    pub struct TarQuery {
+        /// Absolute, or relative to `/workspace`, which is the default.
+        #[serde(default)]
+        pub path: String,
+        /// Leave out the files that the sandbox's user may not read, instead of failing.
+        #[serde(default)]
+        pub skip_unreadable: bool,
+    }
+
     pub struct ReadQuery {
         /// Absolute, or relative to `/workspace`.
         #[param(example = "notes.txt")]
@@ -29,7 +38,8 @@ query! {
         pub path: String,
         #[serde(default)]
         pub append: bool,
-        /// Permission bits, in octal. Without them, a file keeps those that it has.
+        /// Permission bits, in octal. Without them, a file keeps those that it has. Only its owner
+        /// and root may change them.
         #[param(pattern = "^[0-7]{1,4}$")]
         pub mode: Option<String>,
         /// Allow a path that no snapshot covers.

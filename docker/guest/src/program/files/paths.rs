@@ -1,13 +1,15 @@
 //! Finds where a path really leads, whether or not it exists yet.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::program::fault::{Context, Result};
-use crate::protocol::{Fault, FaultKind};
+use crate::program::users::User;
+use crate::program::visitor;
+use crate::protocol::{Fault, FaultKind, Setup};
 
 const MAX_SYMLINKS: usize = 40;
 
@@ -18,8 +20,43 @@ pub enum Follow {
     No,
 }
 
-pub fn absolute(path: &[u8]) -> PathBuf {
-    crate::program::visitor::home().join(OsStr::from_bytes(path))
+/// The path as the user's shell takes it, where `~` and `~name` are home directories.
+pub fn absolute(path: &[u8], setup: &Setup, user: &User) -> PathBuf {
+    let (first, rest) = path.split_at(path.iter().take_while(|byte| **byte != b'/').count());
+    let home = match first.strip_prefix(b"~").map(str::from_utf8) {
+        Some(Ok("")) => {
+            let chosen = setup.env.iter().rfind(|(name, _)| name == "HOME");
+            Some(chosen.map_or(&user.home, |(_, home)| home).clone())
+        }
+        // As in the shell, a name that is nobody's stays as it is written.
+        Some(Ok(name)) if !name.contains(':') && name.parse::<u32>().is_err() => {
+            User::resolve(name).ok().map(|user| user.home)
+        }
+        _ => None,
+    };
+    let expanded = home.map(|home| [home.as_bytes(), rest].concat());
+    visitor::home().join(OsStr::from_bytes(expanded.as_deref().unwrap_or(path)))
+}
+
+/// Whether a path's spelling says that it is a directory. `Path` drops these endings.
+pub fn names_directory(path: &[u8]) -> bool {
+    matches!(path.rsplit(|byte| *byte == b'/').next(), Some(b"" | b"." | b".."))
+}
+
+/// Refuses `.` and `..`, as `rm` and `mv` do, and a `~` that may have been meant as a name.
+pub fn require_name(path: &[u8]) -> Result<()> {
+    let last = path.rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    let advice = match (path, last) {
+        (b"~" | b"~/", _) => "write out the home directory's path, or ./~ for a file of that name",
+        (_, Some(b"." | b"..")) => "give the directory's own name",
+        _ => return Ok(()),
+    };
+    let path = OsStr::from_bytes(path);
+    Err(Fault::new(FaultKind::Invalid, format!("{path:?} cannot be removed or moved; {advice}")))
+}
+
+pub fn c_path(path: impl AsRef<OsStr>) -> io::Result<CString> {
+    Ok(CString::new(path.as_ref().as_bytes())?)
 }
 
 /// Replaces the symlinks and `..` in an absolute path.

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Take};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use crate::program::call::Call;
@@ -93,6 +93,7 @@ fn info(path: &Path, metadata: &Metadata, target: Option<Vec<u8>>) -> FileInfo {
         kind if kind.is_file() => FileKind::File,
         kind if kind.is_dir() => FileKind::Directory,
         kind if kind.is_symlink() => FileKind::Symlink,
+        kind if kind.is_fifo() => FileKind::Fifo,
         _ => FileKind::Other,
     };
     FileInfo {
@@ -104,5 +105,7 @@ fn info(path: &Path, metadata: &Metadata, target: Option<Vec<u8>>) -> FileInfo {
         gid: metadata.gid(),
         modified: Time { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() as u32 },
         target,
+        shared_inode: (metadata.is_file() && metadata.nlink() > 1)
+            .then(|| (metadata.dev(), metadata.ino())),
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::read;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
-use crate::protocol::{CHUNK, FaultKind, FileInfo, FileKind, Output};
+use crate::protocol::{CHUNK, Fault, FaultKind, FileInfo, FileKind, Output};
 
 /// Few enough to fit in a frame even if each has the longest path.
 const ENTRIES_PER_MESSAGE: usize = 200;
@@ -56,9 +56,38 @@ pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result
     call.send(Output::Files { files })
 }
 
-pub fn texts(call: &Call, paths: Vec<Vec<u8>>) -> Result<()> {
+/// Names the first few files and directories under `root` that the user cannot read.
+pub fn check_readable(call: &Call, root: &Path) -> Result<()> {
+    const NAMED: usize = 10;
+    let (mut pending, mut named, mut count) = (children(root, Path::new(""))?, Vec::new(), 0);
+    while let Some(relative) = pending.pop() {
+        call.check()?;
+        let path: PathBuf = root.join(&relative).components().collect();
+        let tried = read::describe(&path).and_then(|file| match file.kind {
+            FileKind::Directory => children(root, &relative).map(|found| pending.extend(found)),
+            FileKind::File => read::open(&path).map(drop),
+            _ => Ok(()),
+        });
+        match tried {
+            Err(fault) if fault.kind == FaultKind::PermissionDenied => {
+                count += 1;
+                named.extend((count <= NAMED).then(|| format!("{path:?}")));
+            }
+            Err(fault) if fault.kind == FaultKind::NotFound => {}
+            tried => tried?,
+        }
+    }
+    if count == 0 {
+        return Ok(());
+    }
+    let more = if count > NAMED { format!(" and {} more", count - NAMED) } else { String::new() };
+    let message = format!("the sandbox's user may not read {}{more}", named.join(", "));
+    Err(Fault::new(FaultKind::PermissionDenied, message))
+}
+
+pub fn texts(call: &Call, paths: Vec<Vec<u8>>, absolute: impl Fn(&[u8]) -> PathBuf) -> Result<()> {
     for name in paths {
-        let path = super::paths::absolute(&name);
+        let path = absolute(&name);
         let Some((mut file, info)) = if_readable(read::open(&path))? else { continue };
         let mut bytes = Vec::new();
         (&mut file).take(CHUNK as u64).read_to_end(&mut bytes).at(&path)?;

@@ -1,222 +1,219 @@
 //! Writes that happen whole or not at all.
 //!
-//! Content is gathered in a temporary file beside its destination, and only touches the
-//! destination once all of it has arrived.
+//! Content is gathered in a temporary file, and only touches the destination once all of it has
+//! arrived. That file is then renamed over the destination. Where the user could not do that, or the
+//! result would differ from a write in their shell, it is copied into the destination instead.
 
-use std::ffi::CString;
-use std::fs::{self, File, Metadata, OpenOptions, Permissions};
-use std::io::{self, ErrorKind, Read, Seek, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
 
+use super::attributes::{self, Attributes};
 use super::paths::make_parents;
-use super::read::require_file;
+use super::read::{self, require_file};
+use super::temporary::Temporary;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::users::User;
-use crate::program::{Guest, lock, sys};
-use crate::protocol::{CHUNK, Fault, FaultKind, Setup, Time, WriteMode};
+use crate::program::{Guest, sys, visitor};
+use crate::protocol::{CHUNK, Fault, FaultKind, PAGE, WriteMode};
 
-const MAX_EDITED: u64 = 16 << 20;
-
-/// How the names of this container's temporary files begin. No snapshot includes them.
-pub fn temporary_prefix(setup: &Setup) -> String {
-    format!(".holdover-{}-", setup.token)
-}
-
-#[derive(Default)]
-pub struct Uploads {
-    named: AtomicU64,
-    active: AtomicU64,
-    aborts: AtomicU64,
-    order: Mutex<()>,
-}
-
-impl Uploads {
-    /// Keeps changes apart, so that neither an edit nor the undoing of a failed append takes
-    /// another call's bytes with it.
-    pub fn in_order(&self) -> impl Sized {
-        lock(&self.order)
-    }
-
-    pub fn any(&self) -> bool {
-        self.active.load(SeqCst) > 0
-    }
-
-    pub fn abort_all(&self) {
-        self.aborts.fetch_add(1, SeqCst);
-    }
-}
-
-/// A name that is removed when it is dropped.
-struct Temporary<'a> {
-    path: PathBuf,
-    uploads: &'a Uploads,
-}
-
-impl<'a> Temporary<'a> {
-    fn beside(guest: &'a Guest, destination: &Path) -> Result<Self> {
-        make_parents(destination)?;
-        let uploads = &guest.uploads;
-        uploads.active.fetch_add(1, SeqCst);
-        // The attachment tells these from any that a killed guest left.
-        let attachment = guest.outbox.attachment().unwrap_or_default() as u32;
-        let name = format!(
-            "{}{attachment:x}-{}",
-            temporary_prefix(&guest.setup()),
-            uploads.named.fetch_add(1, SeqCst)
-        );
-        Ok(Self { path: destination.with_file_name(name), uploads })
-    }
-}
-
-impl Drop for Temporary<'_> {
-    fn drop(&mut self) {
-        // Usually it has been renamed. If it stays, the next capture removes it.
-        let _ = fs::remove_file(&self.path);
-        self.uploads.active.fetch_sub(1, SeqCst);
-    }
-}
-
-/// Has `make` create something at a temporary path, and moves that to `path`.
-pub fn replace_with(
-    guest: &Guest,
-    path: &Path,
-    make: impl FnOnce(&Path) -> io::Result<()>,
-) -> Result<()> {
-    let temporary = Temporary::beside(guest, path)?;
-    make(&temporary.path).and_then(|()| fs::rename(&temporary.path, path)).at(path)
-}
-
-pub fn set_attributes(path: &Path, mode: Option<u32>, modified: Option<Time>) -> Result<()> {
-    let set = || -> io::Result<()> {
-        mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))?;
-        modified.map_or(Ok(()), |time| {
-            sys::set_modified(&CString::new(path.as_os_str().as_bytes())?, time)
-        })
-    };
-    set().at(path)
-}
+const PRIVATE: u32 = 0o600;
+/// The mode of a new file, before the umask.
+const ORDINARY: u32 = 0o666;
 
 pub struct Upload<'a> {
     pub guest: &'a Guest,
     pub call: &'a Call,
     pub user: &'a User,
     pub path: &'a Path,
-    pub mode: Option<u32>,
-    pub modified: Option<Time>,
+    pub attributes: Attributes,
+}
+
+/// Content that is on its way to the destination.
+struct Staged<'a> {
+    file: File,
+    temporary: Temporary<'a>,
+    /// Whether it is in the destination's directory, and so can be renamed.
+    is_beside: bool,
+}
+
+/// The file that is at the destination.
+struct Existing {
+    file: File,
+    /// A running program cannot be opened for writing, but it can be replaced.
+    is_running: bool,
 }
 
 impl<'a> Upload<'a> {
     pub fn receive(&self, how: WriteMode) -> Result<()> {
-        let old = self.open_existing()?;
-        let mut first = Vec::new();
-        if how == WriteMode::Append {
-            // The usual append is one line, which needs no temporary file.
-            while first.len() < CHUNK {
-                match self.call.receive_data()? {
-                    Some(bytes) => first.extend(bytes),
-                    None => return self.append(first.as_slice()),
-                }
-            }
+        match how {
+            WriteMode::Replace => self.receive_replacement(),
+            WriteMode::Append => self.receive_addition(),
+            WriteMode::Unpack { uid, gid } => self.receive_copy((uid, gid)),
+            WriteMode::Provision => self.receive_copy((self.user.uid, self.user.gid)),
         }
-        let (temporary, mut content) =
-            self.gather(&first, if old.is_some() { 0o600 } else { 0o666 })?;
-        if how == WriteMode::Append {
-            content.rewind().at(self.path)?;
-            return self.append(content);
-        }
-        if let Some((old, metadata)) = &old {
-            self.user.as_root(|| copy_attributes(old, metadata, &content, self.path))?;
-        }
-        flush(&content).at(self.path)?;
-        self.user
-            .as_root(|| set_file_attributes(&content, self.mode, self.modified).at(self.path))?;
-        // An executable cannot be run while it is open for writing.
-        drop(content);
-        let _changing = self.guest.changing();
-        let _ordered = self.guest.uploads.in_order();
-        self.call.check()?;
-        fs::rename(&temporary.path, self.path).at(self.path)
     }
 
-    pub fn edit(&self, old: &[u8], new: &[u8]) -> Result<()> {
+    /// Replaces the content with what `make` gives. No other call changes the file meanwhile.
+    pub fn rewrite(&self, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<()> {
         let _changing = self.guest.changing();
         let _ordered = self.guest.uploads.in_order();
-        let refuse = |kind, why: &str| Err(Fault::new(kind, format!("{:?} {why}", self.path)));
-        let mut text = Vec::new();
-        super::read::open(self.path)?.0.take(MAX_EDITED + 1).read_to_end(&mut text).at(self.path)?;
-        if text.len() as u64 > MAX_EDITED {
-            return refuse(FaultKind::Invalid, "is larger than 16 MiB; change it with a command");
-        }
-        let Some(start) = sys::find(&text, old) else {
-            return refuse(
-                FaultKind::EditMismatch,
-                "does not have the text to replace; read it again, and copy the text exactly",
-            );
-        };
-        if text.get(start + 1..).is_some_and(|rest| sys::find(rest, old).is_some()) {
-            return refuse(
-                FaultKind::EditMismatch,
-                "has the text to replace more than once; include more of what surrounds it",
-            );
-        }
-        text.splice(start..start + old.len(), new.iter().copied());
+        let content = make()?;
         let existing = self.open_existing()?;
-        let (temporary, content) = self.begin(&text, 0o600)?;
-        if let Some((file, metadata)) = &existing {
-            self.user.as_root(|| copy_attributes(file, metadata, &content, self.path))?;
+        let mut staged = self.stage(PRIVATE)?;
+        staged.file.write_all(&content).at(self.path)?;
+        self.replace(staged, existing)
+    }
+
+    fn receive_replacement(&self) -> Result<()> {
+        let at_first = self.open_existing()?;
+        let mut staged = self.stage(if at_first.is_some() { PRIVATE } else { ORDINARY })?;
+        self.gather(|bytes| staged.file.write_all(bytes))?;
+        let _changing = self.guest.changing();
+        let _ordered = self.guest.uploads.in_order();
+        // Another file may have taken the name while the content arrived.
+        self.replace(staged, self.open_existing()?.or(at_first))
+    }
+
+    fn receive_addition(&self) -> Result<()> {
+        self.open_existing()?;
+        // The usual append is one line, which needs no temporary file.
+        let mut first = Vec::new();
+        while first.len() < CHUNK {
+            match self.call.receive_data()? {
+                Some(bytes) => first.extend(bytes),
+                None => return self.append(first.as_slice()),
+            }
         }
-        sys::close(content).at(self.path)?;
-        self.call.check()?;
-        fs::rename(&temporary.path, self.path).at(self.path)
+        let mut staged = self.stage(PRIVATE)?;
+        self.gather(|bytes| staged.file.write_all(bytes))?;
+        staged.file.rewind().at(self.path)?;
+        self.append(first.as_slice().chain(&staged.file))
+    }
+
+    fn receive_copy(&self, owner: (u32, u32)) -> Result<()> {
+        let mut staged = self.stage(PRIVATE)?;
+        let mut length = 0;
+        self.gather(|bytes| {
+            length += bytes.len() as u64;
+            // A sparse file's holes arrive as zeros.
+            match bytes.len() >= PAGE && bytes.iter().all(|byte| *byte == 0) {
+                true => staged.file.seek(SeekFrom::Start(length)).map(drop),
+                false => staged.file.write_all(bytes),
+            }
+        })?;
+        staged.file.set_len(length).at(self.path)?;
+        let attributes = self.attributes.for_copy(owner, &staged.file.metadata().at(self.path)?);
+        let copy = Upload { attributes, ..*self };
+        let _changing = self.guest.changing();
+        let _ordered = self.guest.uploads.in_order();
+        copy.rename_or_overwrite(staged, || copy.open_existing())
     }
 
     /// Opens the file that is there now, which proves that the user may write it.
-    fn open_existing(&self) -> Result<Option<(File, Metadata)>> {
+    fn open_existing(&self) -> Result<Option<Existing>> {
         let metadata = match fs::metadata(self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             metadata => metadata.at(self.path)?,
         };
         require_file(self.path, &metadata)?;
-        let mut options = OpenOptions::new();
-        let file = match options.write(true).custom_flags(sys::OPEN_CAREFULLY).open(self.path) {
-            // The kernel checked the permission first, and a running program can be replaced.
-            Err(error) if error.kind() == ErrorKind::ExecutableFileBusy => File::open(self.path),
-            file => file,
-        };
-        Ok(Some((file.at(self.path)?, metadata)))
+        let opened =
+            OpenOptions::new().write(true).custom_flags(sys::OPEN_CAREFULLY).open(self.path);
+        let is_running = is(&opened, ErrorKind::ExecutableFileBusy);
+        // The kernel checked the permission before it found the file busy.
+        let file = if is_running { File::open(self.path) } else { opened }.at(self.path)?;
+        self.attributes_for(&file)?;
+        Ok(Some(Existing { file, is_running }))
     }
 
-    fn begin(&self, first: &[u8], mode: u32) -> Result<(Temporary<'a>, File)> {
+    /// Refuses before the content changes what the kernel would refuse afterwards.
+    fn attributes_for(&self, file: &File) -> Result<Attributes> {
+        let metadata = file.metadata().at(self.path)?;
+        require_file(self.path, &metadata)?;
+        self.attributes.allowed(self.user, &metadata).ok_or_else(|| {
+            let why =
+                "is another user's, so its mode and time cannot be set; write it without them";
+            Fault::new(FaultKind::PermissionDenied, format!("{:?} {why}", self.path))
+        })
+    }
+
+    fn stage(&self, mode: u32) -> Result<Staged<'a>> {
         let temporary = Temporary::beside(self.guest, self.path)?;
-        let mut file = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .mode(mode)
-            .open(&temporary.path)
-            .at(self.path)?;
-        file.write_all(first).at(self.path)?;
-        Ok((temporary, file))
+        let refusal = match temporary.create(mode).at(self.path) {
+            Ok(file) => return Ok(Staged { file, temporary, is_beside: true }),
+            Err(fault) if fault.kind == FaultKind::PermissionDenied && self.path.is_file() => fault,
+            Err(fault) => return Err(fault),
+        };
+        let elsewhere = |directory| {
+            let temporary = Temporary::inside(self.guest, directory);
+            Some(Staged { file: temporary.create(PRIVATE).ok()?, temporary, is_beside: false })
+        };
+        let directories = [visitor::home(), Path::new("/tmp"), Path::new("/dev/shm")];
+        directories.into_iter().find_map(elsewhere).ok_or(refusal)
     }
 
-    fn gather(&self, first: &[u8], mode: u32) -> Result<(Temporary<'a>, File)> {
-        let aborts = self.guest.uploads.aborts.load(SeqCst);
-        let (temporary, mut file) = self.begin(first, mode)?;
+    fn gather(&self, mut write: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
+        let aborts = self.guest.uploads.aborts();
         while let Some(bytes) = self.call.receive_data()? {
-            if self.guest.uploads.aborts.load(SeqCst) != aborts {
+            if self.guest.uploads.aborts() != aborts {
                 return Err(Fault::new(
                     FaultKind::NoSpace,
                     format!("{:?}: the sandbox is over its disk limit", self.path),
                 ));
             }
-            file.write_all(&bytes).at(self.path)?;
+            write(&bytes).at(self.path)?;
         }
-        Ok((temporary, file))
+        Ok(())
+    }
+
+    fn replace(&self, staged: Staged, existing: Option<Existing>) -> Result<()> {
+        let Some(existing) = existing else { return self.rename_or_overwrite(staged, || Ok(None)) };
+        let has_other_names = existing.file.metadata().at(self.path)?.nlink() > 1;
+        if has_other_names && !existing.is_running {
+            return self.overwrite(&staged.file, existing);
+        }
+        match attributes::inherit(self.user, &existing.file, &staged.file) {
+            Ok(()) => self.rename_or_overwrite(staged, || Ok(Some(existing))),
+            // The file is another user's, or has something else that a new one cannot be given.
+            Err(_) => self.overwrite(&staged.file, existing),
+        }
+    }
+
+    fn rename_or_overwrite(
+        &self,
+        Staged { file, temporary, is_beside }: Staged,
+        existing: impl FnOnce() -> Result<Option<Existing>>,
+    ) -> Result<()> {
+        // Opened now, because the new mode may forbid reading.
+        let content = read::open(&temporary.path).map(|(content, _)| content);
+        let renamed = if is_beside {
+            flush(&file).and_then(|()| self.attributes.set(&file)).at(self.path)?;
+            // An executable cannot be run while it is open for writing.
+            drop(file);
+            self.call.check()?;
+            fs::rename(&temporary.path, self.path)
+        } else {
+            Err(ErrorKind::PermissionDenied.into())
+        };
+        // The directory is sticky or not the user's, or the file is a mount.
+        if (is(&renamed, ErrorKind::PermissionDenied) || is(&renamed, ErrorKind::ResourceBusy))
+            && let Some(existing) = existing()?
+        {
+            return self.overwrite(&content?, existing);
+        }
+        renamed.at(self.path)
+    }
+
+    fn overwrite(&self, content: &File, Existing { file, is_running }: Existing) -> Result<()> {
+        if is_running {
+            let why = "is a running program that this user cannot replace; stop it first";
+            return Err(Fault::new(FaultKind::PermissionDenied, format!("{:?} {why}", self.path)));
+        }
+        let attributes = self.attributes_for(&file)?;
+        self.call.check()?;
+        copy_over(content, &file).and_then(|()| attributes.set(&file)).at(self.path)
     }
 
     fn append(&self, mut content: impl Read) -> Result<()> {
@@ -224,21 +221,21 @@ impl<'a> Upload<'a> {
         let _ordered = self.guest.uploads.in_order();
         self.call.check()?;
         make_parents(self.path)?;
-        let mut file = OpenOptions::new()
-            .append(true)
-            .create(true)
-            .custom_flags(sys::OPEN_CAREFULLY)
-            .open(self.path)
-            .at(self.path)?;
+        let open = |create| {
+            let mut options = OpenOptions::new();
+            options.append(true).create(create).custom_flags(sys::OPEN_CAREFULLY).open(self.path)
+        };
+        // Some kernels refuse `create` for another user's file in a sticky directory.
+        let opened = open(false);
+        let mut file =
+            if is(&opened, ErrorKind::NotFound) { open(true) } else { opened }.at(self.path)?;
+        let attributes = self.attributes_for(&file)?;
         let before = file.metadata().at(self.path)?;
-        require_file(self.path, &before)?;
         // A large buffer makes a short append one write, which a command's own cannot split.
         let mut writer = io::BufWriter::with_capacity(4 * CHUNK, &mut file);
         let written = io::copy(&mut content, &mut writer).and_then(|_| writer.flush());
         drop(writer.into_parts());
-        let written = written
-            .and_then(|()| flush(&file))
-            .and_then(|()| set_file_attributes(&file, self.mode, self.modified));
+        let written = written.and_then(|()| flush(&file)).and_then(|()| attributes.set(&file));
         if written.is_err() {
             file.set_len(before.len()).at(self.path)?;
         }
@@ -246,19 +243,29 @@ impl<'a> Upload<'a> {
     }
 }
 
+fn is<T>(result: &io::Result<T>, kind: ErrorKind) -> bool {
+    result.as_ref().is_err_and(|error| error.kind() == kind)
+}
+
+/// Makes `file` a copy of `content`. What it grows by is written first, so that a full disk is
+/// found while the old bytes are still there.
+fn copy_over(mut content: &File, mut file: &File) -> io::Result<()> {
+    let (old_length, length) = (file.metadata()?.len(), content.metadata()?.len());
+    let mut copy = |start: u64, end: u64| {
+        content.seek(SeekFrom::Start(start))?;
+        file.seek(SeekFrom::Start(start))?;
+        io::copy(&mut content.take(end - start), &mut file)?;
+        flush(file)
+    };
+    let overlap = old_length.min(length);
+    if let Err(error) = copy(overlap, length) {
+        return file.set_len(old_length).and(Err(error));
+    }
+    copy(0, overlap)?;
+    file.set_len(length)
+}
+
 /// Finds the errors that closing the file would.
 fn flush(file: &File) -> io::Result<()> {
     sys::close(file.try_clone()?)
-}
-
-fn copy_attributes(old: &File, metadata: &Metadata, new: &File, path: &Path) -> Result<()> {
-    sys::set_xattrs(new, &sys::user_xattrs(old).at(path)?).at(path)?;
-    // In this order, because a change of owner clears the setuid bit.
-    fchown(new, Some(metadata.uid()), Some(metadata.gid())).at(path)?;
-    new.set_permissions(metadata.permissions()).at(path)
-}
-
-fn set_file_attributes(file: &File, mode: Option<u32>, modified: Option<Time>) -> io::Result<()> {
-    mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))?;
-    modified.map_or(Ok(()), |time| file.set_modified(time.to_system_time()))
 }

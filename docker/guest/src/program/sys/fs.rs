@@ -201,6 +201,11 @@ fn open_at(dir: i32, name: &CStr, flags: i32) -> io::Result<File> {
     Ok(unsafe { File::from_raw_fd(fd) })
 }
 
+pub fn make_fifo(path: &CStr) -> io::Result<()> {
+    // SAFETY: `path` is a C string.
+    check(unsafe { libc::mkfifoat(libc::AT_FDCWD, path.as_ptr(), 0o600) }).map(drop)
+}
+
 pub fn set_modified(path: &CStr, time: Time) -> io::Result<()> {
     set_modified_at(libc::AT_FDCWD, path, time)
 }
@@ -229,6 +234,11 @@ pub fn next_data(file: &File, offset: u64) -> io::Result<Option<std::ops::Range<
 
 /// The attributes in the `user` namespace, sorted.
 pub fn user_xattrs(file: &File) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    xattrs(file, |name| name.starts_with(b"user."))
+}
+
+/// The attributes whose names are `wanted`, sorted.
+pub fn xattrs(file: &File, wanted: impl Fn(&[u8]) -> bool) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
     let fd = file.as_raw_fd();
     // SAFETY: `sized` passes a buffer and its length, and the kernel writes no more than that.
     let list =
@@ -238,7 +248,7 @@ pub fn user_xattrs(file: &File) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
         other => other?,
     };
     let mut attributes = Vec::new();
-    for name in list.split(|byte| *byte == 0).filter(|name| name.starts_with(b"user.")) {
+    for name in list.split(|byte| *byte == 0).filter(|name| !name.is_empty() && wanted(name)) {
         let key = CString::new(name)?;
         // SAFETY: as above, and `key` is a C string.
         let value = sized(|buffer| unsafe {

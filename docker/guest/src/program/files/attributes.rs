@@ -1,0 +1,90 @@
+//! Modes, times, owners and extended attributes. All are set as the user, and never as root.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use super::paths::c_path;
+use crate::program::sys;
+use crate::program::users::User;
+use crate::protocol::Time;
+
+const SETUID: u32 = 0o4000;
+const SETGID: u32 = 0o2000;
+const GROUP_EXECUTE: u32 = 0o010;
+const OWNER_ALL: u32 = 0o700;
+const ACL: &[u8] = b"system.posix_acl_";
+
+/// What a call asks a file to have.
+#[derive(Default, Clone, Copy)]
+pub struct Attributes {
+    pub mode: Option<u32>,
+    pub modified: Option<Time>,
+}
+
+impl Attributes {
+    pub fn set(self, file: &File) -> io::Result<()> {
+        self.mode.map_or(Ok(()), |mode| file.set_permissions(Permissions::from_mode(mode)))?;
+        self.modified.map_or(Ok(()), |time| file.set_modified(time.to_system_time()))
+    }
+
+    pub fn set_at(self, path: &Path) -> io::Result<()> {
+        self.mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))?;
+        self.modified.map_or(Ok(()), |time| sys::set_modified(&c_path(path)?, time))
+    }
+
+    /// What is left to set once `user` has written `file`, or `None` if the kernel would refuse it.
+    pub fn allowed(self, user: &User, file: &Metadata) -> Option<Self> {
+        if user.uid == 0 || user.uid == file.uid() {
+            return Some(self);
+        }
+        let same_mode = self.mode.is_none_or(|mode| mode == mode_after_write(user, file));
+        (same_mode && self.modified.is_none()).then(Self::default)
+    }
+
+    /// For a copy of a file that had this owner and group. As with `cp -a`, a program that ran as
+    /// one user must not come to run as another.
+    pub fn for_copy(self, (uid, gid): (u32, u32), copy: &Metadata) -> Self {
+        let lost = |bit, is_same| if is_same { 0 } else { bit };
+        let lost = lost(SETUID, uid == copy.uid()) | lost(SETGID, gid == copy.gid());
+        Self { mode: self.mode.map(|mode| mode & !lost), ..self }
+    }
+}
+
+/// The kernel takes a program's privileges away when anybody but root writes it.
+fn mode_after_write(user: &User, file: &Metadata) -> u32 {
+    let lost = match (user.uid, file.mode() & GROUP_EXECUTE) {
+        (0, _) => 0,
+        (_, 0) => SETUID,
+        _ => SETUID | SETGID,
+    };
+    file.mode() & 0o7777 & !lost
+}
+
+/// Gives `new` all that `old` would still have after a write by `user`.
+pub fn inherit(user: &User, old: &File, new: &File) -> io::Result<()> {
+    let metadata = old.metadata()?;
+    // This comes first, because it clears the setuid bit.
+    fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
+    // The directory's default ACL is for new files.
+    copy_xattrs(old, new)?;
+    new.set_permissions(Permissions::from_mode(mode_after_write(user, &metadata)))
+}
+
+/// Copies the ACLs and the `user` attributes. A file's capabilities do not outlive a write.
+pub fn copy_xattrs(old: &File, new: &File) -> io::Result<()> {
+    let is_acl = |name: &[u8]| name.starts_with(ACL);
+    sys::xattrs(new, is_acl)?.iter().try_for_each(|(name, _)| sys::remove_xattr(new, name))?;
+    sys::set_xattrs(new, &sys::user_xattrs(old)?)?;
+    // Last, as an ACL can take away the right to set the others.
+    sys::set_xattrs(new, &sys::xattrs(old, is_acl)?)
+}
+
+/// Lets a directory's owner list and change it.
+pub fn let_owner_in(directory: &Path, mode: u32) -> io::Result<()> {
+    if mode & OWNER_ALL == OWNER_ALL {
+        return Ok(());
+    }
+    fs::set_permissions(directory, Permissions::from_mode(mode & 0o7777 | OWNER_ALL))
+}
