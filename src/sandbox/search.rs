@@ -1,18 +1,21 @@
 //! Finds files by name and by content. The host does the matching, so the image needs no tools.
 
+mod glob;
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use globset::{GlobBuilder, GlobMatcher};
-use holdover_guest::protocol::{self, FileRequest, Output};
+use holdover_guest::protocol::{self, FileKind, FileRequest, Output, Reply};
 use regex::bytes::{Regex, RegexBuilder};
 
+use super::files::under;
 use super::{Port, Sandbox, bytes_of};
 use crate::channel::{Call, Incoming};
 use crate::error::printable;
 use crate::runtime::Bridge;
 use crate::{Error, FileErrorKind, Result};
+use glob::Glob;
 
 const MAX_RESULTS: usize = 10_000;
 const MAX_PATTERN: usize = 4096;
@@ -87,7 +90,8 @@ impl Search {
         Self { path: path.as_ref().to_owned(), ..self }
     }
 
-    /// Only the files under the folder that match. A glob with no `/` is matched against names.
+    /// Only the files that match. A glob with no `/` is matched against names. Any other is a path
+    /// as in the shell, absolute or relative to the folder.
     pub fn glob(self, glob: impl Into<String>) -> Self {
         Self { glob: Some(glob.into()), ..self }
     }
@@ -120,16 +124,6 @@ fn check(pattern: &str, limit: usize) -> Result<()> {
     }
 }
 
-fn compile_glob(pattern: &str) -> Result<GlobMatcher> {
-    // globset panics on a glob that is too complex for its regex, so that is tried here first.
-    let glob = GlobBuilder::new(pattern)
-        .literal_separator(true)
-        .build()
-        .map_err(|error| invalid(pattern, error.kind()))?;
-    Regex::new(glob.regex()).map_err(|_| invalid(pattern, "it is too complex"))?;
-    Ok(glob.compile_matcher())
-}
-
 fn path_of(name: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(name))
 }
@@ -149,7 +143,8 @@ fn next_entries(bridge: &Bridge, walk: &mut Call) -> Result<Option<Vec<protocol:
 
 impl Sandbox {
     /// At most `limit` of the paths that match a glob, such as `src/**/*.{rs,toml}`. `*` stays
-    /// within one folder and `**` crosses them. Symlinks are listed and not followed.
+    /// within one folder and `**` crosses them. Both match names that begin with a dot, and neither
+    /// follows a symlink. A final `/` asks for folders only.
     pub async fn glob(&self, pattern: &str, limit: usize) -> Result<Found<PathBuf>> {
         check(pattern, limit)?;
         let (port, pattern) = (self.port.clone(), pattern.to_owned());
@@ -168,51 +163,75 @@ impl Sandbox {
     }
 }
 
-fn glob(bridge: &Bridge, port: &Port, pattern: &str, limit: usize) -> Result<Found<PathBuf>> {
-    let pattern = pattern.trim_end_matches('/');
-    let plain = pattern.find(['*', '?', '[', '{', '\\']).unwrap_or(pattern.len());
-    let (folder, rest) = pattern.split_at(pattern[..plain].rfind('/').map_or(0, |slash| slash + 1));
-    let matcher = compile_glob(rest)?;
-    let depth = if rest.contains("**") { u32::MAX } else { rest.split('/').count() as u32 };
-    let mut walk = bridge.wait(port.file(FileRequest::Walk {
-        path: bytes_of(folder)?,
-        depth,
-        skip: Vec::new(),
-    }))?;
-    let mut found = Found::new();
-    while !found.truncated {
-        let entries = match next_entries(bridge, &mut walk) {
-            Ok(Some(entries)) => entries,
+/// `None` in place of the error for a folder that is not there, where a glob just matches nothing.
+fn if_there<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::File { kind: FileErrorKind::NotFound | FileErrorKind::WrongKind, .. }) => {
             Ok(None)
-            | Err(Error::File {
-                kind: FileErrorKind::NotFound | FileErrorKind::WrongKind, ..
-            }) => break,
-            Err(error) => return Err(error),
-        };
-        for path in
-            entries.iter().map(|entry| path_of(&entry.name)).filter(|path| matcher.is_match(path))
-        {
-            found.add(limit, || Path::new(folder).join(path));
+        }
+        result => result.map(Some),
+    }
+}
+
+/// What a path leads to. Its name is the real, absolute path.
+fn resolve(bridge: &Bridge, port: &Port, path: &Path) -> Result<protocol::FileInfo> {
+    let request = FileRequest::Resolve { path: bytes_of(path)? };
+    match bridge.wait(async { port.file(request).await?.reply().await })? {
+        Reply::File { file } => Ok(file),
+        _ => Err(Error::unexpected_answer()),
+    }
+}
+
+fn glob(bridge: &Bridge, port: &Port, pattern: &str, limit: usize) -> Result<Found<PathBuf>> {
+    let is_wanted = |path: &Path, kind| match kind {
+        _ if !pattern.ends_with('/') => true,
+        FileKind::Symlink => bridge.wait(port.stat(&path.join("."))).is_ok(),
+        kind => kind == FileKind::Directory,
+    };
+    let mut found = Found::new();
+    // These are in no folder's listing.
+    if !pattern.contains(['*', '?', '[', '{', '\\'])
+        && (Path::new(pattern).file_name().is_none() || pattern.ends_with("/.") || pattern == "~")
+    {
+        let path = Path::new(pattern);
+        found.items.extend(if_there(bridge.wait(port.stat(path)))?.map(|_| path.to_owned()));
+        return Ok(found);
+    }
+    let glob = Glob::new(pattern.trim_end_matches('/'))?;
+    let request =
+        FileRequest::Walk { path: bytes_of(&glob.folder)?, depth: glob.depth, skip: Vec::new() };
+    let mut walk = bridge.wait(port.file(request))?;
+    while !found.truncated
+        && let Some(entries) = if_there(next_entries(bridge, &mut walk))?.flatten()
+    {
+        for entry in entries.iter().filter(|entry| glob.matches(path_of(&entry.name))) {
+            let path = under(&glob.folder, path_of(&entry.name));
+            if is_wanted(&path, entry.kind) {
+                found.add(limit, || path);
+            }
         }
     }
     Ok(found)
+}
+
+/// Where a search with a glob walks.
+struct Start {
+    /// The folder, spelt as the results' paths begin.
+    folder: PathBuf,
+    /// The part of it that the search is confined to.
+    within: PathBuf,
 }
 
 impl Search {
     fn run(&self, bridge: &Bridge, port: &Port) -> Result<Found<Match>> {
         let regex = RegexBuilder::new(&self.pattern).case_insensitive(self.ignore_case).build();
         let regex = regex.map_err(|error| invalid(&self.pattern, error))?;
-        let only = self
-            .glob
-            .as_ref()
-            .map(|glob| {
-                if glob.contains('/') {
-                    compile_glob(glob)
-                } else {
-                    compile_glob(&format!("**/{glob}"))
-                }
-            })
-            .transpose()?;
+        let glob = Glob::new(&match self.glob.as_deref() {
+            None => "**".into(),
+            Some(name) if !name.contains('/') => format!("**/{name}"),
+            Some(folder) if folder.ends_with('/') => format!("{folder}**"),
+            Some(path) => path.into(),
+        })?;
         let mut scanner = Scanner {
             regex,
             limit: self.limit,
@@ -221,34 +240,62 @@ impl Search {
             number: 1,
             line: Vec::new(),
         };
+        let searched = resolve(bridge, port, &self.path)?;
+        if searched.kind != FileKind::Directory {
+            // A scan passes over what it cannot read, which here would look like no match.
+            bridge.wait(port.read(&self.path, 0, Some(0)))?;
+            scanner.scan(bridge, port, vec![bytes_of(&self.path)?])?;
+            return Ok(scanner.found);
+        }
+        let start = self.start(bridge, port, &glob.folder, path_of(&searched.name));
+        let Some(Start { folder, within }) = if_there(start)? else { return Ok(scanner.found) };
         let request = FileRequest::Walk {
-            path: bytes_of(self.path.join("."))?,
-            depth: u32::MAX,
+            path: bytes_of(folder.join(&within).join("."))?,
+            depth: glob.depth,
             skip: vec![b".git".to_vec()],
         };
+        let shown = if within.as_os_str().is_empty() { &folder } else { &self.path };
         let mut walk = bridge.wait(port.file(request))?;
-        while !scanner.found.truncated {
-            let entries = match next_entries(bridge, &mut walk) {
-                Ok(Some(entries)) => entries,
-                Ok(None) => break,
-                Err(Error::File { kind: FileErrorKind::WrongKind, .. }) => {
-                    scanner.scan(bridge, port, vec![bytes_of(&self.path)?])?;
-                    break;
-                }
-                Err(error) => return Err(error),
-            };
-            let files = entries
+        while !scanner.found.truncated
+            && let Some(entries) = if_there(next_entries(bridge, &mut walk))?.flatten()
+        {
+            let wanted = entries
                 .iter()
-                .filter(|entry| entry.kind == protocol::FileKind::File)
-                .map(|entry| path_of(&entry.name));
-            let wanted = files.filter(|path| only.as_ref().is_none_or(|only| only.is_match(path)));
-            scanner.scan(
-                bridge,
-                port,
-                wanted.map(|path| bytes_of(self.path.join(path))).collect::<Result<_>>()?,
-            )?;
+                .filter(|entry| entry.kind == FileKind::File)
+                .map(|entry| path_of(&entry.name))
+                .filter(|path| glob.matches(&within.join(path)))
+                .map(|path| bytes_of(under(shown, path)));
+            scanner.scan(bridge, port, wanted.collect::<Result<_>>()?)?;
         }
         Ok(scanner.found)
+    }
+
+    /// However the glob spells its folder, the results are spelt from the search's own path, which
+    /// leads to `real_path`.
+    fn start(
+        &self,
+        bridge: &Bridge,
+        port: &Port,
+        folder: &Path,
+        real_path: &Path,
+    ) -> Result<Start> {
+        let whole = |folder| Ok(Start { folder, within: PathBuf::new() });
+        let is_home = folder.as_os_str().as_bytes().starts_with(b"~");
+        let parts = || folder.components().filter(|part| *part != Component::CurDir);
+        if !is_home && parts().all(|part| matches!(part, Component::Normal(_))) {
+            return whole(under(&self.path, &parts().collect::<PathBuf>()));
+        }
+        let is_absolute = is_home || folder.is_absolute();
+        let folder = if is_absolute { folder.to_owned() } else { self.path.join(folder) };
+        let real_folder = resolve(bridge, port, &folder)?.name;
+        let real_folder = path_of(&real_folder);
+        match (real_folder.strip_prefix(real_path), real_path.strip_prefix(real_folder)) {
+            (Ok(below), _) => whole(under(&self.path, below)),
+            (_, Ok(within)) if !self.path.as_os_str().is_empty() && is_absolute => {
+                Ok(Start { folder, within: within.to_owned() })
+            }
+            _ => whole(folder),
+        }
     }
 }
 

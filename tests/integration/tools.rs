@@ -71,6 +71,53 @@ async fn glob_search_and_ranged_reads_are_right_and_bounded_on_busybox() {
 }
 
 #[tokio::test]
+async fn a_glob_finds_the_same_lines_however_its_folder_is_spelt() {
+    as_each_user(BUSYBOX, "", async |_, lease| {
+        sh(&lease, "mkdir -p lib/deep; ln -s lib link; for f in top.py lib/a.py lib/deep/b.py ~/home.py; do echo x > $f; done").await;
+        for (path, glob, expected) in [
+            ("", "lib/*.py", "lib/a.py"),
+            ("", "./lib/*.py", "lib/a.py"),
+            ("", "/workspace/lib/*.py", "lib/a.py"),
+            ("", "lib//deep/../a.py", "lib/a.py"),
+            ("", "./*.py", "top.py"),
+            ("", "lib/", "lib/a.py lib/deep/b.py"),
+            ("", "link/*.py", "link/a.py"),
+            ("", "~/*.py", "~/home.py"),
+            ("", "/missing/*.py", ""),
+            ("lib", "./deep/*", "lib/deep/b.py"),
+            ("lib", "../*.py", "top.py"),
+            ("lib", "/workspace/**/*.py", "lib/a.py lib/deep/b.py"),
+            ("/workspace", "./lib/*.py", "/workspace/lib/a.py"),
+        ] {
+            let found = lease.search(Search::regex("x").path(path).glob(glob)).await.unwrap();
+            let paths: Vec<_> = found.items.iter().map(|found| found.path.to_str().unwrap()).collect();
+            assert_eq!(paths.join(" ").replace("lib/../", ""), expected, "{glob} in {path}");
+        }
+        for pattern in ["./lib/*.py", "lib/../*.py", "l*/./a.py", "lib/..", "/workspace/l?b/*"] {
+            let found = lease.glob(pattern, 9).await.unwrap().items;
+            let paths: Vec<_> = found.iter().map(|path| path.to_str().unwrap()).collect();
+            let shell = sh(&lease, &format!("rm -f link; echo {pattern}")).await;
+            assert_eq!(paths.join(" "), shell.replace("/./", "/"));
+        }
+        assert_eq!(lease.glob("*/", 9).await.unwrap().items, [std::path::Path::new("lib")]);
+        sh(&lease, "mkfifo pipe").await;
+        assert_eq!(code(lease.search(Search::regex("x").path("pipe")).await), "wrong_file_kind");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_edit_keeps_a_files_line_endings() {
+    as_each_user(BUSYBOX, "", async |_, lease| {
+        lease.write("f", "one\r\ntwo\r\nthree\r\n").await.unwrap();
+        lease.edit("f", "one\ntwo\n", "1\n2\n").await.unwrap();
+        lease.edit("f", "three", "3\n4").await.unwrap();
+        assert_eq!(lease.read_to_string("f").await.unwrap(), "1\r\n2\r\n3\r\n4\r\n");
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn an_edit_needs_exactly_one_match_and_loses_no_other_change() {
     as_each_user(BUSYBOX, "", async |_, lease| {
         sh(&lease, r"printf 'aaa \377 b\r\n' > f; chmod 750 f; ln -s f link; seq -s '>' 0 20 | sed 's/>/></g' > many").await;
