@@ -6,15 +6,14 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use super::paths::c_path;
-use crate::program::sys;
+use crate::program::sys::{self, Xattrs};
 use crate::program::users::User;
-use crate::protocol::Time;
+use crate::protocol::{Meta, Time};
 
 const SETUID: u32 = 0o4000;
 const SETGID: u32 = 0o2000;
 const GROUP_EXECUTE: u32 = 0o010;
 const OWNER_ALL: u32 = 0o700;
-const ACL: &[u8] = b"system.posix_acl_";
 
 /// What a call asks a file to have.
 #[derive(Default, Clone, Copy)]
@@ -67,18 +66,21 @@ pub fn inherit(user: &User, old: &File, new: &File) -> io::Result<()> {
     let metadata = old.metadata()?;
     // This comes first, because it clears the setuid bit.
     fchown(new, Some(metadata.uid()), Some(metadata.gid()))?;
-    // The directory's default ACL is for new files.
     copy_xattrs(old, new)?;
     new.set_permissions(Permissions::from_mode(mode_after_write(user, &metadata)))
 }
 
 /// Copies the ACLs and the `user` attributes. A file's capabilities do not outlive a write.
 pub fn copy_xattrs(old: &File, new: &File) -> io::Result<()> {
-    let is_acl = |name: &[u8]| name.starts_with(ACL);
-    sys::xattrs(new, is_acl)?.iter().try_for_each(|(name, _)| sys::remove_xattr(new, name))?;
-    sys::set_xattrs(new, &sys::user_xattrs(old)?)?;
-    // Last, as an ACL can take away the right to set the others.
-    sys::set_xattrs(new, &sys::xattrs(old, is_acl)?)
+    let (old, new) = (Xattrs::Of(old), Xattrs::Of(new));
+    let kept = |names: Vec<Vec<u8>>| names.into_iter().filter(|name| Meta::keeps_xattr(name));
+    // These come from the directory's default ACL, which is for new files.
+    kept(new.names()?).try_for_each(|name| new.remove(&name))?;
+    // Backwards, which puts the ACLs last: they can take away the right to set the others.
+    for name in kept(old.names()?).rev() {
+        old.get(&name)?.map_or(Ok(()), |value| new.set(&name, &value))?;
+    }
+    Ok(())
 }
 
 /// Lets a directory's owner list and change it.

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 
-use super::check;
 use super::libc::{self, Statx, Timespec};
+use super::{Xattrs, check};
 use crate::protocol::Time;
 
 /// Flags for opening a path that might be a FIFO or a terminal.
@@ -234,57 +234,15 @@ pub fn next_data(file: &File, offset: u64) -> io::Result<Option<std::ops::Range<
 
 /// The attributes in the `user` namespace, sorted.
 pub fn user_xattrs(file: &File) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    xattrs(file, |name| name.starts_with(b"user."))
-}
-
-/// The attributes whose names are `wanted`, sorted.
-pub fn xattrs(file: &File, wanted: impl Fn(&[u8]) -> bool) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    let fd = file.as_raw_fd();
-    // SAFETY: `sized` passes a buffer and its length, and the kernel writes no more than that.
-    let list =
-        sized(|buffer| unsafe { libc::flistxattr(fd, buffer.as_mut_ptr().cast(), buffer.len()) });
-    let list = match list {
-        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
-        other => other?,
-    };
-    let mut attributes = Vec::new();
-    for name in list.split(|byte| *byte == 0).filter(|name| !name.is_empty() && wanted(name)) {
-        let key = CString::new(name)?;
-        // SAFETY: as above, and `key` is a C string.
-        let value = sized(|buffer| unsafe {
-            libc::fgetxattr(fd, key.as_ptr(), buffer.as_mut_ptr().cast(), buffer.len())
-        })?;
-        attributes.push((name.to_vec(), value));
+    let (xattrs, mut found) = (Xattrs::Of(file), Vec::new());
+    for name in xattrs.names()?.into_iter().filter(|name| name.starts_with(b"user.")) {
+        found.extend(xattrs.get(&name)?.map(|value| (name, value)));
     }
-    attributes.sort_unstable();
-    Ok(attributes)
-}
-
-/// Runs a call that, given an empty buffer, says how long a buffer it needs.
-fn sized(call: impl Fn(&mut [u8]) -> i64) -> io::Result<Vec<u8>> {
-    let mut buffer = vec![0; check(call(&mut []))? as usize];
-    if !buffer.is_empty() {
-        let length = check(call(&mut buffer))?;
-        buffer.truncate(length as usize);
-    }
-    Ok(buffer)
+    Ok(found)
 }
 
 pub fn set_xattrs(file: &File, attributes: &[(Vec<u8>, Vec<u8>)]) -> io::Result<()> {
-    for (name, value) in attributes {
-        let name = CString::new(name.as_slice())?;
-        // SAFETY: `name` is a C string, and the kernel reads `value.len()` bytes of `value`.
-        check(unsafe {
-            libc::fsetxattr(file.as_raw_fd(), name.as_ptr(), value.as_ptr().cast(), value.len(), 0)
-        })?;
-    }
-    Ok(())
-}
-
-pub fn remove_xattr(file: &File, name: &[u8]) -> io::Result<()> {
-    let name = CString::new(name)?;
-    // SAFETY: `name` is a C string.
-    check(unsafe { libc::fremovexattr(file.as_raw_fd(), name.as_ptr()) }).map(drop)
+    attributes.iter().try_for_each(|(name, value)| Xattrs::Of(file).set(name, value))
 }
 
 /// FUSE writes back on close, so that is where it reports a full disk.
