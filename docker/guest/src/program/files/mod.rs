@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use super::call::Call;
 use super::coverage::Coverage;
+use super::disk_watch::{self, Allowance};
 use super::fault::{Context, Result};
 use super::users::User;
 use super::{Guest, sys};
@@ -43,8 +44,13 @@ pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) 
             | FileRequest::CheckReadable { .. }
     );
     let coverage = (changes && !ephemeral).then(|| Coverage::now(&setup)).transpose()?;
+    let allowance = match request {
+        FileRequest::Write { how: WriteMode::Provision, .. } => Allowance::default(),
+        FileRequest::Write { .. } | FileRequest::Edit { .. } => disk_watch::admit_write(guest),
+        _ => Allowance::default(),
+    };
     user.assume()?;
-    FileCall { guest, call, setup: &setup, user: &user, coverage }.serve(request)
+    FileCall { guest, call, setup: &setup, user: &user, coverage, allowance }.serve(request)
 }
 
 struct FileCall<'a> {
@@ -54,11 +60,12 @@ struct FileCall<'a> {
     user: &'a User,
     /// What the call may change, unless it may change anything.
     coverage: Option<Coverage>,
+    allowance: Allowance,
 }
 
 impl FileCall<'_> {
     fn serve(&self, request: FileRequest) -> Result<Reply> {
-        let Self { guest, call, user, .. } = *self;
+        let Self { guest, call, user, allowance, .. } = *self;
         match request {
             FileRequest::Read { path, offset, length } => {
                 read::content(call, &self.absolute(&path), offset, length)?
@@ -85,8 +92,16 @@ impl FileCall<'_> {
             }
             FileRequest::Edit { path, old, new } => {
                 let path = self.target(&path, Follow::Yes)?;
-                Upload { guest, call, user, path: &path, attributes: Attributes::default() }
-                    .rewrite(|| edit::edited(&path, &old, &new))?;
+                allowance.check(&path, new.len().saturating_sub(old.len()) as u64)?;
+                Upload {
+                    guest,
+                    call,
+                    user,
+                    allowance,
+                    path: &path,
+                    attributes: Attributes::default(),
+                }
+                .rewrite(|| edit::edited(&path, &old, &new))?;
             }
             FileRequest::Write { path, how, mode, modified } => {
                 self.write(&path, how, Attributes { mode, modified })?
@@ -163,8 +178,9 @@ impl FileCall<'_> {
             WriteMode::Replace | WriteMode::Append => Follow::Yes,
             WriteMode::Unpack { .. } | WriteMode::Provision => Follow::No,
         };
-        let (Self { guest, call, user, .. }, path) = (self, self.target(path, follow)?);
-        Upload { guest, call, user, path: &path, attributes }.receive(how)
+        let Self { guest, call, user, allowance, .. } = *self;
+        let path = self.target(path, follow)?;
+        Upload { guest, call, user, allowance, path: &path, attributes }.receive(how)
     }
 
     fn open_up(&self, path: &[u8]) -> Result<Reply> {

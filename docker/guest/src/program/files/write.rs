@@ -14,6 +14,7 @@ use super::paths::make_parents;
 use super::read::{self, require_file};
 use super::temporary::Temporary;
 use crate::program::call::Call;
+use crate::program::disk_watch::Allowance;
 use crate::program::fault::{Context, Result};
 use crate::program::users::User;
 use crate::program::{Guest, sys, visitor};
@@ -27,6 +28,7 @@ pub struct Upload<'a> {
     pub guest: &'a Guest,
     pub call: &'a Call,
     pub user: &'a User,
+    pub allowance: Allowance,
     pub path: &'a Path,
     pub attributes: Attributes,
 }
@@ -70,7 +72,7 @@ impl<'a> Upload<'a> {
     fn receive_replacement(&self) -> Result<()> {
         let at_first = self.open_existing()?;
         let mut staged = self.stage(if at_first.is_some() { PRIVATE } else { ORDINARY })?;
-        self.gather(|bytes| staged.file.write_all(bytes))?;
+        self.gather(0, |bytes| staged.file.write_all(bytes))?;
         let _changing = self.guest.changing();
         let _ordered = self.guest.uploads.in_order();
         // Another file may have taken the name while the content arrived.
@@ -86,9 +88,10 @@ impl<'a> Upload<'a> {
                 Some(bytes) => first.extend(bytes),
                 None => return self.append(first.as_slice()),
             }
+            self.allowance.check(self.path, first.len() as u64)?;
         }
         let mut staged = self.stage(PRIVATE)?;
-        self.gather(|bytes| staged.file.write_all(bytes))?;
+        self.gather(first.len() as u64, |bytes| staged.file.write_all(bytes))?;
         staged.file.rewind().at(self.path)?;
         self.append(first.as_slice().chain(&staged.file))
     }
@@ -96,7 +99,7 @@ impl<'a> Upload<'a> {
     fn receive_copy(&self, owner: (u32, u32)) -> Result<()> {
         let mut staged = self.stage(PRIVATE)?;
         let mut length = 0;
-        self.gather(|bytes| {
+        self.gather(0, |bytes| {
             length += bytes.len() as u64;
             // A sparse file's holes arrive as zeros.
             match bytes.len() >= PAGE && bytes.iter().all(|byte| *byte == 0) {
@@ -154,7 +157,11 @@ impl<'a> Upload<'a> {
         directories.into_iter().find_map(elsewhere).ok_or(refusal)
     }
 
-    fn gather(&self, mut write: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
+    fn gather(
+        &self,
+        mut received: u64,
+        mut write: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> Result<()> {
         let aborts = self.guest.uploads.aborts();
         while let Some(bytes) = self.call.receive_data()? {
             if self.guest.uploads.aborts() != aborts {
@@ -163,6 +170,8 @@ impl<'a> Upload<'a> {
                     format!("{:?}: the sandbox is over its disk limit", self.path),
                 ));
             }
+            received += bytes.len() as u64;
+            self.allowance.check(self.path, received)?;
             write(&bytes).at(self.path)?;
         }
         Ok(())
