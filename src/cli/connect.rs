@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 
 use super::args::Global;
 use super::{Client, Failure, Outcome, Signals, say};
-use crate::http::{Api, Tokens};
+use crate::http::{Access, Api, Tokens};
 use crate::runtime::random_id;
 use crate::{Error, Holdover, Scope, Secret, Settings, data_dir};
 
@@ -81,7 +81,7 @@ pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
         &format!("http://{}", listener.local_addr().map_err(failed)?),
         tenant.as_ref().unwrap_or(&own_token),
     )?;
-    let tokens = Tokens::of_tenants(&settings).with(&own_token, Scope::DEFAULT_TENANT);
+    let tokens = Tokens::of_tenants(&settings).with(&own_token, Access::operator());
     // No other replica can reach this process.
     settings.advertise_url = None;
     // A pool would not be used before this process ends.

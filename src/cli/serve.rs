@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use super::args::Global;
 use super::connect::{self, Advertisement};
 use super::{Failure, Outcome, Signals};
-use crate::http::{self, Api, Tokens};
+use crate::http::{self, Access, Api, Tokens};
 use crate::runtime::random_id;
-use crate::{Holdover, Scope, Secret};
+use crate::{Holdover, Secret};
 
 pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
     let mut signals = Signals::listen()?;
@@ -49,7 +49,7 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
     let holdover = Holdover::start(settings).await?;
     let prepare = || {
         let tokens =
-            tokens(&holdover)?.with(&Secret::new(&advertisement.token), Scope::DEFAULT_TENANT);
+            tokens(&holdover)?.with(&Secret::new(&advertisement.token), Access::operator());
         Ok((tokens, advertisement.publish(&holdover.settings().data_dir)?))
     };
     let (tokens, _advertised) = match prepare() {

@@ -1,5 +1,7 @@
 //! Works out whose request this is.
 
+use std::sync::Arc;
+
 use actix_web::body::MessageBody;
 use actix_web::dev::{ServiceRequest, ServiceResponse};
 use actix_web::http::{StatusCode, header};
@@ -8,38 +10,38 @@ use actix_web::{HttpMessage, HttpRequest, web};
 use subtle::ConstantTimeEq;
 
 use super::State;
+use super::access::{Access, Grant, denied};
 use super::extract::invalid;
 use crate::runtime::random_id;
 use crate::web::Problem;
 use crate::{Result, Scope, Secret, Settings, data_dir};
 
-/// Bearer tokens, each with its tenant.
+/// Bearer tokens, each with its access.
 #[derive(Clone, Default)]
-pub struct Tokens(Vec<(blake3::Hash, String)>);
+pub struct Tokens(Vec<(blake3::Hash, Access)>);
 
 impl Tokens {
     /// The tenants' tokens, and the operator's. If the settings have none for the operator, it is
     /// read from the file `token` in the data directory, which is made the first time.
     pub fn from_settings(settings: &Settings) -> Result<Self> {
-        Ok(Self::of_tenants(settings).with(&operator_token(settings)?, Scope::DEFAULT_TENANT))
+        Ok(Self::of_tenants(settings).with(&operator_token(settings)?, Access::operator()))
     }
 
     pub(crate) fn of_tenants(settings: &Settings) -> Self {
-        settings
-            .tenants
-            .iter()
-            .fold(Self::default(), |tokens, (name, tenant)| tokens.with(&tenant.token, name))
+        settings.tenants.iter().fold(Self::default(), |tokens, (name, tenant)| {
+            tokens.with(&tenant.token, Access::tenant(name))
+        })
     }
 
     /// Adds a token.
     #[must_use]
-    pub fn with(mut self, token: &Secret, tenant: &str) -> Self {
-        self.0.push((blake3::hash(token.expose().as_bytes()), tenant.to_owned()));
+    pub fn with(mut self, token: &Secret, access: Access) -> Self {
+        self.0.push((blake3::hash(token.expose().as_bytes()), access));
         self
     }
 
     /// Hashes are compared, all of them, so that the time taken tells nothing of any token.
-    pub(super) fn tenant_of(&self, request: &HttpRequest) -> Result<String, Problem> {
+    pub(super) fn access_of(&self, request: &HttpRequest) -> Result<Access, Problem> {
         let refused = |why| Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", why);
         let credentials = request
             .headers()
@@ -49,9 +51,9 @@ impl Tokens {
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .ok_or_else(|| refused("send the header `Authorization: Bearer TOKEN`"))?;
         let offered = blake3::hash(token.trim().as_bytes());
-        let matching = |found, (known, tenant): &(blake3::Hash, String)| {
+        let matching = |found, (known, access): &(blake3::Hash, Access)| {
             if known.as_bytes().ct_eq(offered.as_bytes()).into() {
-                Some(tenant.clone())
+                Some(access.clone())
             } else {
                 found
             }
@@ -72,60 +74,56 @@ fn operator_token(settings: &Settings) -> Result<Secret> {
         .map(Secret::new)
 }
 
-/// The tenant of an authenticated request.
-#[derive(Clone)]
-pub struct Tenant(pub String);
-
+/// The middleware in front of every route but `/healthz`. It leaves the caller's [`Grant`] in the
+/// request, or gives the answer of the replica to which the request belongs.
 pub async fn guard(
     state: web::Data<State>,
     request: ServiceRequest,
     next: Next<impl MessageBody + 'static>,
 ) -> actix_web::Result<ServiceResponse> {
     #[cfg(feature = "postgres")]
-    if let Some(tenant) = super::forward::vouched_tenant(&state.holdover, request.request()) {
-        request.extensions_mut().insert(Tenant(tenant));
+    if let Some(grant) = super::forward::vouched_grant(&state.holdover, request.request()) {
+        request.extensions_mut().insert(Arc::new(grant));
         return Ok(next.call(request).await?.map_into_boxed_body());
     }
-    let admit = || -> actix_web::Result<Tenant> {
-        let tenant = (state.authenticate)(request.request())?;
-        // A sandbox's page has this origin, and a browser may add the user's credentials by itself.
-        let is_proxied = request.match_info().unprocessed().split('/').nth(4) == Some("ports");
-        if !is_proxied
-            && request.headers().get(header::ORIGIN).is_some_and(|origin| origin == "null")
-        {
-            return Err(Problem::new(
-                StatusCode::FORBIDDEN,
-                "permission_denied",
-                "a page with no origin of its own cannot use the API",
-            )
-            .into());
-        }
-        // Otherwise it would be decoded lossily, and different names would become the same.
-        let target = request.uri().path_and_query().map_or("", |target| target.as_str());
-        percent_encoding::percent_decode_str(target)
-            .decode_utf8()
-            .map_err(|_| invalid("the URL is not UTF-8 once decoded"))?;
-        Ok(Tenant(tenant))
+    let grant = match admit(&state, request.request()) {
+        Ok(grant) => Arc::new(grant),
+        Err(error) => return Ok(request.error_response(error)),
     };
-    match admit() {
-        Ok(tenant) => {
-            #[cfg(feature = "postgres")]
-            let request = {
-                let mut request = request;
-                let caller = super::extract::Caller {
-                    state: state.into_inner(),
-                    tenant: tenant.0.clone(),
-                    request: request.request().clone(),
-                };
-                match super::forward::elsewhere(caller, &mut request).await {
-                    Ok(None) => request,
-                    Ok(Some(answer)) => return Ok(request.into_response(answer)),
-                    Err(problem) => return Ok(request.error_response(problem)),
-                }
-            };
-            request.extensions_mut().insert(tenant);
-            Ok(next.call(request).await?.map_into_boxed_body())
+    #[cfg(feature = "postgres")]
+    let request = {
+        let mut request = request;
+        let caller = super::extract::Caller {
+            state: state.into_inner(),
+            grant: grant.clone(),
+            request: request.request().clone(),
+        };
+        match super::forward::elsewhere(caller, &mut request).await {
+            Ok(None) => request,
+            Ok(Some(answer)) => return Ok(request.into_response(answer)),
+            Err(problem) => return Ok(request.error_response(problem)),
         }
-        Err(error) => Ok(request.error_response(error)),
+    };
+    request.extensions_mut().insert(grant);
+    Ok(next.call(request).await?.map_into_boxed_body())
+}
+
+/// The checks that only the replica that the client called can make.
+fn admit(state: &State, request: &HttpRequest) -> actix_web::Result<Grant> {
+    let Access(grant) = (state.authenticate)(request)?;
+    if Scope::new(&grant.tenant).validate().is_err() {
+        let detail = "your tenant's name is not valid; the server must give one of 1 to 256 bytes with no control characters";
+        return Err(denied(detail).into());
     }
+    // A sandbox's page has this origin, and a browser may add the user's credentials by itself.
+    let is_proxied = request.match_info().unprocessed().split('/').nth(4) == Some("ports");
+    if !is_proxied && request.headers().get(header::ORIGIN).is_some_and(|origin| origin == "null") {
+        return Err(denied("a page with no origin of its own cannot use the API").into());
+    }
+    // Otherwise it would be decoded lossily, and different names would become the same.
+    let target = request.uri().path_and_query().map_or("", |target| target.as_str());
+    percent_encoding::percent_decode_str(target)
+        .decode_utf8()
+        .map_err(|_| invalid("the URL is not UTF-8 once decoded"))?;
+    Ok(grant)
 }

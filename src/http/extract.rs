@@ -12,7 +12,7 @@ use futures_util::{Stream, TryStreamExt};
 use serde::de::DeserializeOwned;
 
 use super::State;
-use super::auth::Tenant;
+use super::access::Grant;
 use crate::web::Problem;
 use crate::{Error, Sandbox, Scope, SnapshotRef};
 
@@ -30,7 +30,7 @@ pub fn invalid(detail: impl Into<String>) -> Problem {
 /// An authenticated request.
 pub struct Caller {
     pub state: Arc<State>,
-    pub tenant: String,
+    pub(super) grant: Arc<Grant>,
     pub request: HttpRequest,
 }
 
@@ -41,10 +41,10 @@ impl FromRequest for Caller {
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
         let found = request
             .app_data::<web::Data<State>>()
-            .zip(request.extensions().get::<Tenant>().cloned());
-        let caller = found.map(|(state, Tenant(tenant))| Self {
+            .zip(request.extensions().get::<Arc<Grant>>().cloned());
+        let caller = found.map(|(state, grant)| Self {
             state: state.clone().into_inner(),
-            tenant,
+            grant,
             request: request.clone(),
         });
         ready(
@@ -64,10 +64,6 @@ impl Caller {
             .into_owned()
     }
 
-    pub fn named_scope(&self, name: &str) -> Answer<Scope> {
-        Ok(name.parse::<Scope>().map_err(Error::from)?.in_tenant(&self.tenant))
-    }
-
     pub fn scope(&self) -> Answer<Scope> {
         self.named_scope(&self.segment("scope"))
     }
@@ -79,13 +75,13 @@ impl Caller {
     /// The sandbox of the lease or the hold in the path.
     pub fn sandbox(&self) -> Answer<Sandbox> {
         match self.request.match_info().get("hold") {
-            Some(id) => Ok(Sandbox::clone(&*self.state.ids.hold(&self.tenant, id)?)),
+            Some(id) => Ok(Sandbox::clone(&*self.state.ids.hold(self, id)?)),
             None => Ok(Sandbox::clone(&*self.lease()?)),
         }
     }
 
     pub fn lease(&self) -> Answer<Arc<crate::Lease>> {
-        self.state.ids.lease(&self.tenant, self.request.match_info().query("lease"))
+        self.state.ids.lease(self, self.request.match_info().query("lease"))
     }
 
     pub fn query<T: DeserializeOwned>(&self) -> Answer<T> {
@@ -135,17 +131,6 @@ impl Caller {
 
     pub async fn json<T: DeserializeOwned>(&self, payload: web::Payload) -> Answer<T> {
         parse_json(&self.body(payload).await?)
-    }
-
-    pub fn require_operator(&self) -> Answer<()> {
-        let refused = || {
-            Problem::new(
-                StatusCode::FORBIDDEN,
-                "operator_only",
-                "this reaches beyond one tenant, so it needs the operator's token",
-            )
-        };
-        if self.tenant == Scope::DEFAULT_TENANT { Ok(()) } else { Err(refused()) }
     }
 }
 

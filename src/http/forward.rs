@@ -9,20 +9,23 @@ use std::time::Duration;
 use actix_web::dev::{Payload, ServiceRequest};
 use actix_web::http::{Method, StatusCode};
 use actix_web::{FromRequest, HttpMessage, HttpRequest, HttpResponse, web};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::io::InspectReader;
 
+use super::access::Grant;
 use super::extract::{Answer, Caller};
-use super::{UNSTARTED, relay};
+use super::{UNSTARTED, idempotency, relay};
 use crate::catalog::{Cluster, PROCESS_ID_LENGTH, Peer};
 use crate::driver::ownership_key;
 use crate::web::Problem;
 use crate::{Holdover, Result};
 
-/// A signature, its time, and the tenant that the first replica found the caller to be.
+/// A signature, its time, and the access that the first replica found the caller to have.
 const FORWARDED: &str = "holdover-forwarded";
 /// How far a signature's time may be from this machine's.
 const SIGNATURE_SECONDS: u64 = 300;
@@ -40,38 +43,46 @@ fn seconds_now() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-fn signature(cluster: &Cluster, time: u64, tenant: &str, request: &HttpRequest) -> blake3::Hash {
+fn signature(cluster: &Cluster, time: u64, grant: &str, request: &HttpRequest) -> blake3::Hash {
     let key =
-        blake3::derive_key("holdover forwarded requests 1", cluster.secret.expose().as_bytes());
+        blake3::derive_key("holdover forwarded requests 2", cluster.secret.expose().as_bytes());
     blake3::keyed_hash(
         &key,
-        format!("{time}\n{tenant}\n{}\n{}", request.method(), own_target(request)).as_bytes(),
+        format!("{time}\n{grant}\n{}\n{}", request.method(), own_target(request)).as_bytes(),
     )
 }
 
-/// The tenant for whom another replica vouches.
-pub fn vouched_tenant(holdover: &Holdover, request: &HttpRequest) -> Option<String> {
-    let cluster = holdover.instance.core.catalog.cluster.as_ref()?;
-    let (signed, tenant) = request.headers().get(FORWARDED)?.to_str().ok()?.split_once(' ')?;
-    let (time, tenant) = tenant.split_once(' ')?;
-    let time =
-        time.parse().ok().filter(|time| seconds_now().abs_diff(*time) <= SIGNATURE_SECONDS)?;
-    let tenant = percent_decode_str(tenant).decode_utf8().ok()?;
-    // Hashes compare in constant time.
-    (blake3::Hash::from_hex(signed).ok()? == signature(cluster, time, &tenant, request))
-        .then(|| tenant.into_owned())
+/// The value of [`FORWARDED`] with which this replica vouches for a caller.
+fn vouch(cluster: &Cluster, caller: &Caller) -> String {
+    let (time, grant) =
+        (seconds_now(), STANDARD.encode(serde_json::json!(&*caller.grant).to_string()));
+    format!("{} {time} {grant}", signature(cluster, time, &grant, &caller.request))
 }
 
-fn request_key(caller: &Caller) -> Option<String> {
-    let key = caller.request.headers().get("idempotency-key")?;
-    Some(blake3::hash(&[caller.tenant.as_bytes(), b"\n", key.as_bytes()].concat()).to_string())
+/// The access for which another replica vouches.
+pub fn vouched_grant(holdover: &Holdover, request: &HttpRequest) -> Option<Grant> {
+    let cluster = holdover.instance.core.catalog.cluster.as_ref()?;
+    let (signed, rest) = request.headers().get(FORWARDED)?.to_str().ok()?.split_once(' ')?;
+    let (time, grant) = rest.split_once(' ')?;
+    let time =
+        time.parse().ok().filter(|time| seconds_now().abs_diff(*time) <= SIGNATURE_SECONDS)?;
+    // Hashes compare in constant time.
+    if blake3::Hash::from_hex(signed).ok()? != signature(cluster, time, grant, request) {
+        return None;
+    }
+    serde_json::from_slice(&STANDARD.decode(grant).ok()?).ok()
+}
+
+fn request_key(caller: &Caller, scope: &str) -> Option<String> {
+    let key = idempotency::key_of(caller, scope)?;
+    Some(blake3::hash(&[caller.grant.tenant.as_bytes(), b"\n", &key].concat()).to_string())
 }
 
 /// Lets a retry run on another replica. If this fails the retry is refused, which is safe.
-pub async fn free_key(caller: &Caller) {
+pub async fn free_key(caller: &Caller, scope: &str) {
     let holdover = &caller.state.holdover;
     if let Some((cluster, key)) =
-        holdover.instance.core.catalog.cluster.clone().zip(request_key(caller))
+        holdover.instance.core.catalog.cluster.clone().zip(request_key(caller, scope))
         && let Err(error) = holdover.io().run(async move { cluster.free_request(&key).await }).await
     {
         tracing::debug!(%error, "could not free an idempotency key");
@@ -218,7 +229,7 @@ impl Router<'_> {
         let is_acquire = matches!(subject, Subject::Acquire(_));
 
         // A retry must reach the process that remembers its key.
-        let key = request_key(self.caller).filter(|_| self.body.is_some());
+        let key = request_key(self.caller, name).filter(|_| self.body.is_some());
         if let Some(key) = &key {
             let process = peer.as_ref().map_or(&self.cluster.process, |peer| &peer.process).clone();
             if let Some(earlier) = self
@@ -267,20 +278,14 @@ impl Router<'_> {
         let url = url.ok_or_else(|| Miss::Unstarted("it has no `advertise_url`".into()))?;
         let stream =
             self.connect(peer, &url).await.map_err(|error| Miss::Unstarted(error.to_string()))?;
-        let Caller { tenant, request: original, .. } = self.caller;
-        let time = seconds_now();
-        let vouching = format!(
-            "{} {time} {}",
-            signature(&self.cluster, time, tenant, original),
-            utf8_percent_encode(tenant, NON_ALPHANUMERIC)
-        );
+        let original = &self.caller.request;
         let head = relay::head(
             original,
             &format!("{}{}", url.path().trim_end_matches('/'), self.target),
             |name| name != FORWARDED && name != "host",
         )
         .header("host", url.authority().map_or("", |authority| authority.as_str()))
-        .header(FORWARDED, vouching);
+        .header(FORWARDED, vouch(&self.cluster, self.caller));
         let payload = self.body.clone().map_or_else(|| request.take_payload(), Payload::from);
         let broke = |error: relay::Failure| Miss::Broke(crate::error::root_cause(&*error));
         let relayed = relay::send(stream, head, original, payload).await.map_err(broke)?;

@@ -10,11 +10,12 @@ use bytes::Bytes;
 use serde::Serialize;
 use tokio::sync::OwnedMutexGuard;
 
+use super::access::{Target, denied};
 use super::extract::{Answer, Caller, invalid};
-use crate::Error;
 use crate::instance::Core;
 use crate::runtime::lock;
 use crate::web::Problem;
+use crate::{Error, Sandbox};
 
 /// How long a key is remembered after its request has ended.
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -46,6 +47,20 @@ struct Entry {
     /// Held by the request that is at work under this key.
     turn: Arc<tokio::sync::Mutex<()>>,
     outcome: Option<Outcome>,
+    /// The sandbox that the request worked in, which a caller must reach to get its answer.
+    target: Option<Target>,
+}
+
+/// The request's `Idempotency-Key`, as it is known within its tenant.
+///
+/// Callers who are held to some scopes are strangers to each other, so their keys are kept apart
+/// by `subject`: the scope's name, or the id of the lease or hold.
+pub fn key_of(caller: &Caller, subject: &str) -> Option<Vec<u8>> {
+    let key = caller.request.headers().get("idempotency-key")?.as_bytes();
+    Some(match caller.grant.scopes {
+        Some(_) => [subject.as_bytes(), b"\n", key].concat(),
+        None => key.to_vec(),
+    })
 }
 
 fn size(outcome: &Option<Outcome>) -> usize {
@@ -90,10 +105,16 @@ pub struct Ticket {
     request: blake3::Hash,
     turn: Arc<tokio::sync::Mutex<()>>,
     guard: Option<OwnedMutexGuard<()>>,
+    target: Option<Target>,
     outcome: Option<Outcome>,
 }
 
 impl Ticket {
+    /// Says in which sandbox the request works, before it is committed or finished.
+    pub fn bind(&mut self, sandbox: &Sandbox) {
+        self.target = Some(Target::of(sandbox));
+    }
+
     /// From here on the request may have had an effect, so the key is spent whatever happens.
     pub fn commit(&mut self) {
         self.outcome = Some(Err(not_kept()));
@@ -101,7 +122,7 @@ impl Ticket {
 
     /// The same, for a request that a restart would not refuse as it does one through a lease.
     pub async fn commit_durably(&mut self, caller: &Caller) -> Answer<()> {
-        let name = format!("{}\n{}\n{}", caller.tenant, self.key, self.request);
+        let name = format!("{}\n{}\n{}", caller.grant.tenant, self.key, self.request);
         let name = blake3::hash(name.as_bytes()).to_string();
         let spend = async move |core: Arc<Core>| core.catalog.spend_key(&name).await;
         let was_unspent = caller.state.holdover.with_core(spend).await?;
@@ -123,7 +144,7 @@ impl Drop for Ticket {
             return;
         };
         if self.outcome.is_some() {
-            entry.outcome = self.outcome.take();
+            (entry.outcome, entry.target) = (self.outcome.take(), self.target.take());
             table.answer_bytes += size(&table.entries[&self.key].outcome);
             table.ended.push_back((Instant::now(), self.key));
             table.forget_old();
@@ -135,21 +156,34 @@ impl Drop for Ticket {
 }
 
 impl Keys {
+    fn table_of(&self, tenant: &str) -> Arc<Mutex<Table>> {
+        let mut tables = lock(&self.0);
+        // A gateway may have a tenant for each user, so idle ones go before the map grows.
+        if tables.len() == tables.capacity() && !tables.contains_key(tenant) {
+            tables.retain(|_, shared| {
+                let mut table = lock(shared);
+                table.forget_old();
+                Arc::strong_count(shared) > 1 || !table.entries.is_empty()
+            });
+        }
+        tables.entry(tenant.to_owned()).or_default().clone()
+    }
+
     /// Waits for an earlier request with the same key, if one is at work.
-    pub async fn admit(&self, caller: &Caller, body: &[u8]) -> Answer<Admission> {
-        let Some(key) = caller.request.headers().get("idempotency-key") else {
-            return Ok(Admission::Proceed(None));
-        };
-        if !(1..=255).contains(&key.len()) {
+    pub async fn admit(&self, caller: &Caller, subject: &str, body: &[u8]) -> Answer<Admission> {
+        let given = caller.request.headers().get("idempotency-key");
+        if given.is_some_and(|key| !(1..=255).contains(&key.len())) {
             return Err(invalid("an Idempotency-Key has 1 to 255 bytes"));
         }
-        let key = blake3::hash(key.as_bytes());
+        let Some(key) = key_of(caller, subject).map(|key| blake3::hash(&key)) else {
+            return Ok(Admission::Proceed(None));
+        };
         let request = blake3::Hasher::new()
             .update(caller.request.path().as_bytes())
             .update(b"\n")
             .update(body)
             .finalize();
-        let table = lock(&self.0).entry(caller.tenant.clone()).or_default().clone();
+        let table = self.table_of(&caller.grant.tenant);
         let turn = {
             let mut table = lock(&table);
             table.forget_old();
@@ -163,6 +197,7 @@ impl Keys {
                 request,
                 turn: Arc::default(),
                 outcome: None,
+                target: None,
             });
             if entry.request != request {
                 let detail =
@@ -175,12 +210,18 @@ impl Keys {
             }
             entry.turn.clone()
         };
-        let mut ticket = Ticket { table, key, request, turn, guard: None, outcome: None };
+        let mut ticket =
+            Ticket { table, key, request, turn, guard: None, target: None, outcome: None };
         ticket.guard = Some(ticket.turn.clone().lock_owned().await);
-        let earlier = lock(&ticket.table)
-            .entries
-            .get(&key)
-            .map_or(Some(Err(not_kept())), |entry| entry.outcome.clone());
+        let earlier = match lock(&ticket.table).entries.get(&key) {
+            Some(Entry { target: Some(target), .. }) if !caller.may_reach(target) => {
+                Some(Err(denied(
+                    "this Idempotency-Key was used in a sandbox that your access does not include; use a key of your own",
+                )))
+            }
+            Some(entry) => entry.outcome.clone(),
+            None => Some(Err(not_kept())),
+        };
         earlier.map_or(Ok(Admission::Proceed(Some(ticket))), |outcome| {
             respond(outcome).map(Admission::Replay)
         })

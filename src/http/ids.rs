@@ -2,7 +2,8 @@
 //!
 //! An id is a random part, and a tag over that part, its kind, its tenant and the store. So one
 //! tenant's id means nothing to another, and an id that was once good is known to have ended
-//! without anything being remembered, even after a restart.
+//! without anything being remembered, even after a restart. Within a tenant, each lookup checks the
+//! caller's access to the sandbox that the id belongs to.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -12,7 +13,8 @@ use actix_web::http::StatusCode;
 use dashmap::DashMap;
 
 use super::State;
-use super::extract::Answer;
+use super::access::Target;
+use super::extract::{Answer, Caller};
 use crate::runtime::{lock, random_id};
 use crate::sandbox::Signaller;
 use crate::web::Problem;
@@ -38,11 +40,12 @@ pub struct Ids {
 pub struct Running {
     pub stdin: tokio::sync::Mutex<Option<Stdin>>,
     pub signaller: Signaller,
+    pub target: Target,
 }
 
 #[derive(Default)]
 struct Receipts {
-    by_id: HashMap<String, Result<Receipt>>,
+    by_id: HashMap<String, (Target, Result<Receipt>)>,
     oldest_first: VecDeque<(Instant, String)>,
 }
 
@@ -83,40 +86,37 @@ impl Ids {
         self.tagged(kind, tenant, &format!("{}{random}", self.process))
     }
 
-    fn check(&self, kind: &str, tenant: &str, id: &str) -> Answer<()> {
+    fn check(&self, kind: &str, caller: &Caller, id: &str) -> Answer<()> {
         if id.get(..id.len().saturating_sub(TAG_LENGTH)).is_some_and(|random| {
             subtle::ConstantTimeEq::ct_eq(
-                self.tagged(kind, tenant, random).as_bytes(),
+                self.tagged(kind, &caller.grant.tenant, random).as_bytes(),
                 id.as_bytes(),
             )
             .into()
         }) {
             return Ok(());
         }
-        Err(Problem::new(
-            StatusCode::NOT_FOUND,
-            &format!("{kind}_not_found"),
-            format!("there is no such {kind}; use the `id` that it was made with"),
-        ))
+        Err(not_found(kind))
     }
 
     /// Keeps a lease until it has been saved, and its receipt for a while after.
     pub fn add_lease(state: &Arc<State>, lease: Lease) -> String {
-        let (own_id, outcome) = (lease.id().to_owned(), lease.outcome());
+        let (own_id, outcome, target) =
+            (lease.id().to_owned(), lease.outcome(), Target::of(&lease));
         let id = state.ids.issue("lease", lease.scope().tenant(), &own_id);
         state.ids.holds_of.insert(own_id.clone(), Vec::new());
         state.ids.leases.insert(id.clone(), Arc::new(lease));
         let (weak, lease_id) = (Arc::downgrade(state), id.clone());
         state.holdover.io().detach(async move {
             let receipt = outcome.await;
-            weak.upgrade().inspect(|state| state.ids.retire(lease_id, &own_id, receipt));
+            weak.upgrade().inspect(|state| state.ids.retire(lease_id, &own_id, target, receipt));
         });
         id
     }
 
-    fn retire(&self, id: String, own_id: &str, receipt: Result<Receipt>) {
+    fn retire(&self, id: String, own_id: &str, target: Target, receipt: Result<Receipt>) {
         let mut receipts = lock(&self.receipts);
-        receipts.by_id.insert(id.clone(), receipt);
+        receipts.by_id.insert(id.clone(), (target, receipt));
         receipts.oldest_first.push_back((Instant::now(), id.clone()));
         receipts.forget_old();
         drop(receipts);
@@ -126,22 +126,24 @@ impl Ids {
         }
     }
 
-    pub fn lease(&self, tenant: &str, id: &str) -> Answer<Arc<Lease>> {
-        self.check("lease", tenant, id)?;
-        self.leases.get(id).map(|lease| lease.clone()).ok_or_else(|| {
-            match lock(&self.receipts).by_id.get(id) {
-                Some(Err(lost @ Error::SandboxLost { .. })) => lost.clone().into(),
-                _ => ended(),
-            }
-        })
+    pub fn lease(&self, caller: &Caller, id: &str) -> Answer<Arc<Lease>> {
+        self.check("lease", caller, id)?;
+        match self.leases.get(id).map(|lease| lease.clone()) {
+            Some(lease) => check_reach("lease", caller, &Target::of(&lease)).map(|()| lease),
+            None => match self.receipt(caller, id)? {
+                Err(lost @ Error::SandboxLost { .. }) => Err(lost.into()),
+                _ => Err(ended()),
+            },
+        }
     }
 
     /// The outcome of a lease that has been saved.
-    pub fn receipt(&self, tenant: &str, id: &str) -> Answer<Result<Receipt>> {
-        self.check("lease", tenant, id)?;
+    pub fn receipt(&self, caller: &Caller, id: &str) -> Answer<Result<Receipt>> {
+        self.check("lease", caller, id)?;
         let mut receipts = lock(&self.receipts);
         receipts.forget_old();
-        receipts.by_id.get(id).cloned().ok_or_else(ended)
+        let (target, receipt) = receipts.by_id.get(id).ok_or_else(ended)?;
+        check_reach("lease", caller, target).map(|()| receipt.clone())
     }
 
     pub fn add_hold(&self, hold: Hold) -> Answer<String> {
@@ -153,9 +155,10 @@ impl Ids {
         Ok(id)
     }
 
-    pub fn hold(&self, tenant: &str, id: &str) -> Answer<Arc<Hold>> {
-        self.check("hold", tenant, id)?;
-        self.holds.get(id).map(|hold| hold.clone()).ok_or_else(ended)
+    pub fn hold(&self, caller: &Caller, id: &str) -> Answer<Arc<Hold>> {
+        self.check("hold", caller, id)?;
+        let hold = self.holds.get(id).map(|hold| hold.clone()).ok_or_else(ended)?;
+        check_reach("hold", caller, &Target::of(&hold)).map(|()| hold)
     }
 
     pub fn remove_hold(&self, id: &str) {
@@ -174,10 +177,25 @@ impl Ids {
         Registered { state: state.clone(), id }
     }
 
-    pub fn execution(&self, tenant: &str, id: &str) -> Answer<Arc<Running>> {
-        self.check("command", tenant, id)?;
-        self.executions.get(id).map(|running| running.clone()).ok_or_else(command_ended)
+    pub fn execution(&self, caller: &Caller, id: &str) -> Answer<Arc<Running>> {
+        self.check("command", caller, id)?;
+        let running =
+            self.executions.get(id).map(|running| running.clone()).ok_or_else(command_ended)?;
+        check_reach("command", caller, &running.target).map(|()| running)
     }
+}
+
+/// An id outside the caller's access is refused as another tenant's is.
+fn check_reach(kind: &str, caller: &Caller, target: &Target) -> Answer<()> {
+    if caller.may_reach(target) { Ok(()) } else { Err(not_found(kind)) }
+}
+
+fn not_found(kind: &str) -> Problem {
+    Problem::new(
+        StatusCode::NOT_FOUND,
+        &format!("{kind}_not_found"),
+        format!("there is no such {kind}; use the `id` that it was made with"),
+    )
 }
 
 pub struct Registered {

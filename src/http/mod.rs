@@ -3,21 +3,23 @@
 //! ```no_run
 //! use actix_web::{App, HttpRequest, error};
 //! use holdover::Holdover;
-//! use holdover::http::Api;
+//! use holdover::http::{Access, Api};
 //!
-//! fn tenant_of(request: &HttpRequest) -> actix_web::Result<String> {
+//! fn access_of(request: &HttpRequest) -> actix_web::Result<Access> {
 //!     // Check the caller however your app does.
-//!     # let session_is_valid = |_| true;
-//!     if session_is_valid(request) { Ok("default".into()) } else { Err(error::ErrorUnauthorized("sign in")) }
+//!     # let customer_of = |_| Some("acme");
+//!     let customer = customer_of(request).ok_or_else(|| error::ErrorUnauthorized("sign in"))?;
+//!     Ok(Access::tenant(format!("customer:{customer}")))
 //! }
 //!
 //! # fn app(holdover: Holdover) {
 //! // Once, outside the closure that builds each worker's app: the workers share its leases.
-//! let api = Api::new(holdover, tenant_of);
+//! let api = Api::new(holdover, access_of);
 //! let app = App::new().service(api.mount("/sandboxes"));
 //! # }
 //! ```
 
+mod access;
 mod auth;
 mod extract;
 #[cfg(feature = "postgres")]
@@ -40,13 +42,14 @@ use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, web};
 
 use crate::Holdover;
+pub use access::Access;
 pub use auth::Tokens;
 pub use server::serve;
 
 /// On the answer of a closing replica that did nothing with the request.
 const UNSTARTED: &str = "holdover-unstarted";
 
-type Authenticate = dyn Fn(&HttpRequest) -> actix_web::Result<String> + Send + Sync;
+type Authenticate = dyn Fn(&HttpRequest) -> actix_web::Result<Access> + Send + Sync;
 
 /// What the API's handlers share, across workers.
 struct State {
@@ -65,14 +68,11 @@ pub struct Api {
 }
 
 impl Api {
-    /// `authenticate` runs for every request but `/healthz`. It gives the caller's tenant, which is
-    /// all that the caller can see. Its error is the response.
-    ///
-    /// The tenant [`Scope::DEFAULT_TENANT`](crate::Scope::DEFAULT_TENANT) is the operator's: it
-    /// may also collect and verify every tenant's data.
+    /// `authenticate` runs for every request but `/healthz`, and says what the caller may reach.
+    /// Its error is the response.
     pub fn new(
         holdover: Holdover,
-        authenticate: impl Fn(&HttpRequest) -> actix_web::Result<String> + Send + Sync + 'static,
+        authenticate: impl Fn(&HttpRequest) -> actix_web::Result<Access> + Send + Sync + 'static,
     ) -> Self {
         let ids = ids::Ids::new(&holdover);
         let state = Arc::new(State {
@@ -87,7 +87,7 @@ impl Api {
 
     /// The API with bearer tokens as its authentication.
     pub fn with_tokens(holdover: Holdover, tokens: Tokens) -> Self {
-        Self::new(holdover, move |request| Ok(tokens.tenant_of(request)?))
+        Self::new(holdover, move |request| Ok(tokens.access_of(request)?))
     }
 
     /// Adds the proxy and the tunnels to sandboxes' ports. The proxy serves sandboxes' pages from

@@ -1,6 +1,10 @@
 //! Any replica serves any request.
 
+#[path = "../integration/access/mounted.rs"]
+mod mounted;
+
 use futures_util::{SinkExt, StreamExt};
+use holdover::http::Access;
 use holdover::{Lifetime, Start};
 use reqwest::Method;
 use serde_json::json;
@@ -8,6 +12,7 @@ use tokio_tungstenite::tungstenite::Message;
 
 use crate::services::Cluster;
 use crate::support::*;
+use mounted::Mounted;
 
 #[tokio::test]
 async fn embedded_replicas_hand_a_scope_over_behind_its_lease_holds_and_save() {
@@ -187,4 +192,31 @@ async fn a_sandbox_that_cannot_be_saved_stays_with_its_replica_even_when_it_is_s
     assert_eq!(second.sh("/v1/scopes/a", "rm [0-9]*; ls").await, "kept");
     assert!(first.terminate().await.success());
     second.stop(&two).await;
+}
+
+#[tokio::test]
+async fn a_forwarded_request_has_the_access_that_the_first_replica_gave_it() {
+    let (cluster, listener) = (Cluster::new().await, Mounted::listener());
+    let one = cluster.replica(&format!("advertise_url = '{}'", listener.1)).await;
+    let two = cluster.replica("").await;
+    let (owner, forwarder) = (one.start().await, two.start().await);
+    let direct = Mounted::start(&owner, listener, |who| (who == "operator").then(Access::operator));
+    let api = Mounted::start(&forwarder, Mounted::listener(), |who| {
+        Some(Access::tenant("default").scopes([who]))
+    });
+
+    let lease = direct.post("operator", "/v1/leases", json!({"scope": "alice"})).await.expect(201);
+    let lease = format!("/v1/leases/{}", lease["id"].as_str().unwrap());
+    api.get("bob", &format!("{lease}/files/list")).await.refused(404, "lease_not_found");
+    api.get("bob", "/v1/scopes/alice").await.refused(403, "permission_denied");
+    api.post("alice", &format!("{lease}/release?wait=true"), json!({})).await.expect(200);
+    api.post("alice", "/v1/scopes/alice/fork", json!({"to": "bob"}))
+        .await
+        .refused(403, "permission_denied");
+    api.post("alice", "/v1/scopes/alice/exec", json!({"command": "true", "template": "agent"}))
+        .await
+        .refused(400, "unknown_template");
+    tokio::join!(api.stop(), direct.stop());
+    forwarder.close().await.unwrap();
+    one.close(owner).await;
 }

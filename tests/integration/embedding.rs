@@ -2,7 +2,7 @@
 
 use actix_web::{App, HttpRequest, HttpResponse, HttpServer, error, web};
 use futures_util::StreamExt;
-use holdover::http::Api;
+use holdover::http::{Access, Api};
 use holdover::web::{LazyLease, Sandboxes};
 use holdover::{Holdover, Scope, ScopeState};
 use serde_json::json;
@@ -84,7 +84,7 @@ fn host(holdover: &Holdover) -> (String, actix_web::dev::ServerHandle) {
         Ok(Scope::new(request.match_info().query("scope")))
     });
     let own_authentication = |request: &HttpRequest| match request.headers().get("x-session") {
-        Some(session) => Ok(format!("tenant-of-{}", session.to_str().unwrap())),
+        Some(session) => Ok(Access::tenant(format!("tenant-of-{}", session.to_str().unwrap()))),
         None => Err(error::ErrorImATeapot("the host's own refusal")),
     };
     let api = Api::new(holdover.clone(), own_authentication);

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// Every operation in the OpenAPI document, with its parameters filled in.
-fn operations(fill: &[(&str, &str)]) -> Vec<(Method, String)> {
+pub fn operations(fill: &[(&str, &str)]) -> Vec<(Method, String)> {
     let spec = holdover::http::Api::openapi();
     let each = |(path, methods): (&String, &Value)| {
         let path = fill.iter().fold(path.clone(), |path, (name, value)| path.replace(name, value));

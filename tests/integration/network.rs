@@ -226,7 +226,8 @@ async fn a_mounted_api_has_no_proxy_unless_it_is_asked_for() {
     use actix_web::{App, test};
     let rig = Rig::new("").await;
     let holdover = rig.start().await;
-    let api = holdover::http::Api::new(holdover.clone(), |_| Ok("default".into()));
+    let api =
+        holdover::http::Api::new(holdover.clone(), |_| Ok(holdover::http::Access::operator()));
     let app = test::init_service(
         App::new().service(api.mount("/plain")).service(api.clone().with_ports().mount("/asked")),
     )

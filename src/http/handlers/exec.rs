@@ -8,6 +8,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use super::leases::{acquiring, receipt, refuse_unstarted};
 use super::no_content;
 use crate::http::State;
+use crate::http::access::Target;
 use crate::http::extract::{Answer, Caller, invalid, parse_json, upload};
 use crate::http::idempotency::{self, Admission, Outcome, Ticket};
 use crate::http::ids::{Ids, Running, command_ended};
@@ -19,12 +20,16 @@ pub async fn exec(caller: Caller, payload: web::Payload) -> Answer {
     let body = caller.body(payload).await?;
     let (command, encoding) =
         parse_json::<wire::ExecRequest>(&body)?.take_exec(caller.wants_stream())?;
-    let mut ticket = match caller.state.idempotency.admit(&caller, &body).await? {
+    let id = caller.segment("lease") + &caller.segment("hold");
+    let mut ticket = match caller.state.idempotency.admit(&caller, &id, &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,
     };
     let sandbox = caller.sandbox()?;
-    ticket.iter_mut().for_each(Ticket::commit);
+    if let Some(ticket) = &mut ticket {
+        ticket.bind(&sandbox);
+        ticket.commit();
+    }
     if caller.wants_stream() {
         return Ok(sse::respond(events(&caller.state, &sandbox, command, encoding, ticket).await?));
     }
@@ -41,20 +46,20 @@ pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
     let body = caller.body(payload).await?;
     let mut request: wire::TurnRequest = parse_json(&body)?;
     let (command, encoding) = request.take_exec(caller.wants_stream())?;
-    let acquire = acquiring(
-        caller.state.holdover.acquire(caller.scope()?),
-        request.template,
-        request.wait_ms,
-    )?;
-    let mut ticket = match caller.state.idempotency.admit(&caller, &body).await? {
+    let scope = caller.scope()?;
+    let template = caller.template_for(&scope, request.template).await?;
+    let acquire =
+        acquiring(caller.state.holdover.acquire(scope.clone()), template, request.wait_ms)?;
+    let mut ticket = match caller.state.idempotency.admit(&caller, scope.name(), &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,
     };
     let lease = match acquire.await {
         Ok(lease) => lease,
-        Err(error) => return refuse_unstarted(&caller, error).await,
+        Err(error) => return refuse_unstarted(&caller, scope.name(), error).await,
     };
     if let Some(ticket) = &mut ticket {
+        ticket.bind(&lease);
         ticket.commit_durably(&caller).await?;
     }
     if caller.wants_stream() {
@@ -102,7 +107,11 @@ async fn events(
     let registered = Ids::add_execution(
         state,
         sandbox,
-        Running { stdin: execution.stdin().into(), signaller: execution.signaller() },
+        Running {
+            stdin: execution.stdin().into(),
+            signaller: execution.signaller(),
+            target: Target::of(sandbox),
+        },
     );
     let started = sse::event("started", &wire::Id { id: registered.id.clone() });
     let (mut stdout, mut stderr) = (Transcoder::default(), Transcoder::default());
@@ -126,7 +135,7 @@ async fn events(
 
 pub async fn stdin(caller: Caller, payload: web::Payload) -> Answer {
     let wire::StdinQuery { close } = caller.query()?;
-    let running = caller.state.ids.execution(&caller.tenant, &caller.segment("command"))?;
+    let running = caller.state.ids.execution(&caller, &caller.segment("command"))?;
     let mut slot = running.stdin.lock().await;
     let stdin = slot
         .as_mut()
@@ -144,11 +153,6 @@ pub async fn stdin(caller: Caller, payload: web::Payload) -> Answer {
 pub async fn signal(caller: Caller, payload: web::Payload) -> Answer {
     let wire::SignalRequest { signal } = caller.json(payload).await?;
     no_content(
-        caller
-            .state
-            .ids
-            .execution(&caller.tenant, &caller.segment("command"))?
-            .signaller
-            .signal(signal),
+        caller.state.ids.execution(&caller, &caller.segment("command"))?.signaller.signal(signal),
     )
 }

@@ -44,25 +44,23 @@ pub async fn rollback(caller: Caller, payload: web::Payload) -> Answer {
 
 pub async fn fork(caller: Caller, payload: web::Payload) -> Answer {
     let wire::ForkRequest { to, snapshot } = caller.json(payload).await?;
-    let forked = caller
-        .state
-        .holdover
-        .fork(&caller.scope()?, snapshot.unwrap_or_default().parse()?, &to)
-        .await?;
+    let scope = caller.scope()?;
+    caller.check_fork(&scope, &to).await?;
+    let forked =
+        caller.state.holdover.fork(&scope, snapshot.unwrap_or_default().parse()?, &to).await?;
     Ok(HttpResponse::Created().json(wire::Snapshot::from(forked)))
 }
 
 pub async fn upgrade(caller: Caller) -> Answer {
-    ok(wire::Snapshot::from(caller.state.holdover.upgrade(&caller.scope()?).await?))
+    ok(wire::Snapshot::from(caller.state.holdover.upgrade(&caller.runnable_scope().await?).await?))
 }
 
 pub async fn import(caller: Caller, payload: web::Payload) -> Answer {
     let wire::ImportQuery { template } = caller.query()?;
-    let imported = caller
-        .state
-        .holdover
-        .import(&caller.scope()?, template.as_deref(), upload(payload))
-        .await?;
+    let scope = caller.scope()?;
+    let template = caller.template_for(&scope, template).await?;
+    let imported =
+        caller.state.holdover.import(&scope, template.as_deref(), upload(payload)).await?;
     Ok(HttpResponse::Created().json(wire::Snapshot::from(imported)))
 }
 

@@ -23,21 +23,26 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
     let body = caller.body(payload).await?;
     let request: wire::AcquireRequest = parse_json(&body)?;
     let holdover = &caller.state.holdover;
-    let acquire = match (request.scope, request.container) {
-        (Some(scope), None) => holdover.acquire(caller.named_scope(&scope)?),
+    let (acquire, name, template) = match (request.scope, request.container) {
+        (Some(name), None) => {
+            let scope = caller.named_scope(&name)?;
+            let template = caller.template_for(&scope, request.template).await?;
+            (holdover.acquire(scope), name, template)
+        }
         (None, Some(name)) => {
-            caller.require_operator().map(|()| holdover.acquire_container(name))?
+            caller.require_operator()?;
+            (holdover.acquire_container(&name), name, request.template)
         }
         _ => return Err(invalid("give either `scope` or `container`")),
     };
-    let acquire = acquiring(acquire, request.template, request.wait_ms)?;
+    let acquire = acquiring(acquire, template, request.wait_ms)?;
     let acquire = millis("ttl_ms", request.ttl_ms, 1)?.into_iter().fold(acquire, Acquire::ttl);
     let acquire = request
         .env
         .into_iter()
         .flatten()
         .fold(acquire, |acquire, (name, value)| acquire.env(name, value));
-    let ticket = match caller.state.idempotency.admit(&caller, &body).await? {
+    let mut ticket = match caller.state.idempotency.admit(&caller, &name, &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,
     };
@@ -45,8 +50,9 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
     // A failure or a disconnection has had no effect, and leaves the key free for the retry.
     let lease = match acquire.await {
         Ok(lease) => lease,
-        Err(error) => return refuse_unstarted(&caller, error).await,
+        Err(error) => return refuse_unstarted(&caller, &name, error).await,
     };
+    ticket.iter_mut().for_each(|ticket| ticket.bind(&lease));
     let (start, snapshot, unsaved) = (lease.start().to_string(), lease.snapshot(), lease.unsaved());
     let answer = wire::Lease {
         scope: lease.scope().to_string(),
@@ -63,10 +69,10 @@ pub async fn acquire(caller: Caller, payload: web::Payload) -> Answer {
 
 /// A replica that forwarded the request here can serve it itself, if this one is closing.
 #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
-pub async fn refuse_unstarted(caller: &Caller, error: Error) -> Answer {
+pub async fn refuse_unstarted(caller: &Caller, scope: &str, error: Error) -> Answer {
     let Error::Closed = error else { return Err(error.into()) };
     #[cfg(feature = "postgres")]
-    crate::http::forward::free_key(caller).await;
+    crate::http::forward::free_key(caller, scope).await;
     let mut response = error.error_response();
     response
         .headers_mut()
@@ -87,7 +93,7 @@ pub async fn hold(caller: Caller, payload: web::Payload) -> Answer {
 
 pub async fn write_done(caller: Caller) -> Answer {
     let (ids, id) = (&caller.state.ids, caller.segment("hold"));
-    let hold = ids.hold(&caller.tenant, &id)?;
+    let hold = ids.hold(&caller, &id)?;
     ids.remove_hold(&id);
     no_content(hold.done().await)
 }
@@ -98,7 +104,8 @@ pub async fn release(caller: Caller) -> Answer {
     let saved = match caller.lease().map(|lease| lease.release()) {
         Ok(release) if wait => Some(release.await),
         Ok(_) => None,
-        Err(_) => Some(caller.state.ids.receipt(&caller.tenant, &id)?).filter(|_| wait),
+        Err(refusal) if refusal.status_code() == StatusCode::NOT_FOUND => return Err(refusal),
+        Err(_) => Some(caller.state.ids.receipt(&caller, &id)?).filter(|_| wait),
     };
     match saved {
         Some(saved) => ok(receipt(saved)?),

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use super::ok;
 use crate::http::extract::{Answer, Caller};
 use crate::http::{State, openapi, sse, wire};
-use crate::{Error, EventKind, Health, Holdover, Result};
+use crate::{Error, EventKind, Health, Holdover, Result, Scope};
 
 const HEALTH_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -87,6 +87,7 @@ pub async fn doctor(caller: Caller) -> Answer {
 }
 
 pub async fn metrics(caller: Caller) -> Answer {
+    caller.require_metrics()?;
     let text = caller.state.holdover.metrics().await?;
     Ok(HttpResponse::Ok()
         .content_type("application/openmetrics-text; version=1.0.0; charset=utf-8")
@@ -100,14 +101,16 @@ pub async fn spec(caller: Caller) -> Answer {
 pub async fn events(caller: Caller) -> Answer {
     let wire::EventsQuery { scope, progress } = caller.query()?;
     let only = scope.map(|name| caller.named_scope(&name)).transpose()?;
+    let grant = caller.grant.clone();
+    let is_wanted = move |scope: &Scope| {
+        grant.includes(scope.name()) && only.as_ref().is_none_or(|only| only == scope)
+    };
     let events =
-        caller.state.holdover.tenant_events(&caller.tenant).map(move |event| match event {
+        caller.state.holdover.tenant_events(&caller.grant.tenant).map(move |event| match event {
             Ok(event) if !progress && matches!(event.kind, EventKind::Progress { .. }) => {
                 Bytes::new()
             }
-            Ok(event) if only.is_some() && event.scope.is_some() && event.scope != only => {
-                Bytes::new()
-            }
+            Ok(event) if !event.scope.as_ref().is_none_or(&is_wanted) => Bytes::new(),
             Ok(event) => {
                 let event = serde_json::json!(wire::Event::from(event));
                 sse::event(event["type"].as_str().unwrap_or_default(), &event)

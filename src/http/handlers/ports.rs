@@ -1,4 +1,3 @@
-use actix_web::http::StatusCode;
 use actix_web::http::header::{self, HeaderValue};
 use actix_web::web;
 use actix_ws::AggregatedMessage;
@@ -6,10 +5,10 @@ use futures_util::TryStreamExt;
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
+use crate::http::access::denied;
 use crate::http::extract::{Answer, Caller, invalid};
 use crate::http::relay;
 use crate::http::socket::Socket;
-use crate::web::Problem;
 use crate::{Error, Result};
 
 /// Without `allow-same-origin`, the page gets an origin of its own that matches nothing.
@@ -77,7 +76,7 @@ pub async fn proxy(caller: Caller, payload: web::Payload) -> Answer {
     .header("host", format!("localhost:{port}"))
     .header("x-forwarded-prefix", prefix);
 
-    let tunnel = caller.state.holdover.connect(&caller.scope()?, port).await?;
+    let tunnel = caller.state.holdover.connect(&caller.runnable_scope().await?, port).await?;
     let failed = |error: relay::Failure| Error::PortFailed(crate::error::root_cause(&*error));
     let relayed = relay::send(tunnel, head, request, payload.into_inner()).await.map_err(failed)?;
     let location = relayed.header("location").map(|to| confine(to, prefix, &target, port));
@@ -107,14 +106,10 @@ pub async fn tunnel(caller: Caller, payload: web::Payload) -> Answer {
             .get(header::AUTHORIZATION)
             .is_some_and(|value| value.as_bytes().starts_with(b"Bearer "))
     {
-        return Err(Problem::new(
-            StatusCode::FORBIDDEN,
-            "permission_denied",
-            "a web page cannot open a tunnel; use the proxy",
-        ));
+        return Err(denied("a web page cannot open a tunnel; use the proxy"));
     }
     let (scope, port, socket) =
-        (caller.scope()?, port(&caller)?, Socket::accept(&caller, payload)?);
+        (caller.runnable_scope().await?, port(&caller)?, Socket::accept(&caller, payload)?);
     let (from_sandbox, mut to_sandbox) =
         tokio::io::split(caller.state.holdover.connect(&scope, port).await?);
     Ok(socket.serve(async move |mut session, mut messages| {

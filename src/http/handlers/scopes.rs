@@ -1,13 +1,28 @@
 use super::{no_content, ok, ok_list};
 use crate::http::extract::{Answer, Caller, invalid};
 use crate::http::wire;
+use crate::{Error, Scope};
 
 pub async fn list(caller: Caller) -> Answer {
     let wire::ScopesQuery { after, limit } = caller.query()?;
     let limit = Some(limit.unwrap_or(1000))
         .filter(|limit| (1..=10_000).contains(limit))
         .ok_or_else(|| invalid("`limit` must be between 1 and 10000"))?;
-    ok_list::<wire::Scope>(caller.state.holdover.scopes(&caller.tenant, &after, limit).await?)
+    let (holdover, tenant) = (&caller.state.holdover, &caller.grant.tenant);
+    let Some(names) = &caller.grant.scopes else {
+        return ok_list::<wire::Scope>(holdover.scopes(tenant, &after, limit).await?);
+    };
+    let mut found = Vec::new();
+    for name in names.iter().filter(|name| **name > after) {
+        match holdover.status(&Scope::new(name).in_tenant(tenant)).await {
+            Err(Error::ScopeNotFound(_) | Error::InvalidScope(_)) => {}
+            status => found.push(status?),
+        }
+        if found.len() == limit {
+            break;
+        }
+    }
+    ok_list::<wire::Scope>(found)
 }
 
 pub async fn get(caller: Caller) -> Answer {

@@ -8,24 +8,26 @@ use rmcp::transport::streamable_http_server::session::never::NeverSessionManager
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 
 use super::ok;
+use crate::Scope;
 use crate::http::extract::{Answer, Caller, invalid};
 use crate::http::{relay, wire};
 use crate::mcp::{Server, Tools};
 
+async fn tools(caller: &Caller, scope: Scope, template: Option<String>) -> Answer<Tools> {
+    let template = caller.template_for(&scope, template).await?;
+    Ok(Tools { holdover: caller.state.holdover.clone(), scope, template })
+}
+
 pub async fn call(caller: Caller, payload: web::Payload) -> Answer {
     let wire::ToolQuery { template } = caller.query()?;
-    let tools = Tools { holdover: caller.state.holdover.clone(), scope: caller.scope()?, template };
+    let tools = tools(&caller, caller.scope()?, template).await?;
     ok(tools.call(&caller.segment("tool"), caller.json(payload).await?).await?)
 }
 
 /// It keeps no session, so any replica can take any request.
 pub async fn mcp(caller: Caller, payload: web::Payload) -> Answer {
     let wire::McpQuery { scope, template } = caller.query()?;
-    let tools = Tools {
-        holdover: caller.state.holdover.clone(),
-        scope: caller.named_scope(&scope)?,
-        template,
-    };
+    let tools = tools(&caller, caller.named_scope(&scope)?, template).await?;
     let server = Server::new(move |name, arguments| {
         let tools = tools.clone();
         async move { tools.call(&name, arguments).await.map_err(|error| error.to_string()) }.boxed()
