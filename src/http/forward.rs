@@ -204,7 +204,13 @@ impl Router<'_> {
     }
 
     async fn peer(&self, process: &str) -> Result<Option<Peer>> {
-        self.ask(process, async |cluster, process| cluster.peer(&process).await).await
+        let state = &self.caller.state;
+        match self.ask(process, async |cluster, process| cluster.peer(&process).await).await {
+            Err(error) if state.holdover.check_open().is_err() => {
+                state.drain.last_known(process).map(Some).ok_or(error)
+            }
+            found => found,
+        }
     }
 
     async fn route(
@@ -274,6 +280,7 @@ impl Router<'_> {
         peer: &Peer,
         request: &mut ServiceRequest,
     ) -> Result<HttpResponse, Miss> {
+        let in_flight = self.caller.state.drain.begin(peer);
         let url = peer.url.as_ref().and_then(|url| url.parse::<hyper::Uri>().ok());
         let url = url.ok_or_else(|| Miss::Unstarted("it has no `advertise_url`".into()))?;
         let stream =
@@ -292,7 +299,11 @@ impl Router<'_> {
         if relayed.header(UNSTARTED).is_some() && self.body.is_some() {
             return Err(Miss::Unstarted("it is closing".into()));
         }
-        relayed.respond(|_| true).await.map_err(broke)
+        let response = relayed.respond(|_| true).await.map_err(broke)?;
+        // A socket to a port belongs to no turn and may never end. Its owner does not wait for it either.
+        let is_port_socket = response.status() == StatusCode::SWITCHING_PROTOCOLS
+            && self.target.starts_with("/v1/scopes/");
+        Ok(if is_port_socket { response } else { in_flight.until_sent(response) })
     }
 
     /// A connection that is cut when the peer's session expires, since a paused peer never ends one.

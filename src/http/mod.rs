@@ -21,6 +21,8 @@
 
 mod access;
 mod auth;
+#[cfg(feature = "postgres")]
+mod drain;
 mod extract;
 #[cfg(feature = "postgres")]
 mod forward;
@@ -57,6 +59,8 @@ struct State {
     authenticate: Box<Authenticate>,
     ids: ids::Ids,
     idempotency: idempotency::Keys,
+    #[cfg(feature = "postgres")]
+    drain: drain::Drain,
     health: handlers::operations::HealthCheck,
 }
 
@@ -80,6 +84,8 @@ impl Api {
             authenticate: Box::new(authenticate),
             ids,
             idempotency: Default::default(),
+            #[cfg(feature = "postgres")]
+            drain: Default::default(),
             health: Default::default(),
         });
         Self { state, has_ports: false }

@@ -12,14 +12,16 @@ const LAST_ANSWERS_SECONDS: u64 = 2;
 
 /// Serves `api` until `shutdown` ends or Holdover is closed, and then closes Holdover.
 ///
-/// It goes on answering while Holdover closes, so that open leases and holds can finish. It
-/// installs no signal handler: pass a future that waits for the signals that you choose.
+/// It goes on answering while Holdover closes, so that open leases and holds can finish, and
+/// requests that it passes on to other replicas too. It installs no signal handler: pass a future
+/// that waits for the signals that you choose.
 pub async fn serve(
     api: Api,
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
 ) -> Result<CloseReport> {
-    let holdover = api.state.holdover.clone();
+    let state = api.state.clone();
+    let holdover = &state.holdover;
     let failed = |error| Error::Settings(format!("the HTTP server failed: {error}"));
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
     let server = HttpServer::new(move || App::new().service(api.mount("")))
@@ -42,7 +44,16 @@ pub async fn serve(
             () = shutdown => {}
             () = holdover.closing() => {}
         }
-        holdover.close().await
+        #[cfg(feature = "postgres")]
+        let deadline = {
+            let allowed = holdover.settings().shutdown_timeout;
+            let last_answers = std::time::Duration::from_secs(LAST_ANSWERS_SECONDS);
+            tokio::time::Instant::now() + allowed - last_answers.min(allowed / 4)
+        };
+        let report = holdover.close().await;
+        #[cfg(feature = "postgres")]
+        state.drain.finish(deadline).await;
+        report
     };
     tokio::select! {
         report = close => {

@@ -220,3 +220,34 @@ async fn a_forwarded_request_has_the_access_that_the_first_replica_gave_it() {
     forwarder.close().await.unwrap();
     one.close(owner).await;
 }
+
+#[tokio::test]
+async fn a_replica_that_is_stopped_finishes_the_requests_that_it_forwards() {
+    const GATED: &str = "touch begun; until [ -e go ]; do sleep 0.05; done; echo whole";
+    let cluster = Cluster::new().await;
+    let (one, two) = (cluster.replica("").await, cluster.replica("").await);
+    let (owner, mut forwarder) = (Server::start(&one).await, Server::start(&two).await);
+    owner.sh("/v1/scopes/a", "true").await;
+    let lease = owner.acquire("b").await;
+    let streamed =
+        forwarder.request(Method::POST, &format!("{lease}/exec")).json(&json!({"command": GATED}));
+    let mut streamed = Sse::open(streamed).await;
+    let turn = forwarder.sh("/v1/scopes/a", GATED);
+    let restart = async {
+        owner.until_status("a", "state", "leased").await;
+        signal(&forwarder.process, "TERM").await;
+        forwarder.until_logged("closing").await;
+        // Longer than a server gives the answers that are merely on their way out.
+        tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+        assert_eq!(forwarder.get("/healthz").await.expect(503)["status"], "closing");
+        forwarder.put(&format!("{lease}/files?path=go"), "").await.expect(204);
+        assert_eq!(streamed.until("stdout").await["data"], "whole\n");
+        assert_eq!(streamed.until("exit").await["exit_code"], 0);
+        forwarder.release(&lease).await;
+        let status = owner.get("/v1/scopes/a").await.expect(200);
+        docker(&["exec", status["container"].as_str().unwrap(), "touch", "/workspace/go"]).await;
+    };
+    assert_eq!(tokio::join!(turn, restart).0, "whole");
+    assert!(forwarder.process.wait().await.unwrap().success());
+    owner.stop(&one).await;
+}
