@@ -163,6 +163,9 @@ impl Client {
         match (outcome, saved) {
             (outcome, Ok(_)) => outcome,
             (Err(lost), Err(_)) if lost.code() == "sandbox_lost" => Err(lost),
+            (Err(failed @ (Failure::Refused(_) | Failure::Other(_))), Err(failure)) => {
+                Err(Failure::Other(format!("{failed}; and {scope} was not saved: {failure}")))
+            }
             (_, Err(failure)) => Err(Failure::Other(format!("{scope} was not saved: {failure}"))),
         }
     }

@@ -64,7 +64,15 @@ pub fn key_of(caller: &Caller, subject: &str) -> Option<Vec<u8>> {
 }
 
 fn size(outcome: &Option<Outcome>) -> usize {
-    if let Some(Ok((_, body))) = outcome { body.len() } else { 0 }
+    match outcome {
+        Some(Ok((_, body))) => body.len(),
+        Some(Err(Problem { result: Some(result), .. })) => ["stdout", "stderr"]
+            .iter()
+            .filter_map(|name| result[*name].as_str())
+            .map(str::len)
+            .sum(),
+        _ => 0,
+    }
 }
 
 fn not_kept() -> Problem {

@@ -13,6 +13,7 @@ use super::clip::{self, Clip};
 use crate::error::printable;
 use crate::http::wire::ToolAnswer;
 use crate::runtime::random_id;
+use crate::web::Problem;
 use crate::{
     Acquire, Command, Error, Holdover, Lease, Lifetime, ProcessInfo, Result, Sandbox, Scope,
     Search, TerminalEvent,
@@ -47,16 +48,35 @@ impl From<String> for ToolAnswer {
 
 /// A call that took effect must not look as if it had not, or the model would repeat it.
 async fn once_saved(lease: &Lease, outcome: Result<ToolAnswer>) -> Result<ToolAnswer> {
-    match (lease.release().await, outcome?) {
-        (Ok(_), answer) => Ok(answer),
-        (Err(error), answer) => Ok(ToolAnswer {
-            text: format!(
-                "{}\n[that was done, but the sandbox could not be saved: {error}]",
-                answer.text
-            ),
-            is_error: true,
-        }),
-    }
+    let Err(unsaved) = lease.release().await else { return outcome };
+    let text = match outcome {
+        Ok(answer) => format!(
+            "{}\n[that was done, but the sandbox could not be saved: {unsaved}]",
+            answer.text
+        ),
+        Err(error) if error.code() == unsaved.code() => return Err(error),
+        Err(error) => {
+            format!("{}\n[also, the sandbox could not be saved: {unsaved}]", advised(error))
+        }
+    };
+    Ok(ToolAnswer { text, is_error: true })
+}
+
+/// The error, with a way out that a model can take, which has these tools and no command line.
+fn advised(error: Error) -> Problem {
+    let detail = match &error {
+        Error::SnapshotNotFound(which) => {
+            format!("there is no snapshot {which}; `history` lists them")
+        }
+        Error::ScopeNotFound(_) => {
+            "there are no snapshots yet; the first call that uses the sandbox makes one".into()
+        }
+        Error::PathNotSaved(path) => format!(
+            "no snapshot covers {path}; write under /workspace, or use `run` for a file that need not be kept"
+        ),
+        other => other.to_string(),
+    };
+    Problem { detail, ..error.into() }
 }
 
 fn shown(path: &Path) -> String {
@@ -64,8 +84,8 @@ fn shown(path: &Path) -> String {
 }
 
 impl Tools {
-    pub async fn call(&self, name: &str, arguments: JsonObject) -> Result<ToolAnswer> {
-        match name {
+    pub async fn call(&self, name: &str, arguments: JsonObject) -> Result<ToolAnswer, Problem> {
+        let outcome = match name {
             "run" => self.run(parse(arguments)?).await,
             "read" => self.with(arguments, read).await,
             "write" => self.with(arguments, write).await,
@@ -75,7 +95,8 @@ impl Tools {
             "history" => self.history(parse(arguments)?).await.map(Into::into),
             "rollback" => self.rollback(parse(arguments)?).await.map(Into::into),
             _ => Err(Error::InvalidRequest(format!("there is no tool {name:.100?}"))),
-        }
+        };
+        outcome.map_err(advised)
     }
 
     fn acquire(&self) -> Acquire {
@@ -180,8 +201,9 @@ async fn run(
         status.push_str(&format!(
             "\n[what it left running is in `services` as {name}, until the sandbox stops]"
         ));
-    } else {
-        process.kill_lingering().await?;
+    } else if let Err(error) = process.kill_lingering().await {
+        // The command's output is still worth more to the model than this error alone.
+        status.push_str(&format!("\n[its processes could not be cleared away: {error}]"));
     }
     let output = clip.text();
     let gap = if output.is_empty() || output.ends_with('\n') { "" } else { "\n" };
@@ -204,8 +226,19 @@ async fn read(
         .split_terminator('\n')
         .zip(first..)
         .map(|(line, number)| format!("{number}\t{line}"));
+    let is_last = lines.text.split_terminator('\n').nth(1).is_none() && !lines.more;
     Ok(match clip::fit(numbered) {
         (_, 0, _) => format!("[the file has no line {first}]"),
+        (text, 1, true) if text.len() > clip::MAX_TEXT => {
+            let next = if is_last {
+                String::new()
+            } else {
+                format!(", or read on with first_line = {}", first + 1)
+            };
+            format!(
+                "{text}[line {first} is truncated; see the rest of it with `run` and `cut -b`{next}]"
+            )
+        }
         (text, count, was_cut) if was_cut || lines.more => {
             format!("{text}[truncated; read on with first_line = {}]", first + count as u64)
         }

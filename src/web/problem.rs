@@ -24,6 +24,11 @@ pub struct Problem {
     pub code: String,
     /// The cause and the way out.
     pub detail: String,
+    /// What the command of a one-request turn gave, if it ran and only the save failed. Repeating
+    /// the request would run it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "server", schema(value_type = Option<crate::http::wire::ExecAnswer>))]
+    pub result: Option<Box<serde_json::Value>>,
 }
 
 impl Problem {
@@ -36,6 +41,7 @@ impl Problem {
             status: status.as_u16(),
             code: code.to_owned(),
             detail: detail.into(),
+            result: None,
         }
     }
 }
@@ -60,7 +66,9 @@ impl ResponseError for Problem {
     fn error_response(&self) -> HttpResponse {
         let mut response = HttpResponse::build(self.status_code());
         match self.status_code() {
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+                if self.result.is_none() =>
+            {
                 response.insert_header((header::RETRY_AFTER, "1"))
             }
             StatusCode::UNAUTHORIZED => {

@@ -367,3 +367,42 @@ async fn a_gibibyte_goes_in_is_saved_is_restored_and_comes_out_in_flat_memory() 
     assert!(peak < 150 << 10);
     server.stop(&rig).await;
 }
+
+#[tokio::test]
+async fn a_turn_that_cannot_be_saved_still_tells_what_its_command_did() {
+    const TOO_MUCH: &str = "touch $(seq 400); echo out; echo err >&2; exit 3";
+    let rig = Rig::new("sandbox.max_snapshot_entries = 300").await;
+    let server = Server::start(&rig).await;
+    let turn = || {
+        let request =
+            server.request(Method::POST, "/v1/scopes/a/exec").header("idempotency-key", "k");
+        Answer::to(request.json(&json!({"command": TOO_MUCH})))
+    };
+    let problem = turn().await.expect(507);
+    let result = &problem["result"];
+    assert_eq!(
+        json!([problem["code"], result["exit_code"], result["stdout"], result["stderr"]]),
+        json!(["snapshot_too_large", 3, "out\n", "err\n"])
+    );
+    assert_eq!(turn().await.expect(507), problem);
+
+    let run = rig.command(&["run", "a", "--", "sh", "-c", TOO_MUCH]).output().await.unwrap();
+    let said = String::from_utf8_lossy(&run.stderr);
+    assert_eq!((run.status.code(), &run.stdout[..]), (Some(125), &b"out\n"[..]));
+    assert!(said.contains("status was 3") && said.contains("too large"), "{said}");
+
+    for (tool, arguments, own) in [
+        ("run", json!({"command": TOO_MUCH}), "exited with 3"),
+        ("read", json!({"path": "missing"}), "missing"),
+    ] {
+        let answer =
+            server.post(&format!("/v1/scopes/a/tools/{tool}"), arguments).await.expect(200);
+        let text = answer["text"].as_str().unwrap();
+        assert!(
+            answer["is_error"] == true && text.contains(own) && text.contains("too large"),
+            "{answer}"
+        );
+    }
+    server.sh("/v1/scopes/a", "rm [0-9]*").await;
+    server.stop(&rig).await;
+}

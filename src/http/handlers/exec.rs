@@ -14,6 +14,7 @@ use crate::http::idempotency::{self, Admission, Outcome, Ticket};
 use crate::http::ids::{Ids, Running, command_ended};
 use crate::http::sse::{self, Transcoder};
 use crate::http::wire::{self, Encoding};
+use crate::web::Problem;
 use crate::{Command, Error, ExecEvent, Sandbox};
 
 pub async fn exec(caller: Caller, payload: web::Payload) -> Answer {
@@ -71,11 +72,20 @@ pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
         return Ok(sse::respond(output.chain(stream::once(saved))));
     }
     let run = async move {
-        let exec = wire::ExecAnswer::new(lease.exec(command).await?, encoding);
-        idempotency::outcome(
-            StatusCode::OK,
-            &wire::TurnAnswer { exec, receipt: receipt(lease.release().await)? },
-        )
+        let output = lease.exec(command).await?;
+        let (status, exec) = (output.status, wire::ExecAnswer::new(output, encoding));
+        match receipt(lease.release().await) {
+            Ok(receipt) => {
+                idempotency::outcome(StatusCode::OK, &wire::TurnAnswer { exec, receipt })
+            }
+            Err(unsaved) => Err(Problem {
+                detail: format!(
+                    "the command ran and {status}, but its changes are not saved: {unsaved}"
+                ),
+                result: Some(Box::new(serde_json::json!(exec))),
+                ..unsaved
+            }),
+        }
     };
     buffered(&caller.state, ticket, run).await
 }
