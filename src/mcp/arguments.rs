@@ -1,9 +1,52 @@
 //! What each tool takes. The comments here are what the model reads.
 
 use rmcp::handler::server::common::schema_for_type;
-use rmcp::model::{Tool, ToolAnnotations};
+use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use rmcp::schemars::JsonSchema;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::error::printable;
+use crate::{Error, Result};
+
+/// Reads a tool's arguments. Models often send a number or a boolean in another form than the
+/// schema's, so those are converted where that loses nothing, and a null counts as left out.
+pub fn parse<T: DeserializeOwned + JsonSchema + 'static>(mut arguments: JsonObject) -> Result<T> {
+    let schema = schema_for_type::<T>();
+    arguments.retain(|_, value| !value.is_null());
+    for (name, value) in &mut arguments {
+        let types =
+            schema.get("properties").map_or(&Value::Null, |all| &all[name.as_str()]["type"]);
+        let is = |wanted: &str| {
+            types == wanted
+                || types.as_array().is_some_and(|types| types.iter().any(|one| one == wanted))
+        };
+        if is("integer")
+            && let Some(number) = as_integer(value)
+        {
+            *value = number.into();
+        } else if is("boolean")
+            && let Some(flag) = as_boolean(value)
+        {
+            *value = flag.into();
+        }
+    }
+    serde_path_to_error::deserialize(Value::Object(arguments)).map_err(|error| {
+        Error::InvalidRequest(format!("bad arguments: {:.500}", printable(&error.to_string())))
+    })
+}
+
+fn as_integer(value: &Value) -> Option<u64> {
+    /// Past this, a float no longer tells neighbouring integers apart.
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
+    ((0.0..EXACT).contains(&number) && number.fract() == 0.0).then_some(number as u64)
+}
+
+fn as_boolean(value: &Value) -> Option<bool> {
+    value.as_str()?.trim().to_ascii_lowercase().parse().ok()
+}
 
 macro_rules! arguments {
     ($($item:item)*) => {$(
@@ -69,7 +112,7 @@ arguments! {
         pub action: Action,
         /// The service's name. Only `list` needs none.
         pub name: Option<String>,
-        /// For `start`: shell text that stays in the foreground.
+        /// For `start`: shell text, as for `run`, that stays in the foreground.
         pub command: Option<String>,
         /// For `start`: where to start, if not in /workspace.
         pub cwd: Option<String>,
@@ -106,7 +149,7 @@ pub fn described() -> Vec<Tool> {
         tool::<Run>(
             "run",
             false,
-            "Runs a shell command, and gives its exit status and its output, with stderr merged in. Each call has a new shell and no input. What it starts with `&` keeps running, and shows in `services`.",
+            "Runs a command in bash, or in sh if the sandbox has no bash, and gives its exit status and its output, with stderr merged in. If a command fails to parse or is not found in a shell other than bash, the result names the shell. Each call has a new shell and no input. What it starts with `&` keeps running, and shows in `services`.",
         ),
         tool::<Read>(
             "read",
@@ -144,4 +187,33 @@ pub fn described() -> Vec<Tool> {
             "Puts all files back as they were in an earlier snapshot, and restarts the sandbox. This makes a new snapshot, so it can itself be undone.",
         ),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn parsed<T: DeserializeOwned + JsonSchema + 'static>(arguments: Value) -> Result<T> {
+        parse(serde_json::from_value(arguments).unwrap())
+    }
+
+    #[test]
+    fn numbers_and_booleans_are_taken_in_any_exact_form() {
+        for two in [json!(2), json!(2.0), json!("2"), json!(" 2.0")] {
+            assert_eq!(parsed::<Rollback>(json!({"snapshot": two})).unwrap().snapshot, 2);
+            assert_eq!(parsed::<History>(json!({"snapshot": two})).unwrap().snapshot, Some(2));
+        }
+        for bad in [json!(2.5), json!(-1), json!("two"), json!("NaN"), json!(1e30), json!(true)] {
+            assert!(parsed::<Rollback>(json!({"snapshot": bad})).is_err(), "{bad}");
+        }
+        for (append, meant) in
+            [(json!("true"), true), (json!("False"), false), (Value::Null, false)]
+        {
+            let write: Write =
+                parsed(json!({"path": "2.0", "content": "true", "append": append})).unwrap();
+            assert_eq!((&*write.path, &*write.content, write.append), ("2.0", "true", meant));
+        }
+    }
 }

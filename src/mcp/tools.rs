@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use rmcp::model::JsonObject;
+use rmcp::schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
-use super::arguments::{self, Action};
+use super::arguments::{self, Action, parse};
 use super::clip::{self, Clip};
 use crate::error::printable;
 use crate::http::wire::ToolAnswer;
@@ -32,12 +33,6 @@ pub struct Tools {
     pub holdover: Holdover,
     pub scope: Scope,
     pub template: Option<String>,
-}
-
-fn parse<T: DeserializeOwned>(arguments: JsonObject) -> Result<T> {
-    serde_path_to_error::deserialize(serde_json::Value::Object(arguments)).map_err(|error| {
-        Error::InvalidRequest(format!("bad arguments: {:.500}", printable(&error.to_string())))
-    })
 }
 
 impl From<String> for ToolAnswer {
@@ -103,7 +98,11 @@ impl Tools {
         self.template.iter().fold(self.holdover.acquire(self.scope.clone()), Acquire::template)
     }
 
-    async fn with<A: DeserializeOwned, T: Into<ToolAnswer>, F: Future<Output = Result<T>>>(
+    async fn with<
+        A: DeserializeOwned + JsonSchema + 'static,
+        T: Into<ToolAnswer>,
+        F: Future<Output = Result<T>>,
+    >(
         &self,
         arguments: JsonObject,
         tool: impl FnOnce(Sandbox, A) -> F,
