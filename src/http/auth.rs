@@ -120,6 +120,10 @@ fn admit(state: &State, request: &HttpRequest) -> actix_web::Result<Grant> {
     if !is_proxied && request.headers().get(header::ORIGIN).is_some_and(|origin| origin == "null") {
         return Err(denied("a page with no origin of its own cannot use the API").into());
     }
+    #[cfg(feature = "mcp")]
+    if request.match_info().unprocessed() == "/mcp" {
+        super::handlers::mcp::check_origin(request)?;
+    }
     // Otherwise it would be decoded lossily, and different names would become the same.
     let target = request.uri().path_and_query().map_or("", |target| target.as_str());
     percent_encoding::percent_decode_str(target)

@@ -18,7 +18,7 @@ use crate::{Error, Sandbox, Scope, SnapshotRef};
 
 pub type Answer<T = actix_web::HttpResponse> = Result<T, Problem>;
 
-const MAX_JSON: usize = 16 << 20;
+pub const MAX_JSON: usize = 16 << 20;
 
 /// The longest wait, time limit or lease that a request may ask for: a day.
 pub const MAX_MILLIS: u64 = 86_400_000;

@@ -61,6 +61,8 @@ struct State {
     idempotency: idempotency::Keys,
     #[cfg(feature = "postgres")]
     drain: drain::Drain,
+    #[cfg(feature = "mcp")]
+    mcp_calls: handlers::mcp::Calls,
     health: handlers::operations::HealthCheck,
 }
 
@@ -86,6 +88,8 @@ impl Api {
             idempotency: Default::default(),
             #[cfg(feature = "postgres")]
             drain: Default::default(),
+            #[cfg(feature = "mcp")]
+            mcp_calls: Default::default(),
             health: Default::default(),
         });
         Self { state, has_ports: false }

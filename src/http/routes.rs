@@ -4,11 +4,11 @@ use actix_web::dev::HttpServiceFactory;
 use actix_web::http::{Method, StatusCode, header};
 use actix_web::{HttpRequest, ResponseError, Scope, web};
 
-#[cfg(feature = "mcp")]
-use super::handlers::tools;
 use super::handlers::{
     exec, files, history, leases, operations, ports, processes, scopes, terminals,
 };
+#[cfg(feature = "mcp")]
+use super::handlers::{mcp, tools};
 use super::openapi::Operation;
 use super::wire::*;
 use crate::web::Problem;
@@ -126,7 +126,7 @@ pub fn register_ports(scope: Scope) -> Scope {
 
 pub fn register(scope: Scope) -> Scope {
     #[cfg(feature = "mcp")]
-    let scope = scope.service(web::resource("/mcp").to(tools::mcp));
+    let scope = scope.service(web::resource("/mcp").to(mcp::serve));
     let table = all();
     let scope = table
         .chunk_by(|a, b| a.path == b.path)

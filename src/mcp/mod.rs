@@ -5,11 +5,13 @@ mod clip;
 mod tools;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
-    JsonObject, ListToolsResult, PaginatedRequestParams, ServerCapabilities, ServerConfig, Tool,
+    JsonObject, ListToolsResult, PaginatedRequestParams, ProgressNotificationParam,
+    ServerCapabilities, ServerConfig, Tool,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
@@ -17,8 +19,13 @@ use rmcp::{ErrorData, RoleServer, ServerHandler};
 use crate::http::wire::ToolAnswer;
 pub use tools::Tools;
 
+pub const CANCELLED: &str = "the call was cancelled";
+
 const INSTRUCTIONS: &str = "These tools act on a Linux sandbox of your own. Relative paths start at /workspace. \
     Its files, installed packages included, are saved after every call and are still there in later sessions.";
+
+/// Clients give up on a call that is silent for a minute or less.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 type Call =
     dyn Fn(String, JsonObject) -> BoxFuture<'static, Result<ToolAnswer, String>> + Send + Sync;
@@ -69,16 +76,31 @@ impl ServerHandler for Server {
             ));
         }
         let call = self.0(request.name.into_owned(), request.arguments.unwrap_or_default());
-        let answer = context
-            .ct
-            .run_until_cancelled(call)
-            .await
-            .unwrap_or(Err("the call was cancelled".into()));
+        let answer = tokio::select! {
+            answer = call => answer,
+            () = context.ct.cancelled() => Err(CANCELLED.into()),
+            Err(error) = report_progress(&context) => Err(format!("the client has gone: {error}")),
+        };
         // A failure is a result too, since the model can often mend it.
         let ToolAnswer { text, is_error } =
             answer.unwrap_or_else(|text| ToolAnswer { text, is_error: true });
         let content = vec![ContentBlock::text(text)];
         Ok(if is_error { CallToolResult::error(content) } else { CallToolResult::success(content) }
             .into())
+    }
+}
+
+/// Tells a client that asked for progress how many seconds its call has taken, for as long as it can.
+async fn report_progress(context: &RequestContext<RoleServer>) -> Result<(), rmcp::ServiceError> {
+    let Some(token) = context.meta.get_progress_token() else { return Ok(()) };
+    let begun = tokio::time::Instant::now();
+    loop {
+        tokio::time::sleep(PROGRESS_INTERVAL).await;
+        let seconds = begun.elapsed().as_secs();
+        let progress = ProgressNotificationParam::new(token.clone(), seconds as f64);
+        context
+            .peer
+            .notify_progress(progress.with_message(format!("still working after {seconds} s")))
+            .await?;
     }
 }

@@ -4,6 +4,8 @@ pub mod exec;
 pub mod files;
 pub mod history;
 pub mod leases;
+#[cfg(feature = "mcp")]
+pub mod mcp;
 pub mod operations;
 pub mod ports;
 pub mod processes;
