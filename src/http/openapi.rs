@@ -8,6 +8,13 @@ use utoipa::{IntoParams, ToSchema};
 use super::routes;
 use crate::web::Problem;
 
+/// The one binary type that client generators know. Routes ignore the type of what they are sent.
+const BYTES: &str = "application/octet-stream";
+
+fn binary() -> Value {
+    json!({"type": "string", "format": "binary"})
+}
+
 pub struct Operation {
     pub method: Method,
     pub path: String,
@@ -97,8 +104,8 @@ impl Operation {
         self.takes("application/json", schema, false)
     }
 
-    pub fn raw_body(self, content_type: &str) -> Self {
-        self.takes(content_type, json!({"type": "string", "format": "binary"}), false)
+    pub fn raw_body(self) -> Self {
+        self.takes(BYTES, binary(), false)
     }
 
     pub fn gives<T: ToSchema>(mut self, status: u16) -> Self {
@@ -115,8 +122,19 @@ impl Operation {
         self.answers(200, Some(("application/json", json!({"schema": {"type": "object"}}))))
     }
 
-    pub fn gives_raw(self, content_type: &str) -> Self {
-        self.answers(200, Some((content_type, json!({}))))
+    pub fn gives_bytes(self) -> Self {
+        self.answers(200, Some((BYTES, json!({"schema": binary()}))))
+    }
+
+    pub fn gives_tar(self) -> Self {
+        self.gives_bytes().answers(200, Some(("application/x-tar", json!({"schema": binary()}))))
+    }
+
+    /// Plain text is listed too, for generators that do not know the exact type.
+    pub fn gives_text(self, content_type: &str) -> Self {
+        let text = json!({"schema": {"type": "string"}});
+        self.answers(200, Some(("text/plain", text.clone())))
+            .answers(200, Some((content_type, text)))
     }
 
     pub fn upgrades(self) -> Self {
@@ -150,6 +168,45 @@ fn explain(parameter: &str) -> &'static str {
     }
 }
 
+/// The same schema with no `allOf`, which is how flattened fields are derived. Generators fail on
+/// one that meets a `oneOf`.
+fn merged(schema: &Value, all: &Map<String, Value>) -> Value {
+    if schema["allOf"].is_null() && schema["oneOf"].is_null() {
+        return schema.clone();
+    }
+    let mut merged = match <[Value; 1]>::try_from(variants(schema, all)) {
+        Ok([only]) => only,
+        Err(several) => json!({"oneOf": several}),
+    };
+    if let Some(description) = schema.get("description") {
+        merged["description"] = description.clone();
+    }
+    merged
+}
+
+/// The plain schemas, one of which a value of `schema` fits.
+fn variants(schema: &Value, all: &Map<String, Value>) -> Vec<Value> {
+    if let Some(named) = schema["$ref"].as_str().and_then(|to| all.get(to.rsplit('/').next()?)) {
+        return variants(named, all);
+    } else if let Some(choices) = schema["oneOf"].as_array() {
+        return choices.iter().flat_map(|choice| variants(choice, all)).collect();
+    }
+    let Some(parts) = schema["allOf"].as_array() else { return vec![schema.clone()] };
+    let join = |objects: [&Value; 2]| {
+        let properties = objects.iter().filter_map(|object| object["properties"].as_object());
+        let required = objects.iter().filter_map(|object| object["required"].as_array());
+        json!({
+            "type": "object",
+            "properties": properties.cloned().flatten().collect::<Map<_, _>>(),
+            "required": required.flatten().collect::<Vec<_>>(),
+        })
+    };
+    parts.iter().fold(vec![json!({})], |so_far, part| {
+        let more = variants(part, all);
+        so_far.iter().flat_map(|one| more.iter().map(move |other| join([one, other]))).collect()
+    })
+}
+
 /// The document of an API that is mounted at `base`.
 pub fn document(base: &str) -> Value {
     let (mut paths, mut schemas) = (json!({}), Map::new());
@@ -157,6 +214,8 @@ pub fn document(base: &str) -> Value {
         paths[&operation.path][operation.method.as_str().to_lowercase()] = operation.description;
         schemas.extend(operation.schemas);
     }
+    let schemas: Map<_, _> =
+        schemas.iter().map(|(name, schema)| (name.clone(), merged(schema, &schemas))).collect();
     json!({
         "openapi": "3.1.0",
         "info": {"title": "Holdover", "description": env!("CARGO_PKG_DESCRIPTION"), "version": env!("CARGO_PKG_VERSION")},

@@ -1,7 +1,5 @@
 import schemathesis
 
-schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
-
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
