@@ -13,12 +13,16 @@ use serde::de::DeserializeOwned;
 
 use super::State;
 use super::access::Grant;
+use super::transfers::{Transfer, unless_stalled};
 use crate::web::Problem;
 use crate::{Error, Sandbox, Scope, SnapshotRef};
 
 pub type Answer<T = actix_web::HttpResponse> = Result<T, Problem>;
 
 pub const MAX_JSON: usize = 16 << 20;
+
+/// A body that grows past this needs one of its caller's slots while it arrives.
+const SMALL_BODY: usize = 64 << 10;
 
 /// The longest wait, time limit or lease that a request may ask for: a day.
 pub const MAX_MILLIS: u64 = 86_400_000;
@@ -102,7 +106,7 @@ impl Caller {
             .any(|value| value.to_str().is_ok_and(|types| types.contains("text/event-stream")))
     }
 
-    pub async fn body(&self, mut payload: web::Payload) -> Answer<Bytes> {
+    pub async fn body(&self, payload: web::Payload) -> Answer<Bytes> {
         let too_large = || {
             Problem::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
@@ -115,7 +119,8 @@ impl Caller {
             .headers()
             .get(header::CONTENT_LENGTH)
             .and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-        let mut body = BytesMut::new();
+        let (mut body, mut slot) = (BytesMut::new(), None);
+        let mut payload = std::pin::pin!(unless_stalled(payload));
         let mut fits = declared.is_none_or(|length| length <= MAX_JSON as u64);
         while fits
             && let Some(chunk) = payload
@@ -124,6 +129,9 @@ impl Caller {
                 .map_err(|error| invalid(format!("the body was cut short: {error}")))?
         {
             body.extend_from_slice(&chunk);
+            if body.len() > SMALL_BODY && slot.is_none() {
+                slot = Some(self.state.transfers.take(&self.grant, Transfer::Body).await?);
+            }
             fits = body.len() <= MAX_JSON;
         }
         if fits { Ok(body.freeze()) } else { Err(too_large()) }

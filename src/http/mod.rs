@@ -35,6 +35,7 @@ mod routes;
 mod server;
 mod socket;
 mod sse;
+mod transfers;
 pub(crate) mod wire;
 
 use std::sync::Arc;
@@ -59,6 +60,7 @@ struct State {
     authenticate: Box<Authenticate>,
     ids: ids::Ids,
     idempotency: idempotency::Keys,
+    transfers: transfers::Slots,
     #[cfg(feature = "postgres")]
     drain: drain::Drain,
     #[cfg(feature = "mcp")]
@@ -86,6 +88,7 @@ impl Api {
             authenticate: Box::new(authenticate),
             ids,
             idempotency: Default::default(),
+            transfers: Default::default(),
             #[cfg(feature = "postgres")]
             drain: Default::default(),
             #[cfg(feature = "mcp")]

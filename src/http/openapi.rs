@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::routes;
+use super::transfers::Transfer;
 use crate::web::Problem;
 
 /// The one binary type that client generators know. Routes ignore the type of what they are sent.
@@ -19,6 +20,7 @@ pub struct Operation {
     pub method: Method,
     pub path: String,
     pub route: fn() -> Route,
+    pub transfer: Option<Transfer>,
     description: Value,
     schemas: Map<String, Value>,
 }
@@ -38,7 +40,8 @@ impl Operation {
         let parameters: Vec<Value> = names.map(|name| json!({"name": name, "in": "path", "required": true, "description": explain(name), "schema": {"type": "string", "minLength": 1}})).collect();
         let through_hold = if path.starts_with("/v1/holds/{hold}/") { "_through_hold" } else { "" };
         let description = json!({"operationId": format!("{group}_{handler}{through_hold}"), "tags": [group], "summary": summary, "parameters": parameters});
-        let mut operation = Self { method, path, route, description, schemas: Map::new() };
+        let mut operation =
+            Self { method, path, route, transfer: None, description, schemas: Map::new() };
         let problem =
             json!({"application/problem+json": {"schema": operation.refer_to::<Problem>()}});
         for (class, meaning) in
@@ -83,6 +86,11 @@ impl Operation {
     pub fn unauthenticated(mut self) -> Self {
         self.description["security"] = json!([]);
         self
+    }
+
+    /// Each request needs one of the caller's slots of this kind.
+    pub fn limited(self, kind: Transfer) -> Self {
+        Self { transfer: Some(kind), ..self }
     }
 
     pub fn idempotent(self) -> Self {

@@ -2,6 +2,7 @@
 
 use actix_web::dev::HttpServiceFactory;
 use actix_web::http::{Method, StatusCode, header};
+use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, ResponseError, Scope, web};
 
 use super::handlers::{
@@ -10,6 +11,7 @@ use super::handlers::{
 #[cfg(feature = "mcp")]
 use super::handlers::{mcp, tools};
 use super::openapi::Operation;
+use super::transfers::{self, Transfer};
 use super::wire::*;
 use crate::web::Problem;
 
@@ -46,19 +48,19 @@ pub fn all() -> Vec<Operation> {
         route!(POST "/v1/scopes/{scope}/stop", scopes::stop, "Save a scope and remove its container").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/discard", scopes::discard, "Remove a scope's container without saving it").gives_nothing(),
         route!(GET "/v1/scopes/{scope}/snapshots", history::log, "List snapshots, newest first").gives_list::<Snapshot>(),
-        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files", history::read, "Read a snapshot's file").query::<PathQuery>().gives_bytes(),
-        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").query::<FolderQuery>().gives_list::<File>(),
-        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/tar", history::export, "Export a snapshot's folder").query::<FolderQuery>().gives_tar(),
-        route!(GET "/v1/scopes/{scope}/diff", history::diff, "List what differs between two snapshots").query::<DiffQuery>().gives_list::<Change>(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files", history::read, "Read a snapshot's file").limited(Transfer::History).query::<PathQuery>().gives_bytes(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").limited(Transfer::History).query::<FolderQuery>().gives_list::<File>(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/tar", history::export, "Export a snapshot's folder").limited(Transfer::Export).query::<FolderQuery>().gives_tar(),
+        route!(GET "/v1/scopes/{scope}/diff", history::diff, "List what differs between two snapshots").limited(Transfer::History).query::<DiffQuery>().gives_list::<Change>(),
         route!(PUT "/v1/scopes/{scope}/names/{name}", history::name, "Name a snapshot, which keeps it").body::<SnapshotRequest>().gives::<SnapshotName>(200),
         route!(DELETE "/v1/scopes/{scope}/names/{name}", history::remove_name, "Take a name off its snapshot").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/rollback", history::rollback, "Make an old snapshot current, as a new one").body::<SnapshotRequest>().gives::<Snapshot>(200),
         route!(POST "/v1/scopes/{scope}/fork", history::fork, "Copy a snapshot into a new scope").body::<ForkRequest>().gives::<Snapshot>(201),
         route!(POST "/v1/scopes/{scope}/upgrade", history::upgrade, "Move a scope to its template's image").gives::<Snapshot>(200),
-        route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").query::<ImportQuery>().raw_body().gives::<Snapshot>(201),
+        route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").limited(Transfer::Import).query::<ImportQuery>().raw_body().gives::<Snapshot>(201),
         route!(GET "/v1/events", operations::events, "Follow the lifecycle's events").query::<EventsQuery>().streams::<Event>(),
         route!(POST "/v1/gc", operations::gc, "Remove what nothing needs").optional_body::<GcRequest>().gives::<GcReport>(200),
-        route!(POST "/v1/verify", operations::verify, "Check stored data").optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
+        route!(POST "/v1/verify", operations::verify, "Check stored data").limited(Transfer::History).optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
         route!(GET "/v1/doctor", operations::doctor, "Check the engine, the store and the catalog").gives::<Diagnosis>(200),
         route!(GET "/metrics", operations::metrics, "Get the Prometheus metrics").gives_text("application/openmetrics-text"),
         route!(GET "/openapi.json", operations::spec, "Get this document").gives_any_json(),
@@ -76,8 +78,8 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(POST at("holds"), leases::hold, "Keep the sandbox writable after the release").body::<HoldRequest>().gives::<Id>(201),
         route!(POST at("checkpoint"), leases::checkpoint, "Save now, and go on").gives::<Receipt>(200),
         route!(POST at("exec"), exec::exec, "Run a command").idempotent().body::<ExecRequest>().gives::<ExecAnswer>(200).streams::<Chunk>(),
-        route!(GET at("files"), files::read, "Read a file").query::<ReadQuery>().gives_bytes(),
-        route!(PUT at("files"), files::write, "Write a file atomically").query::<WriteQuery>().raw_body().gives_nothing(),
+        route!(GET at("files"), files::read, "Read a file").limited(Transfer::File).query::<ReadQuery>().gives_bytes(),
+        route!(PUT at("files"), files::write, "Write a file atomically").limited(Transfer::File).query::<WriteQuery>().raw_body().gives_nothing(),
         route!(DELETE at("files"), files::remove, "Remove a file or a folder").query::<RemoveQuery>().gives_nothing(),
         route!(GET at("files/stat"), files::stat, "Describe a path").query::<PathQuery>().gives::<File>(200),
         route!(GET at("files/list"), files::list, "List a folder").query::<FolderQuery>().gives_list::<File>(),
@@ -87,8 +89,8 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(POST at("files/edit"), files::edit, "Replace text that a file has exactly once").body::<EditRequest>().gives_nothing(),
         route!(GET at("files/glob"), files::glob, "Find paths").query::<GlobQuery>().gives::<Paths>(200),
         route!(POST at("files/search"), files::search, "Find lines").body::<SearchRequest>().gives::<Matches>(200),
-        route!(GET at("tar"), files::get_tar, "Download a folder").query::<FolderQuery>().gives_tar(),
-        route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").query::<ChangeFolderQuery>().raw_body().gives_nothing(),
+        route!(GET at("tar"), files::get_tar, "Download a folder").limited(Transfer::Tar).query::<FolderQuery>().gives_tar(),
+        route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").limited(Transfer::Tar).query::<ChangeFolderQuery>().raw_body().gives_nothing(),
         route!(POST at("processes"), processes::start, "Start a background process").body::<ProcessRequest>().gives::<Process>(201),
         route!(GET at("processes"), processes::list, "List background processes").gives_list::<Process>(),
         route!(GET at("processes/{name}"), processes::get, "Get a process's state").gives::<Process>(200),
@@ -154,5 +156,15 @@ fn resource(operations: &[Operation]) -> actix_web::Resource {
         std::future::ready(response)
     };
     let resource = web::resource(operations[0].path.as_str()).default_service(web::to(refuse));
-    operations.iter().fold(resource, |resource, operation| resource.route((operation.route)()))
+    operations.iter().fold(resource, |resource, operation| resource.route(route(operation)))
+}
+
+fn route(operation: &Operation) -> actix_web::Route {
+    let route = (operation.route)();
+    match operation.transfer {
+        Some(kind) => {
+            route.wrap(from_fn(move |request, next| transfers::limit(kind, request, next)))
+        }
+        None => route,
+    }
 }

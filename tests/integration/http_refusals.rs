@@ -218,3 +218,45 @@ async fn a_tenant_cannot_see_or_reach_anothers() {
     }
     server.stop(&rig).await;
 }
+
+#[tokio::test]
+async fn stalled_transfers_use_up_only_their_own_tenants_slots() {
+    use futures_util::{StreamExt, stream};
+    const SLOTS: usize = 16;
+    let rig = Rig::new("tenants.acme.token = 'acme'").await;
+    let server = Server::start(&rig).await;
+    let acme = |method, path: &str| server.request_as("acme", method, path);
+    // More than the sockets' buffers take.
+    let big = json!({"command": "yes | head -c 40000000 > big"});
+    Answer::to(acme(Method::POST, "/v1/scopes/big/exec").json(&big)).await.expect(200);
+
+    let mut unread = Vec::new();
+    for path in ["/v1/scopes/big/snapshots/1/tar", "/v1/scopes/big/snapshots/1/files?path=big"] {
+        for _ in 0..SLOTS {
+            unread.push(acme(Method::GET, path).send().await.unwrap().error_for_status().unwrap());
+        }
+        Answer::to(acme(Method::GET, path)).await.refused(429, "exhausted");
+    }
+    let mut stalled = Vec::new();
+    for (path, sent) in [("import", 1), ("exec", 65 << 10)] {
+        let request = |number| {
+            let body = reqwest::Body::wrap_stream(once(vec![b' '; sent]).chain(stream::pending()));
+            Answer::to(acme(Method::POST, &format!("/v1/scopes/s{number}/{path}")).body(body))
+        };
+        let mut requests: stream::FuturesUnordered<_> = (0..=SLOTS).map(request).collect();
+        requests.next().await.unwrap().refused(429, "exhausted");
+        stalled.push(requests);
+    }
+
+    server.sh("/v1/scopes/own", "echo text > file").await;
+    let tar = server.request(Method::GET, "/v1/scopes/own/snapshots/1/tar").send().await.unwrap();
+    let import =
+        server.request(Method::POST, "/v1/scopes/copy/import").body(tar.bytes().await.unwrap());
+    Answer::to(import).await.expect(201);
+    drop((unread, stalled));
+    until("the slots are free again", async || {
+        acme(Method::GET, "/v1/scopes/big/snapshots/1/tar").send().await.unwrap().status() == 200
+    })
+    .await;
+    server.stop(&rig).await;
+}
