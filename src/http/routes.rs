@@ -89,7 +89,7 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(POST at("files/edit"), files::edit, "Replace text that a file has exactly once").body::<EditRequest>().gives_nothing(),
         route!(GET at("files/glob"), files::glob, "Find paths").query::<GlobQuery>().gives::<Paths>(200),
         route!(POST at("files/search"), files::search, "Find lines").body::<SearchRequest>().gives::<Matches>(200),
-        route!(GET at("tar"), files::get_tar, "Download a folder").limited(Transfer::Tar).query::<FolderQuery>().gives_tar(),
+        route!(GET at("tar"), files::get_tar, "Download a folder").limited(Transfer::Tar).query::<TarQuery>().gives_tar(),
         route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").limited(Transfer::Tar).query::<ChangeFolderQuery>().raw_body().gives_nothing(),
         route!(POST at("processes"), processes::start, "Start a background process").body::<ProcessRequest>().gives::<Process>(201),
         route!(GET at("processes"), processes::list, "List background processes").gives_list::<Process>(),
