@@ -232,8 +232,8 @@ async fn short_commands_cannot_outrun_the_disk_limit() {
 async fn file_calls_are_held_to_the_disk_limit_after_a_restore_too() {
     as_each_user(BUSYBOX, "sandbox.disk = '8MiB'", async |holdover, mut lease| {
         let content = vec![1; 3 << 20];
-        for _ in 0..2 {
-            for number in 0..20 {
+        for numbers in [0..20, 20..40] {
+            for number in numbers {
                 if let Err(error) = lease.write(format!("file-{number}"), &content).await {
                     assert!(error.to_string().contains("disk limit"), "{error}");
                 }
