@@ -57,7 +57,7 @@ async fn exported(holdover: &Holdover, lease: &Lease, path: &str) -> Vec<u8> {
     bytes_of(holdover.export(lease.scope(), LATEST, path).await).await
 }
 
-/// Outside the workspace a filesystem may hide holes, so the data there stays at a file's ends.
+/// Outside the workspace a filesystem may hide holes, so the sparse files there are small.
 const RANDOM_CHANGES: &str = r#"
 def change(top):
     paths = list(tree(top))
@@ -67,7 +67,8 @@ def change(top):
     if os.path.lexists(new): return
     elif kind == 0: os.mkdir(new)
     elif kind == 1: open(new, 'wb').write(random.randbytes(number * 30))
-    elif kind == 2: os.mkfifo(new)
+    # fuse-overlayfs cannot make a FIFO under a default ACL.
+    elif kind == 2 and DEFAULT not in os.listxattr(os.path.dirname(new)): os.mkfifo(new)
     elif kind == 3: os.setxattr(old, ACCESS, acl(number, number % 8))
     elif kind == 4 and os.path.isdir(old): os.setxattr(old, DEFAULT, acl(number))
     elif kind == 5 and (is_file or os.path.isdir(old)):
@@ -77,8 +78,8 @@ def change(top):
         for link in range(random.choice([1, 40])): os.link(old, f'{new}-{random.random()}')
     elif kind == 7:
         with open(new, 'wb') as file:
-            file.truncate(1 << 40)
-            for offset in random.sample([0, (1 << 40) - 1] + [1 << 39] * (top == '/workspace'), number % 3):
+            size = file.truncate(1 << 40 if top == '/workspace' else 4 << 20)
+            for offset in random.sample([0, size // 2, size - 1], number % 3):
                 os.pwrite(file.fileno(), b'x', offset)
     elif kind == 8 and is_file: open(old, 'r+b').write(b'%d' % number)
     elif kind == 9 and old != top and not new.startswith(old + '/'): os.rename(old, new)
@@ -333,8 +334,9 @@ async fn a_link_outlives_a_mount_over_its_files_first_name() {
 #[tokio::test]
 async fn a_terabyte_of_holes_is_saved_or_refused_by_name() {
     as_each_user(DEBIAN, "", async |holdover, lease| {
-        sh(&lease, "truncate -s 1T /tmp/disk.img").await;
+        sh(&lease, "cd /tmp; echo a > ends; truncate -s 1T disk.img ends; echo z >> ends").await;
         let lease = cycle(holdover, lease).await;
+        assert_eq!(sh(&lease, "head -c 2 /tmp/ends; tail -c 2 /tmp/ends").await, "a\nz");
         assert_eq!(sh(&lease, "stat -c '%s %b' /tmp/disk.img").await, "1099511627776 0");
 
         sh(&lease, "printf x | dd of=/tmp/disk.img bs=1 seek=500G conv=notrunc").await;
