@@ -176,7 +176,7 @@ async fn a_scope_stays_on_its_image_until_it_is_moved() {
     let look = "cat /version file; cat /etc/outside 2>/dev/null || true";
     let holdover = rig.start().await;
     assert_eq!(turn(&holdover, "upgraded", look).await, "one\nmine\noutside");
-    holdover.upgrade(&scope("upgraded")).drop_changes(true).await.unwrap();
+    holdover.upgrade(&scope("upgraded")).drop_changes().await.unwrap();
     assert_eq!(turn(&holdover, "upgraded", look).await, "two\nmine");
     holdover.rollback(&scope("upgraded"), 1).await.unwrap();
     assert_eq!(turn(&holdover, "upgraded", look).await, "one\nmine\noutside");
@@ -199,7 +199,7 @@ async fn a_scope_stays_on_its_image_until_it_is_moved() {
         .await,
         b"outside\n"
     );
-    holdover.upgrade(&scope("stranded")).drop_changes(true).await.unwrap();
+    holdover.upgrade(&scope("stranded")).drop_changes().await.unwrap();
     assert_eq!(turn(&holdover, "stranded", look).await, "two\nmine");
     rig.close(holdover).await;
 
