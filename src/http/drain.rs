@@ -4,17 +4,14 @@
 //! cutting it off would make its owner kill the command.
 
 use std::collections::HashMap;
-use std::pin::Pin;
 use std::sync::Mutex;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use actix_web::HttpResponse;
-use actix_web::body::{BodySize, BoxBody, MessageBody};
-use bytes::Bytes;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::body::keep_until_sent;
 use crate::catalog::Peer;
 use crate::runtime::lock;
 
@@ -82,7 +79,7 @@ pub struct InFlight(watch::Sender<Activity>);
 impl InFlight {
     /// Goes on counting the request until all of the response has been sent.
     pub fn until_sent(self, response: HttpResponse) -> HttpResponse {
-        response.map_body(|_, body| BoxBody::new(Counted { body, _in_flight: self }))
+        keep_until_sent(response, self)
     }
 }
 
@@ -92,25 +89,5 @@ impl Drop for InFlight {
             activity.in_flight -= 1;
             activity.last_ended = Some(Instant::now());
         });
-    }
-}
-
-struct Counted {
-    body: BoxBody,
-    _in_flight: InFlight,
-}
-
-impl MessageBody for Counted {
-    type Error = Box<dyn std::error::Error>;
-
-    fn size(&self) -> BodySize {
-        self.body.size()
-    }
-
-    fn poll_next(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Bytes, Self::Error>>> {
-        Pin::new(&mut self.body).poll_next(context)
     }
 }

@@ -21,6 +21,7 @@
 
 mod access;
 mod auth;
+mod body;
 #[cfg(feature = "postgres")]
 mod drain;
 mod extract;

@@ -11,12 +11,12 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use actix_web::HttpMessage;
 use actix_web::body::{BodySize, BoxBody, MessageBody};
 use actix_web::dev::{Payload, ServiceRequest, ServiceResponse};
 use actix_web::error::PayloadError;
-use actix_web::http::{ConnectionType, Method};
+use actix_web::http::Method;
 use actix_web::middleware::Next;
+use actix_web::{HttpMessage, ResponseError};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -24,6 +24,7 @@ use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::access::Grant;
+use super::body::keep_until_sent;
 use super::extract::Caller;
 use crate::runtime::lock;
 use crate::{Error, Result};
@@ -149,10 +150,10 @@ pub async fn limit(
     let slot = match state.transfers.take(&grant, kind).await {
         Ok(slot) => slot,
         Err(error) => {
-            // Otherwise each refused client could keep a descriptor by never ending its body.
-            let mut refusal = request.error_response(error);
-            refusal.response_mut().head_mut().set_connection_type(ConnectionType::Close);
-            return Ok(refusal);
+            // actix-web closes a connection whose body is unread, but drains one that was dropped.
+            // A refused client could then keep a descriptor by never ending its body.
+            let refusal = keep_until_sent(error.error_response(), request.take_payload());
+            return Ok(request.into_response(refusal));
         }
     };
     if request.method() == Method::GET {
