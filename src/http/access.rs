@@ -45,8 +45,9 @@ impl Access {
     /// Every scope of one tenant, with the templates that `[tenants.NAME]` lists. A tenant that
     /// the settings lack gets only the default template.
     ///
-    /// No name makes the caller an operator. Scopes that your own code makes are in the tenant
-    /// [`Scope::DEFAULT_TENANT`], so add a prefix to a name that a user can choose.
+    /// The name may be one that a user chose. None makes the caller an operator, or gives it the
+    /// scopes that your own code makes: those of [`Scope::DEFAULT_TENANT`] are granted only one by
+    /// one, with [`Self::scopes`]. Without that, the name stands for a tenant of its own.
     pub fn tenant(name: impl Into<String>) -> Self {
         Self(Grant { tenant: name.into(), from_operator: false, scopes: None, templates: None })
     }
@@ -78,7 +79,23 @@ impl Access {
     }
 }
 
+/// The tenant of a caller whose name happens to be that of the default one.
+const NAMESAKE: &str = "default (a caller's own)";
+
 impl Grant {
+    /// The grant as it is used, or `None` if its tenant's name cannot be a caller's.
+    pub fn admitted(mut self) -> Option<Self> {
+        if self.tenant == NAMESAKE || Scope::new(&self.tenant).validate().is_err() {
+            return None;
+        } else if self.tenant == Scope::DEFAULT_TENANT
+            && !self.from_operator
+            && self.scopes.is_none()
+        {
+            self.tenant = NAMESAKE.into();
+        }
+        Some(self)
+    }
+
     pub fn is_operator(&self) -> bool {
         self.from_operator && self.scopes.is_none() && self.templates.is_none()
     }

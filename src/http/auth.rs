@@ -111,10 +111,10 @@ pub async fn guard(
 /// The checks that only the replica that the client called can make.
 fn admit(state: &State, request: &HttpRequest) -> actix_web::Result<Grant> {
     let Access(grant) = (state.authenticate)(request)?;
-    if Scope::new(&grant.tenant).validate().is_err() {
+    let Some(grant) = grant.admitted() else {
         let detail = "your tenant's name is not valid; the server must give one of 1 to 256 bytes with no control characters";
         return Err(denied(detail).into());
-    }
+    };
     // A sandbox's page has this origin, and a browser may add the user's credentials by itself.
     let is_proxied = request.match_info().unprocessed().split('/').nth(4) == Some("ports");
     if !is_proxied && request.headers().get(header::ORIGIN).is_some_and(|origin| origin == "null") {

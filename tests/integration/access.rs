@@ -42,6 +42,8 @@ async fn no_name_makes_an_operator() {
         api.get("default", path).await.refused(403, "operator_only");
         api.get("operator", path).await.expect(200);
     }
+    api.get("default", "/v1/scopes/a").await.refused(404, "scope_not_found");
+    assert_eq!(api.get("default", "/v1/scopes").await.expect(200), json!([]));
     api.get("", "/v1/scopes").await.refused(403, "permission_denied");
     api.stop().await;
     rig.close(holdover).await;
