@@ -5,8 +5,11 @@ use std::sync::Arc;
 use super::Owner;
 use crate::catalog::{NewSnapshot, Record, SnapshotRecord};
 use crate::history::Pinned;
+use crate::image_cache::Cached;
 use crate::runtime::Bridge;
-use crate::snapshot::{self, Access, Index, PackRecord, Reader, Root, Space, Writer, Written};
+use crate::snapshot::{
+    self, Access, ImagePaths, Index, PackRecord, Reader, Root, Space, Writer, Written,
+};
 use crate::{Error, Origin, Result, Scope, SeedScope, SnapshotRef, records};
 
 /// A cache of the catalog and of the packs' tables. It is emptied before each change and filled
@@ -237,6 +240,10 @@ impl Owner {
             (self.head().await?.map(|head| head.content.root), self.objects().await?);
         let (mut index, from) = (Index::clone(&index), space.clone());
         written.add_to(&mut index);
+        let image = match &content.image {
+            Some(image) => Cached::paths(&self.core.settings.data_dir, &image.id).read().await?,
+            None => Vec::new(),
+        };
         let write = move |bridge: &Bridge| {
             let mut reader = Reader::new(&from, &index, bridge, Access::Bulk);
             // A damaged head is one reason for a rollback.
@@ -252,7 +259,12 @@ impl Owner {
             drop(reader);
             added.add_to(&mut index);
             let mut reader = Reader::new(&from, &index, bridge, Access::Sparse);
-            let changed_files = match snapshot::count_changes(&mut reader, &head, &root) {
+            let changed_files = match snapshot::count_changes(
+                &mut reader,
+                &head,
+                &root,
+                &ImagePaths::parse(&image),
+            ) {
                 Err(Error::Corrupt(_)) => root.totals().files,
                 count => count?,
             };

@@ -117,9 +117,14 @@ pub fn diff(
     )
 }
 
-/// How many stored files differ.
-pub fn count_changes(reader: &mut Reader, from: &Root, to: &Root) -> Result<u64> {
-    let (mut count, image) = (0, &ImagePaths::default());
+/// How many files differ, on an image with these paths.
+pub fn count_changes(
+    reader: &mut Reader,
+    from: &Root,
+    to: &Root,
+    image: &ImagePaths,
+) -> Result<u64> {
+    let mut count = 0;
     diff(reader, Side { root: from, image }, Side { root: to, image }, &mut |change| {
         count += u64::from(!change.is_directory)
     })?;
