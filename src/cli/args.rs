@@ -204,8 +204,15 @@ pub enum SimpleCommand {
         #[arg(long, default_value = "latest")]
         snapshot: String,
     },
-    /// Move a scope to its template's image, keeping only the workspace
-    Upgrade { scope: String },
+    /// Move a scope to its template's image, keeping its workspace
+    Upgrade {
+        scope: String,
+        /// Go ahead even if files outside the workspace are dropped
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Give a scope another template, keeping its files and history
+    SetTemplate { scope: String, template: String },
     /// Write a snapshot's workspace as a tar
     Export {
         scope: String,

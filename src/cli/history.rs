@@ -155,8 +155,9 @@ pub async fn fork(client: &Client, scope: &str, to: &str, snapshot: String) -> O
     .await
 }
 
-pub async fn upgrade(client: &Client, scope: &str) -> Outcome {
-    new_head(scope, client.post(&scope_path(scope, "/upgrade")?)).await
+pub async fn upgrade(client: &Client, scope: &str, yes: bool) -> Outcome {
+    let request = wire::UpgradeRequest { drop_changes: Some(yes) };
+    new_head(scope, client.post(&scope_path(scope, "/upgrade")?).json(&request)).await
 }
 
 pub async fn export(

@@ -200,7 +200,10 @@ impl args::SimpleCommand {
             Self::Fork { scope, to, snapshot } => {
                 history::fork(client, &scope, &to, snapshot).await
             }
-            Self::Upgrade { scope } => history::upgrade(client, &scope).await,
+            Self::Upgrade { scope, yes } => history::upgrade(client, &scope, yes).await,
+            Self::SetTemplate { scope, template } => {
+                scopes::set_template(client, &scope, template).await
+            }
             Self::Export { scope, file, output, snapshot, path } => {
                 history::export(client, &scope, file.or(output), &snapshot, path).await
             }

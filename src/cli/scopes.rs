@@ -1,4 +1,4 @@
-//! `ls`, `events`, `release`, `stop`, `discard` and `rm`.
+//! `ls`, `events`, `release`, `stop`, `discard`, `set-template` and `rm`.
 
 use reqwest::Method;
 
@@ -98,6 +98,11 @@ pub async fn act(client: &Client, scope: &str, action: &str) -> Outcome {
     let path = scope_path(scope, &format!("/{action}"))?;
     let _progress = Progress::follow(client, scope).await?;
     client.post(&path).fetch().await.map(drop)
+}
+
+pub async fn set_template(client: &Client, scope: &str, template: String) -> Outcome {
+    let request = client.request(Method::PUT, &scope_path(scope, "/template")?);
+    request.json(&wire::TemplateRequest { template }).fetch().await.map(drop)
 }
 
 pub async fn delete(client: &Client, scope: &str) -> Outcome {

@@ -87,6 +87,8 @@ impl ResponseError for Error {
             Self::InvalidScope(_)
             | Self::InvalidRequest(_)
             | Self::InvalidPattern(_)
+            | Self::UnknownTemplate(_)
+            | Self::TemplateRemoved(_)
             | Self::Source(_) => StatusCode::BAD_REQUEST,
             Self::File { kind: PermissionDenied, .. } => StatusCode::FORBIDDEN,
             Self::File { kind: NotFound, .. }
@@ -101,6 +103,8 @@ impl ResponseError for Error {
             | Self::EditMismatch(_)
             | Self::ContainerUnusable(_)
             | Self::ProcessExists(_)
+            | Self::SaveCancelled
+            | Self::WouldDropFiles { .. }
             | Self::ScopeExists(_) => StatusCode::CONFLICT,
             Self::LeaseEnded(_) | Self::SandboxLost { .. } => StatusCode::GONE,
             Self::PathNotSaved(_) => StatusCode::UNPROCESSABLE_ENTITY,
@@ -111,6 +115,8 @@ impl ResponseError for Error {
             | Self::ServiceFailed(_)
             | Self::Guest(_)
             | Self::Engine { .. }
+            | Self::Setup(_)
+            | Self::SetupCommand { .. }
             | Self::Image(_) => StatusCode::BAD_GATEWAY,
             Self::EngineUnavailable(_)
             | Self::Store { .. }
@@ -122,12 +128,12 @@ impl ResponseError for Error {
             Self::OverLimit(_) | Self::File { kind: NoSpace, .. } => {
                 StatusCode::INSUFFICIENT_STORAGE
             }
-            other if matches!(other.code(), "save_cancelled" | "would_drop_files") => {
-                StatusCode::CONFLICT
-            }
-            other if other.code() == "setup_failed" => StatusCode::BAD_GATEWAY,
-            other if other.code() == "unknown_template" => StatusCode::BAD_REQUEST,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Settings(_)
+            | Self::Corrupt(_)
+            | Self::NewerFormat { .. }
+            | Self::NotAllSaved(_)
+            | Self::TaskPanicked(_)
+            | Self::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
 

@@ -51,8 +51,12 @@ pub async fn fork(caller: Caller, payload: web::Payload) -> Answer {
     Ok(HttpResponse::Created().json(wire::Snapshot::from(forked)))
 }
 
-pub async fn upgrade(caller: Caller) -> Answer {
-    ok(wire::Snapshot::from(caller.state.holdover.upgrade(&caller.runnable_scope().await?).await?))
+pub async fn upgrade(caller: Caller, payload: web::Payload) -> Answer {
+    let wire::UpgradeRequest { drop_changes } = caller.json(payload).await?;
+    // It runs the template's set-up commands.
+    let upgrade = caller.state.holdover.upgrade(&caller.runnable_scope().await?);
+    let upgrade = if drop_changes == Some(true) { upgrade.drop_changes() } else { upgrade };
+    ok(wire::Snapshot::from(upgrade.await?))
 }
 
 pub async fn import(caller: Caller, payload: web::Payload) -> Answer {

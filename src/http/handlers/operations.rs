@@ -83,6 +83,10 @@ pub async fn doctor(caller: Caller) -> Answer {
                 .ok_or_else(unenforced),
         ));
     }
+    // If the catalog does not answer, its own check has said so.
+    for difference in caller.state.holdover.disagreements().await.unwrap_or_default() {
+        checks.push(check("templates", Err(Error::Settings(difference))));
+    }
     ok(wire::Diagnosis { version: env!("CARGO_PKG_VERSION").into(), checks })
 }
 

@@ -1,3 +1,5 @@
+use actix_web::web;
+
 use super::{no_content, ok, ok_list};
 use crate::http::extract::{Answer, Caller, invalid};
 use crate::http::wire;
@@ -33,6 +35,14 @@ pub async fn release(caller: Caller) -> Answer {
     let (holdover, scope) = (&caller.state.holdover, caller.scope()?);
     holdover.status(&scope).await?;
     ok(wire::Released { released: holdover.release(&scope).await? })
+}
+
+pub async fn set_template(caller: Caller, payload: web::Payload) -> Answer {
+    let (wire::TemplateRequest { template }, scope) =
+        (caller.json(payload).await?, caller.scope()?);
+    caller.check_template(&template)?;
+    caller.state.holdover.set_template(&scope, &template).await?;
+    get(caller).await
 }
 
 pub async fn stop(caller: Caller) -> Answer {

@@ -32,6 +32,15 @@ request! {
         pub snapshot: WhichSnapshot,
     }
 
+    pub struct UpgradeRequest {
+        /// Go ahead even if files outside the workspace are dropped.
+        pub drop_changes: Option<bool>,
+    }
+
+    pub struct TemplateRequest {
+        pub template: String,
+    }
+
     pub struct ForkRequest {
         /// The name of the new scope.
         #[schema(min_length = 1, max_length = 256)]
