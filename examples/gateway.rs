@@ -34,8 +34,13 @@ async fn chat(lease: LazyLease, message: String) -> Result<HttpResponse, holdove
     let (mut recorder, answer) = Recorder::new();
     let said = message.clone();
     lease.spawn("transcript", async move |hold| mirror(hold, said, answer).await).await?;
-    let said = message.clone();
-    lease.spawn("memory-flush", async move |hold| remember(hold, said).await).await?;
+    // A task of your own works too. It runs on this worker, which `close_on_signal` keeps alive.
+    let (hold, said) = (lease.hold("memory-flush").await?, message.clone());
+    actix_web::rt::spawn(async move {
+        if let Err(error) = remember(&hold, said).await {
+            tracing::error!(hold = hold.label(), %error, "the memory was not flushed");
+        }
+    });
 
     let agent = lease.stream(Command::shell(AGENT).stdin(message)).await?;
     let body = agent.try_filter_map(move |event| {
@@ -58,9 +63,10 @@ async fn mirror(
     hold.append("transcript.jsonl", format!("{line}\n")).await
 }
 
-async fn remember(hold: Hold, message: String) -> holdover::Result<()> {
+async fn remember(hold: &Hold, message: String) -> holdover::Result<()> {
     slow_service().await;
-    hold.write("MEMORY.md", format!("the user last said {message:?}")).await
+    hold.write("MEMORY.md", format!("the user last said {message:?}")).await?;
+    hold.done().await
 }
 
 /// Stands in for a call to a model that summarises or redacts.

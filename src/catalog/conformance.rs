@@ -90,7 +90,6 @@ async fn a_former_owner_changes_nothing() {
         catalog.collect(&old, collection).await.map(drop),
         catalog.set_service(&old, "web", Some(&1)).await,
         catalog.delete_scope(&old).await,
-        catalog.confirm(&old).await,
         catalog.create_scope(&Scope::new("a"), "default").await.map(drop),
     ];
     assert!(

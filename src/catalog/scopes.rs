@@ -138,11 +138,6 @@ impl Catalog {
         }
     }
 
-    /// Fails if the fence no longer works.
-    pub async fn confirm(&self, owner: &Fence) -> Result<()> {
-        self.begin_as(owner).await?.commit().await
-    }
-
     pub async fn standing(&self, scope_id: &str) -> Result<Option<Standing>> {
         self.require_same_file()?;
         let text = "SELECT s.id, s.epoch, s.revision, s.head, c.name AS container

@@ -4,9 +4,11 @@ mod chaos;
 mod failover;
 mod fencing;
 mod outside;
+mod released;
 mod routing;
 mod services;
 mod storage;
 #[path = "../integration/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the other tests use the rest")]
 mod support;
+mod truth;

@@ -23,14 +23,14 @@ async fn a_turn_and_a_restore_make_few_requests_and_the_cache_stays_bounded() {
     let packs = wire.take_requests().iter().filter(|request| request.ends_with(".pack")).count();
     let one_line_turn = async |server: &Server| {
         server.sh("/v1/scopes/a", "echo line >> log").await;
-        assert_eq!(wire.take_requests().len(), 1);
+        assert_eq!(wire.take_requests().len(), 3, "a pack, its record, and a listing");
     };
     one_line_turn(&writer).await;
 
     let restore = async || {
         reader.post("/v1/scopes/a/stop", json!({})).await.expect(204);
         assert_eq!(reader.sh("/v1/scopes/a", "cat [0-9]* | md5sum").await, sum);
-        wire.take_requests().len()
+        wire.take_requests().iter().filter(|request| request.ends_with(".pack")).count()
     };
     assert!(writer.terminate().await.success());
     assert!((packs..=2 * packs + 1).contains(&restore().await));
@@ -96,7 +96,7 @@ async fn a_wrong_setting_is_named_without_its_password() {
         .build()
         .unwrap();
     let newer = format!("newer{}", fastrand::u64(..));
-    s3.put(&format!("{newer}/format").into(), "2\n".into()).await.unwrap();
+    s3.put(&format!("{newer}/format").into(), "99\n".into()).await.unwrap();
     let cases = [
         (
             "HOLDOVER_CATALOG_URL",
@@ -138,7 +138,7 @@ async fn a_wrong_setting_is_named_without_its_password() {
     }
     assert_eq!(
         s3.get(&format!("{newer}/format").into()).await.unwrap().bytes().await.unwrap(),
-        "2\n"
+        "99\n"
     );
     assert_eq!(rig.cli(&["run", "a", "--", "cat", "f"]).await, "unsaved\n");
     rig.assert_nothing_left().await;
@@ -184,7 +184,7 @@ async fn one_machines_data_moves_to_the_cluster_whole() {
     assert!(
         String::from_utf8(onto_itself.output().await.unwrap().stderr)
             .unwrap()
-            .contains("the new store is also the old one")
+            .contains("has another catalog's scopes")
     );
     let said = migrate().await;
     assert!(said.contains("taken was not copied") && said.contains("copied 2 scope(s)"), "{said}");

@@ -1,13 +1,9 @@
 //! Retention, collection and deletion.
 
 use futures_util::StreamExt;
-use holdover::{GarbageKind, Holdover, ScopeState};
+use holdover::{GarbageKind, ScopeState};
 
 use crate::support::*;
-
-async fn numbers(holdover: &Holdover, name: &str) -> Vec<u64> {
-    holdover.snapshots(&scope(name)).await.unwrap().iter().map(|snapshot| snapshot.number).collect()
-}
 
 #[tokio::test]
 async fn fifty_cycles_on_an_image_with_a_volume_and_a_delete_leave_nothing() {
@@ -28,11 +24,14 @@ async fn fifty_cycles_on_an_image_with_a_volume_and_a_delete_leave_nothing() {
     }
     holdover.delete(&scope("a")).await.unwrap();
     rig.assert_nothing_left().await;
+    let store = rig.path("data/store");
+    let contents = run("find", &[&store, &"-type", &"f", &"-size", &"+0"]).await;
     assert_eq!(
-        std::fs::read_dir(rig.path("data/store")).unwrap().count(),
-        2,
-        "only its two markers"
+        contents.trim(),
+        store.join("format").to_str().unwrap(),
+        "the rest are empty markers"
     );
+    assert!(rig.stored_scopes().is_empty());
     assert_eq!(
         (code(holdover.status(&scope("a")).await), code(holdover.delete(&scope("a")).await)),
         ("scope_not_found", "scope_not_found")
@@ -116,7 +115,8 @@ async fn collection_runs_by_itself_merges_small_packs_and_expires_unused_scopes(
     }
     until("only two are kept", async || numbers(&holdover, "a").await == [80, 79]).await;
     until("the packs are merged", async || {
-        std::fs::read_dir(rig.path("data/store")).unwrap().count() == 3 && rig.packs().len() <= 35
+        let folders = rig.stored_scopes();
+        folders.len() == 1 && rig.packs().len() <= 35 && entries(folders[0].clone()).len() <= 70
     })
     .await;
     assert_eq!(code(holdover.status(&scope("brief")).await), "scope_not_found");
@@ -184,5 +184,49 @@ async fn what_cannot_be_removed_holds_up_nothing_else() {
     assert_eq!((rig.containers().await, rig.volumes().await), (vec![stuck], vec![]));
     proxy.heal();
     holdover.gc().await.unwrap();
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn one_long_conversation_pushes_out_neither_the_last_hour_nor_yesterday() {
+    let rig =
+        Rig::new("sandbox.keep_snapshots = 2\nsandbox.keep_within = '1h'\nsandbox.keep_daily = 7")
+            .await;
+    let holdover = rig.start().await;
+    for number in 1..=8 {
+        turn(&holdover, "a", &format!("echo {number} > file")).await;
+    }
+    let at = |minutes: u64| 20_000 * 24 * 3_600_000 + minutes * 60_000;
+    for (number, minute) in (1..).zip([100, 200, 1500, 1600, 1660, 1661, 1700, 1701]) {
+        let text =
+            format!("UPDATE snapshots SET created_at = {} WHERE number = {number}", at(minute));
+        crate::damage::run_sql(&rig, text).await;
+    }
+    holdover.gc().await.unwrap();
+    assert_eq!(numbers(&holdover, "a").await, [8, 7, 6, 5, 2]);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn collection_gets_its_turn_in_a_queue_that_never_empties() {
+    let rig = Rig::new("sandbox.keep_snapshots = 1\nmax_waiters_per_scope = 14").await;
+    let holdover = rig.start().await;
+    for number in 1..=3 {
+        turn(&holdover, "a", &format!("echo {number} > file")).await;
+    }
+    let lease = acquire(&holdover, "a").await;
+    let callers: Vec<_> =
+        (0..14).map(|_| tokio::spawn(holdover.acquire(scope("a")).into_future())).collect();
+    until_waiting(&holdover, "a", 14).await;
+    let skipped = holdover.gc().await.unwrap().skipped;
+    assert_eq!(
+        skipped.iter().map(|skipped| skipped.error.code()).collect::<Vec<_>>(),
+        ["scope_busy"]
+    );
+    drop(lease);
+    // The next caller gets the scope and keeps it, so collection must have gone before.
+    until("it is collected", async || numbers(&holdover, "a").await == [3]).await;
+    callers.iter().for_each(|caller| caller.abort());
+    drop(callers);
     rig.close(holdover).await;
 }

@@ -1,6 +1,7 @@
-//! Stored data that is damaged, and a catalog that fails or goes back in time.
+//! Stored data that is damaged or out of reach, and a catalog that fails.
 
-use holdover::{Error, Holdover, ScopeState};
+use holdover::{Error, Holdover, ScopeState, SnapshotRef};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -24,7 +25,7 @@ async fn assert_noise_is_restored(holdover: &Holdover) {
     assert_eq!(hash(lease.open("file").await.unwrap()).await, hash(noise(1, 300_000)).await);
 }
 
-async fn run_sql(rig: &Rig, text: String) {
+pub async fn run_sql(rig: &Rig, text: String) {
     let url = format!("sqlite://{}", rig.path("data/catalog.db").display());
     let catalog = sqlx::SqlitePool::connect(&url).await.unwrap();
     sqlx::raw_sql(sqlx::AssertSqlSafe(text)).execute(&catalog).await.unwrap();
@@ -144,52 +145,102 @@ async fn commits_that_keep_failing_do_not_fill_the_store() {
 }
 
 #[tokio::test]
-async fn a_backup_stays_whole_and_restoring_it_removes_no_later_container() {
-    let rig = Rig::new("gc_interval = 0\nsandbox.keep_snapshots = 1").await;
+async fn a_lost_pack_is_noticed_by_the_next_turn_by_collection_and_before_a_removal() {
+    let rig = Rig::new("").await;
     let holdover = rig.start().await;
-    write_noise(&holdover).await;
-    holdover.stop(&scope("a")).await.unwrap();
-    run_sql(&rig, format!("VACUUM INTO '{}'", rig.path("backup.db").display())).await;
-    turn(&holdover, "a", "rm file").await;
-    rig.close(holdover).await;
-    let server = Server::start(&rig).await;
-    server.sh(&server.acquire("later").await, "echo unsaved > file").await;
-    server.kill().await;
-
-    for part in ["data/catalog.db-wal", "data/catalog.db-shm"] {
-        std::fs::remove_file(rig.path(part)).unwrap();
+    let lease = acquire(&holdover, "a").await;
+    // The pack that goes has nothing but file data, which no later save reads.
+    lease.write_stream("file", noise(1, 20 << 20), Default::default()).await.unwrap();
+    lease.release().await.unwrap();
+    for noticer in ["turn", "gc", "stop"] {
+        let packs = rig.packs();
+        std::fs::remove_file(&packs[packs.len() - 2]).unwrap();
+        match noticer {
+            "turn" => drop(turn(&holdover, "a", "true").await),
+            "gc" => assert!(holdover.gc().await.unwrap().skipped.is_empty()),
+            _ => holdover.stop(&scope("a")).await.unwrap(),
+        }
+        let file = holdover.read_snapshot(&scope("a"), SnapshotRef::Latest, "file").await.unwrap();
+        assert_eq!(hash(file).await, hash(noise(1, 20 << 20)).await, "{noticer}");
     }
-    std::fs::rename(rig.path("backup.db"), rig.path("data/catalog.db")).unwrap();
-    let later = rig.containers().await.remove(0);
-    let holdover = rig.start().await;
-    let skipped = holdover.gc().await.unwrap().skipped;
-    assert!(
-        skipped.iter().all(|skipped| skipped.error.to_string().contains(&later)),
-        "{skipped:?}"
-    );
-    assert_eq!(docker(&["exec", &later, "cat", "/workspace/file"]).await, "unsaved");
-    until("it is reported", async || holdover.gc().await.unwrap().skipped.len() == 1).await;
-    assert_noise_is_restored(&holdover).await;
-    docker(&["rm", "-fv", &later]).await;
     rig.close(holdover).await;
 }
 
 #[tokio::test]
-async fn the_snapshot_from_before_each_power_cut_is_kept() {
-    let mut rig = Rig::new("sandbox.keep_snapshots = 1").await;
-    let proxy = rig.behind_proxy();
-    proxy.pretend_to_have_crashed();
+async fn collection_keeps_the_snapshots_before_a_damaged_head() {
+    let rig = Rig::new("sandbox.keep_snapshots = 1\ngc_interval = 0").await;
     let holdover = rig.start().await;
-    turn(&holdover, "a", "echo whole > file").await;
-    for cut_short in ["who", "wh"] {
-        let lease = acquire(&holdover, "a").await;
-        lease.write("file", cut_short).await.unwrap();
-        docker(&["kill", &container_of(&holdover, "a").await]).await;
-        lease.release().await.unwrap();
+    turn(&holdover, "a", "echo good > file").await;
+    write_noise(&holdover).await;
+    holdover.stop(&scope("a")).await.unwrap();
+    std::fs::remove_file(rig.packs().pop().unwrap()).unwrap();
+    assert_eq!(holdover.gc().await.unwrap().skipped[0].error.code(), "snapshot_corrupt");
+    holdover.rollback(&scope("a"), 1).await.unwrap();
+    assert_eq!(turn(&holdover, "a", "cat file").await, "good");
+    assert!(holdover.gc().await.unwrap().skipped.is_empty());
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn an_unmounted_store_gives_no_receipt_and_costs_no_container() {
+    let rig = Rig::new("").await;
+    let server = Server::start(&rig).await;
+    for name in ["changed", "unchanged", "idle"] {
+        server.sh(&format!("/v1/scopes/{name}"), "echo one > file").await;
     }
-    holdover.gc().await.unwrap();
-    let snapshots = holdover.snapshots(&scope("a")).await.unwrap();
-    let names: Vec<String> = snapshots.iter().map(|snapshot| snapshot.names.concat()).collect();
-    assert_eq!(names, ["", "before-crash-2", "before-crash-1"]);
+    let (store, away) = (rig.path("data/store"), rig.path("away"));
+    std::fs::rename(&store, &away).and_then(|()| std::fs::create_dir(&store)).unwrap();
+
+    server.get("/healthz").await.expect(503);
+    for (name, text) in [("changed", "echo two >> file"), ("unchanged", "true")] {
+        let lease = server.acquire(name).await;
+        server.sh(&lease, text).await;
+        server
+            .post(&format!("{lease}/release?wait=true"), json!({}))
+            .await
+            .refused(503, "store_failed");
+    }
+    for name in ["changed", "unchanged", "idle"] {
+        server
+            .post(&format!("/v1/scopes/{name}/stop"), json!({}))
+            .await
+            .refused(503, "store_failed");
+    }
+    server.post("/v1/verify", json!({})).await.refused(503, "store_failed");
+    server.get("/v1/scopes/idle/snapshots/1/files?path=file").await.refused(503, "store_failed");
+    assert_eq!((rig.containers().await.len(), entries(store.clone()).len()), (3, 0));
+
+    std::fs::rename(&away, &store).unwrap();
+    server.until_status("changed", "snapshot", 2).await;
+    server.stop(&rig).await;
+    assert_eq!(rig.cli(&["cat", "changed:/workspace/file"]).await, "one\ntwo\n");
+    rig.cli(&["verify"]).await;
+}
+
+#[tokio::test]
+async fn closing_reports_a_container_that_it_keeps_for_want_of_a_store() {
+    let rig = Rig::new("").await;
+    let holdover = rig.start().await;
+    write_noise(&holdover).await;
+    std::fs::rename(rig.path("data/store"), rig.path("away")).unwrap();
+    assert_eq!(code(holdover.close().await), "not_all_saved");
+    std::fs::rename(rig.path("away"), rig.path("data/store")).unwrap();
+    let holdover = rig.start().await;
+    assert_noise_is_restored(&holdover).await;
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn a_catalog_file_that_was_replaced_gives_no_receipt() {
+    let rig = Rig::new("").await;
+    let holdover = rig.start().await;
+    let (lease, catalog) = (acquire(&holdover, "a").await, rig.path("data/catalog.db"));
+    std::fs::rename(&catalog, rig.path("away"))
+        .and_then(|()| std::fs::write(&catalog, ""))
+        .unwrap();
+    assert_eq!(code(lease.release().await), "catalog_failed");
+    assert!(holdover.health(PATIENCE).await.catalog.is_err());
+    std::fs::rename(rig.path("away"), &catalog).unwrap();
+    until_state(&holdover, "a", ScopeState::Idle).await;
     rig.close(holdover).await;
 }

@@ -176,6 +176,7 @@ async fn a_scope_stays_on_its_image_until_it_is_moved() {
     let look = "cat /version file; cat /etc/outside 2>/dev/null || true";
     let holdover = rig.start().await;
     assert_eq!(turn(&holdover, "upgraded", look).await, "one\nmine\noutside");
+    assert_eq!(code(holdover.upgrade(&scope("upgraded")).await), "would_drop_files");
     holdover.upgrade(&scope("upgraded")).drop_changes().await.unwrap();
     assert_eq!(turn(&holdover, "upgraded", look).await, "two\nmine");
     holdover.rollback(&scope("upgraded"), 1).await.unwrap();

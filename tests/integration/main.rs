@@ -1,6 +1,7 @@
 //! Tests against a real Docker engine, in one binary so that it is linked once.
 
 mod access;
+mod backups;
 mod chaos;
 mod cleanup;
 mod cli;
@@ -13,6 +14,7 @@ mod fidelity;
 mod files;
 mod filesystem;
 mod history;
+mod holds;
 mod http;
 mod http_refusals;
 mod machine;
@@ -22,6 +24,7 @@ mod outside;
 mod own_container;
 mod permissions;
 mod recovery;
+mod restarts;
 mod services;
 mod shutdown;
 mod soak;
@@ -30,3 +33,4 @@ mod templates;
 mod terminals;
 mod tools;
 mod turns;
+mod upgrades;

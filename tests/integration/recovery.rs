@@ -149,9 +149,8 @@ async fn head_after_a_crash_now(data: &Path, seed_of_head: impl Fn(u64) -> u64) 
             .unwrap()
             .success()
     );
-    // The copy has the same label, so it must not reach the engine.
     let settings = Settings::from_toml(&format!(
-        "data_dir = {:?}\ndocker_host = 'unix:///nonexistent'\nsandbox.keep_snapshots = 1",
+        "data_dir = {:?}\ndocker_host = 'unix:///nonexistent'\nsandbox.keep_snapshots = 1\nsandbox.keep_within = 0\nsandbox.keep_daily = 0",
         copy.path()
     ))
     .unwrap();
@@ -206,12 +205,15 @@ async fn a_crash_at_any_step_of_a_save_or_a_compaction_leaves_the_head_whole() {
     let heads = crash_at_each_step(&rig, &store, async { lease.release().await.unwrap() }).await;
     assert_eq!(
         heads,
-        [1, 1, 1, 1, 1, 1, 2],
-        "before and after each of three packs, and then the commit"
+        [1, 1, 1, 1, 1, 1, 2, 2, 2],
+        "before and after each of three packs, the commit, and before and after its record"
     );
 
     let heads = crash_at_each_step(&rig, &store, async { holdover.gc().await.unwrap() }).await;
-    assert_eq!(heads, [2; 6], "two dead packs go, a new one is written, and the sparse one goes");
+    assert_eq!(
+        heads, [2; 17],
+        "two dead packs go, a new one is written, and the sparse one goes, each after a record"
+    );
     holdover.stop(&scope("a")).await.unwrap();
     assert_eq!(turn(&holdover, "a", "cat constant").await, "constant");
     rig.close(holdover).await;
@@ -220,7 +222,7 @@ async fn a_crash_at_any_step_of_a_save_or_a_compaction_leaves_the_head_whole() {
 #[tokio::test]
 async fn data_of_a_newer_format_is_refused_untouched() {
     let rig = Rig::new("").await;
-    std::fs::write(rig.path("data/store/format"), "2\n").unwrap();
+    std::fs::write(rig.path("data/store/format"), "99\n").unwrap();
     assert_eq!(code(Holdover::start(rig.settings()).await), "newer_format");
     std::fs::write(rig.path("data/store/format"), "1\n").unwrap();
 

@@ -157,7 +157,7 @@ async fn a_task_that_panics_or_is_aborted_gives_back_what_it_had() {
         .unwrap();
     let aborted = [tokio::spawn(keep(lease)), tokio::spawn(keep(hold))];
     go.send(()).unwrap();
-    assert_eq!(code(panics.await), "internal");
+    assert_eq!(code(panics.await), "task_panicked");
     aborted.iter().for_each(tokio::task::JoinHandle::abort);
     assert!(!outcome.await.unwrap().forced);
     rig.close(holdover).await;

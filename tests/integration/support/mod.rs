@@ -38,6 +38,15 @@ impl Rig {
 
     /// `extra` is TOML with dotted keys, such as `sandbox.max_defer = 0`.
     pub async fn on(image: &str, extra: &str) -> Self {
+        let mut rig = Self::unopened(image, extra);
+        let holdover = Holdover::builder(rig.settings()).on_demand().start().await.unwrap();
+        rig.store_id = holdover.store_id().to_owned();
+        holdover.close().await.unwrap();
+        rig
+    }
+
+    /// One with no data directory yet. It cleans up only once it is given a `store_id`.
+    pub fn unopened(image: &str, extra: &str) -> Self {
         docker::ensure_images();
         let mut rig = Self {
             folder: tempfile::tempdir().unwrap(),
@@ -46,9 +55,6 @@ impl Rig {
             extra: String::new(),
         };
         rig.configure(extra);
-        let holdover = Holdover::builder(rig.settings()).on_demand().start().await.unwrap();
-        rig.store_id = holdover.store_id().to_owned();
-        holdover.close().await.unwrap();
         rig
     }
 
@@ -71,10 +77,14 @@ impl Rig {
             ("templates.agent.user", "'1000'".into()),
             ("listen", "'127.0.0.1:0'".into()),
         ];
+        // A test that counts snapshots means the count to decide.
+        let by_count =
+            ["sandbox.keep_within", "sandbox.keep_daily"].map(|key| unless_set(key, "0"));
         format!(
-            "data_dir = {:?}\n{}{}",
+            "data_dir = {:?}\n{}{}{}",
             self.path("data"),
             defaults.map(|(key, value)| unless_set(key, &value)).concat(),
+            if self.extra.contains("keep_snapshots") { by_count.concat() } else { String::new() },
             self.extra
         )
     }
@@ -134,13 +144,18 @@ impl Rig {
         format!("label=holdover.store={}", self.store_id)
     }
 
-    /// Every file of every scope in the store.
+    /// The folders of the store that hold scopes.
+    pub fn stored_scopes(&self) -> Vec<PathBuf> {
+        let mut folders = entries(self.path("data/store"));
+        folders.retain(|folder| folder.is_dir() && folder.file_name().unwrap().len() == 32);
+        folders
+    }
+
+    /// Every file of every scope in the store, but for its records, oldest first.
     pub fn packs(&self) -> Vec<PathBuf> {
-        let entries = |folder: PathBuf| {
-            std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path())
-        };
-        let mut packs: Vec<PathBuf> = entries(self.path("data/store")).flat_map(entries).collect();
-        packs.sort_by_key(|pack| pack.metadata().unwrap().modified().unwrap());
+        let mut packs: Vec<PathBuf> = self.stored_scopes().into_iter().flat_map(entries).collect();
+        packs.retain(|file| !file.to_string_lossy().contains(".record"));
+        packs.sort_by_cached_key(|pack| pack.metadata().and_then(|pack| pack.modified()).ok());
         packs
     }
 
@@ -199,6 +214,28 @@ impl Drop for Rig {
     fn drop(&mut self) {
         docker::remove_all_of(&self.store_id);
     }
+}
+
+pub fn entries(folder: PathBuf) -> Vec<PathBuf> {
+    std::fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+}
+
+/// Runs a program of the host, which must succeed, and gives its output.
+pub async fn run(program: &str, args: &[&dyn AsRef<std::ffi::OsStr>]) -> String {
+    let output = tokio::process::Command::new(program).args(args).output().await.unwrap();
+    assert!(output.status.success(), "{program}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// A file of a snapshot.
+pub async fn saved(holdover: &Holdover, name: &str, snapshot: &str, path: &str) -> String {
+    let snapshot: holdover::SnapshotRef = snapshot.parse().unwrap();
+    String::from_utf8(bytes_of(holdover.read_snapshot(&scope(name), snapshot, path).await).await)
+        .unwrap()
+}
+
+pub async fn numbers(holdover: &Holdover, name: &str) -> Vec<u64> {
+    holdover.snapshots(&scope(name)).await.unwrap().iter().map(|snapshot| snapshot.number).collect()
 }
 
 pub fn scope(name: &str) -> Scope {
