@@ -89,7 +89,7 @@ impl Holdover {
     /// Replaces a scope's workspace with a tar or tar.gz, as a new snapshot. A scope that does not
     /// exist is made, with `template`.
     ///
-    /// Owners are kept, except that a sandbox whose user is not root gives the files to that user.
+    /// The sandbox's user gets the files. Root gets only those of whoever packed the archive.
     /// An entry that escapes the root is refused by name, and then nothing changes.
     pub async fn import(
         &self,

@@ -16,7 +16,8 @@ use crate::{Allowed, Result, Scope};
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Template {
-    /// The image. Without one, `debian:stable-slim`, or a starter image where that cannot be pulled.
+    /// The image. Without one, `debian:stable-slim`, or a starter image where its registry
+    /// cannot be reached.
     pub image: Option<String>,
     /// Who runs commands and file calls: a name, `uid` or `uid:gid`. Without one, the image's user.
     pub user: Option<String>,
