@@ -89,8 +89,8 @@ pub use crate::network::{Allowed, Tunnel};
 pub use crate::runtime::ByteStream;
 pub use crate::sandbox::{
     Command, ExecEvent, Execution, ExitStatus, FileInfo, FileKind, FileReader, Found, Keyboard,
-    Lifetime, Lines, Match, Output, Process, ProcessInfo, ProcessOutput, Sandbox, Search,
-    Signaller, Stdin, Terminal, TerminalEvent, TerminalSize, WriteOptions,
+    Lifetime, Lines, Match, Output, Process, ProcessInfo, ProcessOutput, ProcessState, Sandbox,
+    Search, Signaller, Stdin, Terminal, TerminalEvent, TerminalSize, WriteOptions,
 };
 pub use crate::settings::{
     Copied, Coverage, DEFAULT_TEMPLATE, ImageChange, Mount, Network, Secret, SeedScope, Settings,

@@ -7,6 +7,7 @@ use holdover_guest::protocol::{Input, Request, ToGuest, WINDOW, cost, frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::call::{Call, Incoming};
+use super::ownership::Assurance;
 use crate::runtime::lock;
 use crate::{Error, Result};
 
@@ -15,13 +16,25 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Share {
     Lease,
+    /// The calls of a lease's holds, which draw on the lease's allowance.
+    Hold,
     /// Connections to the sandbox's ports that no lease made.
     Visitors,
     /// Connections from the sandbox to the proxy.
     Egress,
 }
 
-/// By [`Share`].
+impl Share {
+    fn allowance(self) -> usize {
+        match self {
+            Self::Lease | Self::Hold => 0,
+            Self::Visitors => 1,
+            Self::Egress => 2,
+        }
+    }
+}
+
+/// By [`Share::allowance`].
 const ALLOWANCES: [usize; 3] = [248, 128, 128];
 
 pub struct Room {
@@ -31,6 +44,7 @@ pub struct Room {
 
 pub struct Connection {
     pub nonce: u64,
+    pub(super) assurance: Assurance,
     /// Bounded by the calls that may be open, and by the window of each.
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
     room: [Arc<Semaphore>; 3],
@@ -67,6 +81,7 @@ impl Connection {
     pub fn new(nonce: u64, outgoing: mpsc::UnboundedSender<Vec<u8>>) -> Self {
         Self {
             nonce,
+            assurance: Assurance::default(),
             outgoing,
             room: ALLOWANCES.map(|calls| Arc::new(Semaphore::new(calls))),
             table: Mutex::default(),
@@ -83,11 +98,13 @@ impl Connection {
 
     /// Waits until another call may be opened.
     pub async fn room(&self, share: Share) -> Result<Room> {
-        let permit = self.room[share as usize].clone().acquire_owned().await;
+        let permit = self.room[share.allowance()].clone().acquire_owned().await;
         Ok(Room { share, _permit: permit.map_err(|_| broken())? })
     }
 
     pub fn open(self: &Arc<Self>, request: Request, room: Option<Room>) -> Result<Call> {
+        // Or the call could overtake the news that the scope is ours again.
+        self.assurance.renew(self);
         let mut table = lock(&self.table);
         if table.broken {
             return Err(broken());
@@ -159,11 +176,11 @@ impl Connection {
         Ok(())
     }
 
-    pub fn cancel_leased_calls(&self) {
+    pub fn cancel_calls_of(&self, shares: &[Share]) {
         for (call, _) in lock(&self.table)
             .calls
             .iter()
-            .filter(|(_, slot)| slot.room.as_ref().is_some_and(|room| room.share == Share::Lease))
+            .filter(|(_, slot)| slot.room.as_ref().is_some_and(|room| shares.contains(&room.share)))
         {
             self.tell(&ToGuest::Cancel { call: *call });
         }

@@ -23,17 +23,11 @@ const WAITING_FOR_GUEST: &str = "waiting for the sandbox's guest";
 /// File times come from a clock that lags by up to a tick.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
-/// The status that an engine gives the containers that it finds dead when it starts.
-const FOUND_DEAD: i64 = 255;
-
 /// Whether a container that has stopped is started again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Revive {
     Yes,
-    /// It is reported as dead instead.
     No,
-    /// Only the caller is told.
-    NoAndTellNobody,
 }
 
 /// How the guest is reached.
@@ -61,7 +55,17 @@ pub enum LinkEvent {
 
 /// Tells one lease's calls from those of the next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Turn(u64);
+pub struct Turn {
+    number: u64,
+    is_hold: bool,
+}
+
+impl Turn {
+    /// The same turn, for calls that go on when the lease's own are revoked.
+    pub fn for_hold(self) -> Self {
+        Self { is_hold: true, ..self }
+    }
+}
 
 type Listener = Arc<dyn Fn(LinkEvent) + Send + Sync>;
 
@@ -75,8 +79,6 @@ pub struct Link {
     connecting: tokio::sync::Mutex<()>,
     restarted: AtomicBool,
     blocked: AtomicBool,
-    /// Set when the engine is found to have gone down under the container.
-    pub engine_crashed: AtomicBool,
     detached: CancellationToken,
 }
 
@@ -84,10 +86,25 @@ pub struct Link {
 struct State {
     connection: Option<Arc<Connection>>,
     turn: u64,
+    /// Whether only holds may still make calls in this turn.
+    revoked: bool,
     tenure: Tenure,
     listener: Option<Listener>,
     death: Option<Error>,
     services_restarted: Option<Instant>,
+}
+
+impl State {
+    fn admit(&self, turn: Turn) -> Result<()> {
+        match self.turn == turn.number && (turn.is_hold || !self.revoked) {
+            true => Ok(()),
+            false => Err(Error::LeaseEnded(Ending::Forced)),
+        }
+    }
+
+    fn cancel_calls_of(&self, shares: &[Share]) {
+        self.connection.iter().for_each(|connection| connection.cancel_calls_of(shares));
+    }
 }
 
 impl Link {
@@ -108,7 +125,6 @@ impl Link {
             connecting: tokio::sync::Mutex::default(),
             restarted: AtomicBool::new(false),
             blocked: AtomicBool::new(false),
-            engine_crashed: AtomicBool::new(false),
             detached: CancellationToken::new(),
         })
     }
@@ -123,7 +139,9 @@ impl Link {
 
     /// Has the guest freeze every process whenever `tenure` has run out.
     pub fn bind_to(&self, tenure: Tenure) {
-        lock(&self.state).tenure = tenure;
+        let mut state = lock(&self.state);
+        state.connection.iter().for_each(|connection| connection.assurance.bind_to(tenure.clone()));
+        state.tenure = tenure;
     }
 
     pub fn note_services_restarted(&self) {
@@ -136,15 +154,27 @@ impl Link {
 
     /// The turn whose calls are accepted now.
     pub fn turn(&self) -> Turn {
-        Turn(lock(&self.state).turn)
+        Turn { number: lock(&self.state).turn, is_hold: false }
+    }
+
+    /// Fails unless calls are still accepted for `turn`.
+    pub fn check_turn(&self, turn: Turn) -> Result<()> {
+        lock(&self.state).admit(turn)
+    }
+
+    /// Cancels the lease's own calls, and refuses more until the next fence. Holds' calls go on.
+    pub fn revoke(&self) {
+        let mut state = lock(&self.state);
+        state.revoked = true;
+        state.cancel_calls_of(&[Share::Lease]);
     }
 
     /// Ends the turn. Its open calls are cancelled and no more can be opened, under one lock, so
     /// none reaches the guest after a request that is sent later.
     pub fn fence(&self) {
         let mut state = lock(&self.state);
-        state.turn += 1;
-        state.connection.iter().for_each(|connection| connection.cancel_leased_calls());
+        (state.turn, state.revoked) = (state.turn + 1, false);
+        state.cancel_calls_of(&[Share::Lease, Share::Hold]);
     }
 
     /// Lets go of the container for good.
@@ -179,14 +209,11 @@ impl Link {
 
     /// Opens a call for a lease.
     pub async fn open_in(self: &Arc<Self>, turn: Turn, request: Request) -> Result<Call> {
-        let ended = || Error::LeaseEnded(Ending::Forced);
-        if self.turn() != turn {
-            return Err(ended());
-        }
+        self.check_turn(turn)?;
         let connection = self.connection(Revive::No).await?;
-        let room = connection.room(Share::Lease).await?;
+        let room = connection.room(if turn.is_hold { Share::Hold } else { Share::Lease }).await?;
         let state = lock(&self.state);
-        if state.turn == turn.0 { connection.open(request, Some(room)) } else { Err(ended()) }
+        state.admit(turn).and_then(|()| connection.open(request, Some(room)))
     }
 
     /// Opens a call that belongs to no lease, and outlasts them.
@@ -205,12 +232,6 @@ impl Link {
     /// Makes sure that the guest is running and attached.
     pub async fn revive(self: &Arc<Self>) -> Result<()> {
         self.connection(Revive::Yes).await.map(drop)
-    }
-
-    /// Attaches to a container that runs. One that does not is left as it is, and the listener does
-    /// not hear of it.
-    pub async fn connect_if_running(self: &Arc<Self>) -> Result<()> {
-        self.connection(Revive::NoAndTellNobody).await.map(drop)
     }
 
     fn open_connection(&self) -> Option<Arc<Connection>> {
@@ -277,11 +298,10 @@ impl Link {
                         removed: true,
                     });
                 }
-                ContainerState::Stopped { reason, .. } if revive != Revive::Yes => {
+                ContainerState::Stopped { reason, .. } if revive == Revive::No => {
                     return Err(Error::SandboxLost { reason, removed: false });
                 }
-                ContainerState::Stopped { status, .. } => {
-                    self.engine_crashed.fetch_or(status == FOUND_DEAD, SeqCst);
+                ContainerState::Stopped { .. } => {
                     // It would not start or stay up. A power cut can leave its program empty.
                     if replace(&mut started, true)
                         && !replace(&mut guest_replaced, true)
@@ -397,6 +417,7 @@ impl Link {
         };
         let connection = pump.connection.clone();
         let mut state = lock(&self.state);
+        connection.assurance.bind_to(state.tenure.clone());
         (state.connection, state.death) = (Some(connection.clone()), None);
         let (link, detached) = (Arc::downgrade(self), self.detached.clone());
         let supervised = supervise(link, FailOnDrop(connection.clone()), pump, patience);
@@ -438,10 +459,8 @@ impl Drop for FailOnDrop {
 
 /// When the stream ends, finds out why before failing its calls, so that they can say.
 async fn supervise(link: Weak<Link>, connection: FailOnDrop, pump: Pump, patience: Duration) {
-    let disk_filled = |used| {
-        link.upgrade().into_iter().for_each(|link| link.notify(LinkEvent::DiskFilled { used }))
-    };
-    let ended = pump.run(patience, disk_filled).await;
+    let notify = |event| link.upgrade().map_or((), |link| link.notify(event));
+    let ended = pump.run(patience, notify).await;
     let Some(again) = link.upgrade().map(|link| link.connection(Revive::No)) else { return };
     tracing::debug!(%ended, "the attachment ended");
     match again.await {

@@ -3,6 +3,7 @@
 mod call;
 mod connection;
 mod link;
+mod ownership;
 mod pump;
 
 pub use call::{Call, CallInput, Incoming};

@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use holdover_guest::protocol::frame::{self, Decoded, Decoder};
-use holdover_guest::protocol::{CHUNK, Setup, ToGuest, ToHost, VERSION, Wire, cost};
+use holdover_guest::protocol::{CHUNK, Failure, Setup, ToGuest, ToHost, VERSION, Wire, cost};
 use tokio::io::{AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 
 use super::call::Incoming;
 use super::connection::Connection;
+use super::link::LinkEvent;
 use crate::docker::Attachment;
+use crate::error::printable;
 use crate::runtime::ByteStream;
 use crate::{Error, Result};
 
@@ -61,7 +63,9 @@ impl Pump {
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
         let nonce = high ^ low;
         let mut opening = frame::padding();
-        for message in [ToGuest::Hello { version: VERSION }, ToGuest::Configure { setup }] {
+        for message in
+            [ToGuest::Hello { version: VERSION }, ToGuest::Configure { setup }, ToGuest::Ping]
+        {
             let frame = frame::encode(nonce, &message);
             opening.extend(frame.map_err(|_| {
                 Error::Settings("the template's `env` is larger than 1 MiB".into())
@@ -73,38 +77,43 @@ impl Pump {
             attachment.input.write_all(&opening).await.map_err(lost)?;
             Ok(attachment.input.flush().await.map_err(lost)?)
         };
-        tokio::try_join!(send, welcome(&mut attachment.output, &mut decoder))?;
+        let ((), clock_ms) = tokio::try_join!(send, welcome(&mut attachment.output, &mut decoder))?;
         let (sender, outgoing) = mpsc::unbounded_channel();
-        Ok(Self {
-            connection: Arc::new(Connection::new(nonce, sender)),
-            attachment,
-            decoder,
-            outgoing,
-        })
+        let connection = Arc::new(Connection::new(nonce, sender));
+        connection.assurance.note_clock(clock_ms);
+        Ok(Self { connection, attachment, decoder, outgoing })
     }
 
     /// Runs until the attachment is of no more use, and says why.
-    pub async fn run(self, patience: Duration, disk_filled: impl Fn(u64)) -> Error {
+    pub async fn run(self, patience: Duration, notify: impl Fn(LinkEvent)) -> Error {
         let Self { connection, attachment, decoder, outgoing } = self;
         let heard = AtomicBool::new(false);
         let (Err(error) | Ok(error)) = tokio::select! {
-            ended = read(attachment.output, decoder, &connection, &heard, disk_filled) => ended,
+            ended = read(attachment.output, decoder, &connection, &heard, notify) => ended,
             ended = write(attachment.input, outgoing) => ended.map(|()| Error::Closed).map_err(lost),
             silent = watch(&connection, &heard, patience) => Ok(silent),
+            never = connection.assurance.keep_renewing(&connection) => match never {},
         };
         connection.mark_broken();
         error
     }
 }
 
-async fn welcome(output: &mut ByteStream, decoder: &mut Decoder) -> Result<(), NotGreeted> {
+/// Reads the answers to the greeting, and gives the guest's clock.
+async fn welcome(output: &mut ByteStream, decoder: &mut Decoder) -> Result<u64, NotGreeted> {
     loop {
         decoder.push(&output.next().await.ok_or_else(|| lost("the stream ended"))??);
         while let Some(decoded) = decoder.take() {
             // Until the welcome, anything else is the tail of an earlier attachment.
             let Decoded::Frame { payload, .. } = decoded else { continue };
             return match ToHost::decode(payload) {
-                Ok(ToHost::Welcome { version: VERSION }) => Ok(()),
+                // A service that goes on failing is heard of again.
+                Ok(
+                    ToHost::Welcome { version: VERSION }
+                    | ToHost::ServiceFailed { .. }
+                    | ToHost::DiskFilled { .. },
+                ) => continue,
+                Ok(ToHost::Pong { clock_ms }) => Ok(clock_ms),
                 Ok(ToHost::Welcome { version }) => Err(NotGreeted::OtherProtocol(version)),
                 _ => Err(lost("the guest did not answer the greeting").into()),
             };
@@ -117,7 +126,7 @@ async fn read(
     mut decoder: Decoder,
     connection: &Connection,
     heard: &AtomicBool,
-    disk_filled: impl Fn(u64),
+    notify: impl Fn(LinkEvent),
 ) -> Result<Error> {
     loop {
         while let Some(decoded) = decoder.take() {
@@ -133,8 +142,9 @@ async fn read(
                     connection.deliver(call, Incoming::Reply(reply), cost)?
                 }
                 ToHost::Credit { call, bytes } => connection.credited(call, bytes),
-                ToHost::DiskFilled { used } => disk_filled(used),
-                ToHost::Pong => {}
+                ToHost::DiskFilled { used } => notify(LinkEvent::DiskFilled { used }),
+                ToHost::ServiceFailed { name, failure } => notify(service_failed(&name, failure)),
+                ToHost::Pong { clock_ms } => connection.assurance.note_clock(clock_ms),
                 ToHost::Broken | ToHost::Welcome { .. } => {
                     return Err(lost("something else wrote to the container's input"));
                 }
@@ -144,6 +154,15 @@ async fn read(
         decoder.push(&chunk?);
         heard.store(true, Relaxed);
     }
+}
+
+fn service_failed(name: &str, failure: Failure) -> LinkEvent {
+    const LONGEST_NAME: usize = 256;
+    let error = match failure {
+        Failure::Exited { exit } => Error::ServiceFailed(exit.into()),
+        Failure::NotStarted { fault } => fault.into(),
+    };
+    LinkEvent::ServiceFailed { name: printable(name).chars().take(LONGEST_NAME).collect(), error }
 }
 
 async fn write(

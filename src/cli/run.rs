@@ -37,11 +37,16 @@ pub async fn run(client: &Client, args: RunArgs, signals: &mut Signals) -> Outco
         must_exist: false,
         container: args.container,
     };
-    client
-        .turn(&args.scope, options, signals, async |lease, signals| {
-            exec(client, lease, &request, signals).await
-        })
-        .await
+    let mut status = None;
+    let work = async |lease: &str, signals: &mut Signals| {
+        exec(client, lease, &request, signals).await.inspect(|code| status = Some(*code))
+    };
+    match (client.turn(&args.scope, options, signals, work).await, status) {
+        (Err(unsaved), Some(status)) if !matches!(unsaved, Failure::Interrupted(_)) => Err(
+            Failure::Other(format!("the program ran, and its status was {status}, but {unsaved}")),
+        ),
+        (outcome, _) => outcome,
+    }
 }
 
 impl Program {
@@ -129,6 +134,8 @@ fn status(exit: &wire::Exit) -> i32 {
     if exit.timed_out {
         say("the program ran out of time, and was killed");
         return TIMED_OUT;
+    } else if exit.disk_killed {
+        say("the program was killed for filling the disk; delete files, or raise `sandbox.disk`");
     } else if exit.oom_killed {
         say("the sandbox ran out of memory; raise `sandbox.memory`");
     }

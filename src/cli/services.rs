@@ -6,7 +6,11 @@ use super::args::ServiceCommand;
 use super::client::{Client, Fetch, TurnOptions, segment};
 use super::output::{self, or_dash, size};
 use super::{Failure, Outcome, Signals};
+use crate::error::printable;
 use crate::http::wire::{self, Encoding};
+
+/// Long enough to learn that a program does not exist.
+const SETTLING_MS: u64 = 100;
 
 pub async fn dispatch(client: &Client, command: ServiceCommand, signals: &mut Signals) -> Outcome {
     let (scope, options) = match &command {
@@ -42,26 +46,36 @@ async fn execute(client: &Client, processes: &str, command: ServiceCommand) -> O
                 terminal: None,
             };
             let started: wire::Process = client.post(processes).json(&request).answer().await?;
-            match started.pid {
-                0 => Err(Failure::Other(
-                    "the program could not be run; `holdover run` with the same program says why"
-                        .into(),
-                )),
-                _ => Ok(()),
+            let service = format!("{processes}/{}", segment(&started.name)?);
+            let settle = client.post(&format!("{service}/wait"));
+            let ended: wire::Process =
+                settle.json(&wire::WaitRequest { timeout_ms: Some(SETTLING_MS) }).answer().await?;
+            if !matches!(ended.exit_code, Some(126 | 127)) {
+                return Ok(());
             }
+            // A mistyped program would otherwise be restarted for ever.
+            let said: wire::ProcessOutput =
+                client.get(&format!("{service}/output")).answer().await?;
+            client.request(Method::DELETE, &service).fetch().await?;
+            let why = printable(said.data.lines().last().unwrap_or_default());
+            Err(Failure::Other(format!("the program could not be run: {why}")))
         }
         ServiceCommand::Ls { format, .. } => {
             let all: Vec<wire::Process> = client.get(processes).answer().await?;
             let row = |process: &wire::Process| {
-                let state = if process.running { "running" } else { "ended" };
                 [
                     process.name.clone(),
-                    state.into(),
+                    process.state.clone(),
                     or_dash(process.exit_code.or(process.signal.map(|signal| 128 + signal))),
                     size(process.output_bytes),
+                    process.restarts.to_string(),
                 ]
             };
-            format.show(&all, Some(["NAME", "STATE", "STATUS", "OUTPUT"]), all.iter().map(row))
+            format.show(
+                &all,
+                Some(["NAME", "STATE", "STATUS", "OUTPUT", "RESTARTS"]),
+                all.iter().map(row),
+            )
         }
         ServiceCommand::Logs { name, .. } => {
             let request = client

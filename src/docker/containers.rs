@@ -14,25 +14,18 @@ use bollard::query_parameters::{
     RemoveVolumeOptions, StopContainerOptions,
 };
 
-use holdover_guest::protocol::{GUEST_PATH, WORKSPACE};
+use holdover_guest::protocol::{Capabilities, GUEST_PATH, WORKSPACE};
 
 use super::{CONTAINER_LABEL, Engine, Image};
 
 use crate::runtime::{random_id, within};
 use crate::{Network, Result, Scope, Template};
 
-/// Commands keep these. The guest also has the last two, and drops them from each child.
-const CAPABILITIES: [&str; 9] = [
-    "CHOWN",
-    "DAC_OVERRIDE",
-    "FOWNER",
-    "FSETID",
-    "KILL",
-    "SETUID",
-    "SETGID",
-    "SYS_PTRACE",
-    "SETPCAP",
-];
+const HOSTNAME: &str = "sandbox";
+
+/// Shared memory outlives the processes that filled it. This much of the sandbox's memory is kept
+/// from it, for the guest and for the command that clears it.
+const NEVER_SHARED: u64 = 32 << 20;
 
 const NOT_FOUND: u16 = 404;
 const CONFLICT: u16 = 409;
@@ -64,13 +57,16 @@ impl Engine {
             labels.insert("holdover.scope".into(), scope.name().into());
             labels.insert("holdover.tenant".into(), scope.tenant().into());
         }
+        let capabilities = Capabilities::of_container(template.sudo, &template.capabilities);
         let host_config = HostConfig {
             mounts: Some(self.mounts(name, image, template)),
             network_mode: Some(self.network(template.network).await?),
             runtime: template.runtime.clone(),
             cap_drop: Some(vec!["ALL".into()]),
-            cap_add: Some(CAPABILITIES.map(String::from).into()),
-            security_opt: Some(vec!["no-new-privileges".into()]),
+            cap_add: Some(capabilities.names().map(String::from).collect()),
+            security_opt: Some(vec![format!("no-new-privileges={}", !template.sudo)]),
+            extra_hosts: Some(vec![format!("{HOSTNAME}:127.0.0.1")]),
+            shm_size: Some((template.memory - NEVER_SHARED.min(template.memory / 2)) as i64),
             memory: Some(template.memory as i64),
             memory_swap: Some(template.memory as i64),
             nano_cpus: template.cpus.map(|cpus| (cpus * 1e9) as i64),
@@ -86,7 +82,7 @@ impl Engine {
             cmd: Some(Vec::new()),
             user: Some("0:0".into()),
             working_dir: Some("/".into()),
-            hostname: Some("sandbox".into()),
+            hostname: Some(HOSTNAME.into()),
             open_stdin: Some(true),
             stdin_once: Some(false),
             tty: Some(false),

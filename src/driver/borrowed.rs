@@ -97,6 +97,10 @@ impl Driver for BorrowedDriver {
         lock(&self.link).as_ref().inspect(|link| link.fence());
     }
 
+    fn revoke(&self) {
+        lock(&self.link).as_ref().inspect(|link| link.revoke());
+    }
+
     fn stop(&self, _: Services) -> Pending<(), Self> {
         let Some(link) = lock(&self.link).clone().filter(|link| link.is_attached()) else {
             return done(());
@@ -173,6 +177,7 @@ impl Driver for AnyDriver {
         claim(deadline: Instant) -> Pending<Claimed, Self>;
         start(request: &Request, unsaved: bool) -> Pending<(Started, Option<Ready>), Self>;
         fence() -> ();
+        revoke() -> ();
         stop(services: Services) -> Pending<(), Self>;
         save() -> Pending<Saved, Self>;
         confirm() -> Pending<(), Self>;

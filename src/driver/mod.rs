@@ -116,6 +116,10 @@ impl Driver for ScopeDriver {
         lock(&self.leased).take().inspect(|link| link.fence());
     }
 
+    fn revoke(&self) {
+        lock(&self.leased).as_ref().inspect(|link| link.revoke());
+    }
+
     fn stop(&self, services: Services) -> Pending<(), Self> {
         self.step(async move |mut owner| owner.stop(services).await)
     }

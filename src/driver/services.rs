@@ -1,6 +1,8 @@
 //! Remembers a scope's services, and starts them again in a new or restarted container.
 
-use holdover_guest::protocol::{Command, Launch, ProcessRequest, Program, TerminalSize};
+use holdover_guest::protocol::{
+    Command, Launch, ProcessRequest, ProcessState, Program, TerminalSize,
+};
 use serde::{Deserialize, Serialize};
 
 use super::Owner;
@@ -11,6 +13,9 @@ use crate::{Error, Result};
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Service {
     shell: Option<Vec<u8>>,
+    /// What runs `shell`, if not the template's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    interpreter: Option<String>,
     argv: Vec<Vec<u8>>,
     cwd: Vec<u8>,
     env: Vec<(String, String)>,
@@ -21,12 +26,13 @@ pub(super) struct Service {
 
 impl From<Launch> for Service {
     fn from(Launch { command: Command { program, cwd, env, user }, terminal, .. }: Launch) -> Self {
-        let (shell, argv) = match program {
-            Program::Shell { text } => (Some(text), Vec::new()),
-            Program::Argv { argv } => (None, argv),
+        let (shell, interpreter, argv) = match program {
+            Program::Shell { text, shell } => (Some(text), shell, Vec::new()),
+            Program::Argv { argv } => (None, None, argv),
         };
         Self {
             shell,
+            interpreter,
             argv,
             cwd,
             env,
@@ -37,8 +43,9 @@ impl From<Launch> for Service {
 }
 
 impl From<Service> for Launch {
-    fn from(Service { shell, argv, cwd, env, user, terminal }: Service) -> Self {
-        let program = shell.map_or(Program::Argv { argv }, |text| Program::Shell { text });
+    fn from(Service { shell, interpreter, argv, cwd, env, user, terminal }: Service) -> Self {
+        let program = shell
+            .map_or(Program::Argv { argv }, |text| Program::Shell { text, shell: interpreter });
         let terminal = terminal.map(|(columns, rows)| TerminalSize { columns, rows });
         Self { command: Command { program, cwd, env, user }, stdin: true, terminal }
     }
@@ -58,34 +65,26 @@ impl Owner {
         Ok(())
     }
 
-    /// Starts each service that the guest does not know of.
+    /// Starts each service that the guest does not know of, or has suspended. From then on the guest
+    /// restarts it, and reports its failures.
     pub(super) async fn start_services(&mut self) -> Result<()> {
         if self.held.services.is_empty() {
             return Ok(());
         }
         let port = Port::new(self.link()?);
-        let known = port.processes(ProcessRequest::List).await?;
-        for (name, service) in self
-            .held
-            .services
-            .iter()
-            .filter(|(name, _)| known.iter().all(|process| process.name != **name))
-        {
-            let launch = service.clone().into();
+        let mut supervised = port.processes(ProcessRequest::List).await?;
+        supervised.retain(|process| process.state != ProcessState::Suspended);
+        for (name, service) in &self.held.services {
+            if supervised.iter().any(|process| process.name == *name) {
+                continue;
+            }
             port.link().note_services_restarted();
-            match port
-                .processes(ProcessRequest::Start { name: name.clone(), launch, service: true })
-                .await
-            {
-                // Its folder or its user may be gone, which must not lock the scope's owner out.
-                Err(
-                    error @ (Error::File { .. } | Error::InvalidRequest(_) | Error::Exhausted(_)),
-                ) => {
-                    tracing::warn!(
-                        service = name,
-                        code = error.code(),
-                        "a service could not be started again"
-                    );
+            let resume =
+                ProcessRequest::Resume { name: name.clone(), launch: service.clone().into() };
+            match port.processes(resume).await {
+                // Another service may have used up the processes, which must not lock the owner out.
+                Err(error @ Error::Exhausted(_)) => {
+                    tracing::warn!(service = name, %error, "a service could not be started again");
                     self.core.events.publish(
                         &self.scope,
                         crate::EventKind::ServiceFailed { name: name.clone(), error },

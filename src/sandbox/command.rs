@@ -45,7 +45,7 @@ pub(super) enum Input {
 impl Command {
     /// Text for the template's shell. It appears in no process's arguments.
     pub fn shell(text: impl AsRef<[u8]>) -> Self {
-        Self::new(Program::Shell { text: text.as_ref().to_vec() })
+        Self::new(Program::Shell { text: text.as_ref().to_vec(), shell: None })
     }
 
     /// A program and its arguments, which no shell interprets.
@@ -111,6 +111,15 @@ impl Command {
         Self { terminal: Some(size), ..self }
     }
 
+    /// Has `program` run its text, instead of the template's shell.
+    #[cfg(feature = "mcp")]
+    pub(crate) fn with_shell(mut self, program: &str) -> Self {
+        if let Program::Shell { shell, .. } = &mut self.program {
+            *shell = Some(program.to_owned());
+        }
+        self
+    }
+
     /// Adds variables that its own override.
     pub(super) fn under(mut self, env: &[(String, String)]) -> Self {
         self.env.splice(..0, env.iter().cloned());
@@ -125,7 +134,7 @@ impl Command {
     pub(super) fn launch(&self) -> Result<Launch> {
         let invalid = |message: String| Err(Error::InvalidRequest(message));
         match &self.program {
-            Program::Shell { text } if text.contains(&0) => {
+            Program::Shell { text, .. } if text.contains(&0) => {
                 return invalid(
                     "shell text cannot hold a NUL byte; pass such data as input".into(),
                 );
@@ -202,6 +211,8 @@ pub struct ExitStatus {
     pub timed_out: bool,
     /// Whether it failed while the kernel was killing the sandbox's processes for memory.
     pub oom_killed: bool,
+    /// Whether it was killed because the sandbox kept filling the disk.
+    pub disk_killed: bool,
     /// Whether some of its output was dropped.
     pub truncated: bool,
 }
@@ -215,9 +226,9 @@ impl ExitStatus {
 
 impl From<protocol::Exit> for ExitStatus {
     fn from(
-        protocol::Exit { code, signal, timed_out, oom_killed, truncated }: protocol::Exit,
+        protocol::Exit { code, signal, timed_out, oom_killed, disk_killed, truncated }: protocol::Exit,
     ) -> Self {
-        Self { code, signal, timed_out, oom_killed, truncated }
+        Self { code, signal, timed_out, oom_killed, disk_killed, truncated }
     }
 }
 
@@ -225,6 +236,7 @@ impl fmt::Display for ExitStatus {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.code, self.signal) {
             _ if self.timed_out => formatter.write_str("timed out"),
+            _ if self.disk_killed => formatter.write_str("was killed for filling the disk"),
             _ if self.oom_killed => formatter.write_str("ran out of memory"),
             (Some(code), _) => write!(formatter, "exited with {code}"),
             (None, Some(signal)) => write!(formatter, "was killed by signal {signal}"),

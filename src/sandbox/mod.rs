@@ -28,7 +28,7 @@ pub use command::{Command, ExitStatus, Output};
 pub use exec::{ExecEvent, Execution, Signaller, Stdin};
 pub use files::{FileInfo, FileKind, FileReader, WriteOptions};
 pub(crate) use port::{Port, bytes_of};
-pub use processes::{Lifetime, Process, ProcessInfo, ProcessOutput};
+pub use processes::{Lifetime, Process, ProcessInfo, ProcessOutput, ProcessState};
 
 pub use search::{Found, Match, Search};
 pub use terminal::{Keyboard, Terminal, TerminalEvent, TerminalSize};
@@ -90,7 +90,11 @@ impl Sandbox {
         let label = checked_name("a hold's label", label.into())?;
         let claim = self.lease.link.claim(self.via, Claim::Hold(label.clone())).await;
         let claim = claim.map_err(|refusal| self.explain(refusal.into()))?;
-        Ok(Hold::new(Self { via: Some(claim.id()), ..self.clone() }, claim, label))
+        Ok(Hold::new(
+            Self { via: Some(claim.id()), port: self.port.for_hold(), ..self.clone() },
+            claim,
+            label,
+        ))
     }
 
     /// The same sandbox, with file calls allowed on paths that no snapshot covers.

@@ -12,7 +12,7 @@ use holdover_guest::protocol::{
 
 use super::command::Input;
 use crate::channel::{Call, Incoming, Link, Turn};
-use crate::{Command, Ending, Error, FileInfo, Output, Result, Template, WriteOptions};
+use crate::{Command, Error, FileInfo, Output, Result, Template, WriteOptions};
 
 /// The most entries that one listing returns.
 const MAX_LISTED: usize = 1_000_000;
@@ -51,7 +51,12 @@ impl Port {
     }
 
     pub fn check_turn(&self) -> Result<()> {
-        if self.link.turn() == self.turn { Ok(()) } else { Err(Error::LeaseEnded(Ending::Forced)) }
+        self.link.check_turn(self.turn)
+    }
+
+    /// The same port, for calls that go on when the lease's own are revoked.
+    pub fn for_hold(&self) -> Self {
+        Self { turn: self.turn.for_hold(), ..self.clone() }
     }
 
     pub fn ephemeral(&self) -> Self {

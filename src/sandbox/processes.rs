@@ -1,5 +1,6 @@
 //! Background processes and services.
 
+use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,8 +23,33 @@ pub enum Lifetime {
     /// Until the lease and its holds are over.
     Lease,
     /// It is a service. It outlives leases and restarts of Holdover, and is started again after a
-    /// restore, until it is stopped or ends by itself.
+    /// failure or a restore, until it is stopped or exits with 0.
     Workspace,
+}
+
+/// Where a background process is in its life.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ProcessState {
+    /// It, or something that it started, runs.
+    Running,
+    /// It is a service that has failed, and is started again after a delay.
+    Restarting,
+    /// It is a service that was killed for filling the disk. The next acquire starts it again.
+    Suspended,
+    /// It is over.
+    Ended,
+}
+
+impl fmt::Display for ProcessState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Running => "running",
+            Self::Restarting => "restarting",
+            Self::Suspended => "suspended",
+            Self::Ended => "ended",
+        })
+    }
 }
 
 /// The state of a background process.
@@ -38,18 +64,32 @@ pub struct ProcessInfo {
     pub lifetime: Lifetime,
     /// Whether it, or anything that it started, still runs.
     pub running: bool,
-    /// How its first process ended.
+    /// Where it is in its life.
+    pub state: ProcessState,
+    /// How often it has been restarted after a failure, in this container.
+    pub restarts: u32,
+    /// How its latest run ended.
     pub status: Option<ExitStatus>,
     /// How many bytes of output it has written in all.
     pub output_bytes: u64,
 }
 
 impl From<protocol::ProcessInfo> for ProcessInfo {
-    fn from(
-        protocol::ProcessInfo { name, pid, service, running, exit, output_bytes }: protocol::ProcessInfo,
-    ) -> Self {
-        let lifetime = if service { Lifetime::Workspace } else { Lifetime::Lease };
-        Self { name, pid, lifetime, running, status: exit.map(Into::into), output_bytes }
+    fn from(info: protocol::ProcessInfo) -> Self {
+        let protocol::ProcessInfo { name, pid, lifetime, state, restarts, exit, output_bytes } =
+            info;
+        let lifetime = match lifetime {
+            protocol::Lifetime::Lease => Lifetime::Lease,
+            protocol::Lifetime::Sandbox | protocol::Lifetime::Service => Lifetime::Workspace,
+        };
+        let state = match state {
+            protocol::ProcessState::Running => ProcessState::Running,
+            protocol::ProcessState::Restarting => ProcessState::Restarting,
+            protocol::ProcessState::Suspended => ProcessState::Suspended,
+            protocol::ProcessState::Ended => ProcessState::Ended,
+        };
+        let (running, status) = (state == ProcessState::Running, exit.map(Into::into));
+        Self { name, pid, lifetime, running, state, restarts, status, output_bytes }
     }
 }
 
@@ -87,9 +127,9 @@ impl Sandbox {
         let launch = Launch { stdin: true, ..command.launch()? };
         let process = self.process(&name);
         let info = match self.lease.is_borrowed && !service {
-            true => one(self
-                .call(self.port.processes(ProcessRequest::Start { name, launch, service }))
-                .await?)?,
+            true => {
+                one(self.call(self.port.processes(start_request(name, launch, service))).await?)?
+            }
             false => self.call(self.start_and_record(name, launch, service)).await?,
         };
         if let Some(Input::Bytes(bytes)) = command.input {
@@ -104,7 +144,7 @@ impl Sandbox {
         let request = ProcessRequest::Start {
             name: name.to_owned(),
             launch: command.launch()?,
-            service: true,
+            lifetime: protocol::Lifetime::Sandbox,
         };
         self.call(self.port.processes(request)).await.map(|_| self.process(name))
     }
@@ -121,9 +161,8 @@ impl Sandbox {
             let io = owner.core.io.clone();
             let start = async move {
                 let definition = service.then(|| launch.clone());
-                let info = one(port
-                    .processes(ProcessRequest::Start { name: name.clone(), launch, service })
-                    .await?)?;
+                let info =
+                    one(port.processes(start_request(name.clone(), launch, service)).await?)?;
                 if let Err(error) = owner.set_service(&name, definition).await {
                     return port
                         .processes(ProcessRequest::Stop { name, grace_ms: 0 })
@@ -151,6 +190,11 @@ impl Sandbox {
     pub fn process(&self, name: impl Into<String>) -> Process {
         Process { sandbox: self.clone(), name: name.into() }
     }
+}
+
+fn start_request(name: String, launch: Launch, service: bool) -> ProcessRequest {
+    let lifetime = if service { protocol::Lifetime::Service } else { protocol::Lifetime::Lease };
+    ProcessRequest::Start { name, launch, lifetime }
 }
 
 fn one(mut processes: Vec<protocol::ProcessInfo>) -> Result<ProcessInfo> {
@@ -225,8 +269,8 @@ impl Process {
         Ok(pieces.boxed())
     }
 
-    /// Waits until it has ended or `timeout` has passed, and gives its state. This does not delay a
-    /// release.
+    /// Waits until it has ended or `timeout` has passed, and gives its state. For a service, that
+    /// is the end of its present run. This does not delay a release.
     pub async fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<ProcessInfo> {
         let timeout_ms =
             timeout.into().map(|time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX));

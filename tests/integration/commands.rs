@@ -236,11 +236,17 @@ async fn the_defaults_are_safe() {
     let rig = Rig::new("").await;
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
-    // CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID.
-    let privileges =
-        sh(&lease, "grep -E '^(CapEff|CapBnd|CapInh|NoNewPrivs)' /proc/self/status | cut -f2")
-            .await;
-    assert_eq!(privileges, "0000000000000000\n00000000000000fb\n00000000000000fb\n1");
+    // CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID and NET_BIND_SERVICE. NET_RAW is only
+    // in the bounding set.
+    let privileges = sh(
+        &lease,
+        "grep -E '^(CapPrm|CapEff|CapBnd|CapInh|NoNewPrivs)' /proc/self/status | cut -f2",
+    )
+    .await;
+    assert_eq!(
+        privileges,
+        "0000000000000000\n00000000000004fb\n00000000000004fb\n00000000000024fb\n1"
+    );
     assert_eq!(
         sh(&lease, "ip -o link | grep -w UP | cut -d' ' -f2; cat /proc/self/oom_score_adj").await,
         "lo:\n1000"
@@ -265,4 +271,127 @@ async fn the_defaults_are_safe() {
     );
     drop(lease);
     rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn whatever_becomes_of_the_accounts_a_number_still_runs_commands() {
+    let wrecks = [
+        "mkdir $f",
+        "mkfifo $f",
+        "ln -s $f $f",
+        "ln -s /dev/zero $f",
+        "truncate -s 100M $f",
+        r"printf '0:x:7:7::/:\nroot:x:0:0::/\0:\n' > $f",
+    ];
+    as_each_user(BUSYBOX, "", async |_, lease| {
+        // The engine hangs if it opens such a FIFO, so a failure must end the test and the container.
+        let as_root = |text| Command::shell(text).user("0:0").timeout(Duration::from_secs(20));
+        for wreck in wrecks {
+            for text in [wreck, r"[ $(grep -cE '^[UG]id:\s0\s' /proc/self/status) = 2 ]"] {
+                let both =
+                    format!("set -e; for f in /etc/passwd /etc/group; do rm -rf $f; {text}; done");
+                let output = lease.exec(as_root(both)).await.unwrap();
+                assert!(output.status.success(), "{wreck}: {}", output.stderr_text());
+                lease.write("file", wreck).await.unwrap();
+            }
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_broken_sandbox_is_an_error_that_names_a_way_out() {
+    as_each_user(BUSYBOX, "", async |_, lease| {
+        let as_root = async |argv: &[&str]| {
+            let output = lease.exec(Command::argv(argv).user("0:0").cwd("/")).await.unwrap();
+            assert!(output.status.success() && output.stderr.is_empty(), "{argv:?}: {output:?}");
+        };
+        as_root(&["rm", "/dev/null"]).await;
+        as_root(&["cat"]).await;
+
+        as_root(&["chmod", "0", "/workspace"]).await;
+        let locked_out = lease.exec(Command::shell("true").user("1000")).await.unwrap_err();
+        assert!(locked_out.to_string().contains("`cwd`"), "{locked_out}");
+        as_root(&["chmod", "755", "/workspace"]).await;
+
+        as_root(&["rm", "/bin/sh"]).await;
+        let no_shell = lease.exec("true").await.unwrap_err();
+        assert!(no_shell.to_string().contains("`argv`"), "{no_shell}");
+        as_root(&["ln", "-s", "busybox", "/bin/sh"]).await;
+        sh(&lease, "true").await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_container_that_is_stopped_is_an_error_and_no_signal() {
+    as_each_user(BUSYBOX, "", async |holdover, lease| {
+        // It keeps the guest up for a while after the command has ended.
+        sh(&lease, "(trap 'sleep 1; exit' TERM; touch trapped; sleep 600 & wait) &").await;
+        let stop = async {
+            until_exists(&lease, "trapped").await;
+            until_exists(&lease, "running").await;
+            docker(&["stop", &container_of(holdover, lease.scope().name()).await]).await;
+        };
+        let (cut_off, ()) = tokio::join!(lease.exec("touch running; exec sleep 600"), stop);
+        assert_eq!(code(cut_off), "sandbox_lost");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn commands_that_a_forced_release_cuts_off_all_hear_that_the_lease_has_ended() {
+    let rig = Rig::new("sandbox.max_defer = 0").await;
+    let holdover = rig.start().await;
+    for round in 0..40 {
+        let lease = acquire(&holdover, "a").await;
+        let commands = futures_util::future::join_all((0..8).map(|_| lease.exec("sleep 600")));
+        // Each round catches the commands at another point of their start.
+        let release = async {
+            tokio::time::sleep(Duration::from_micros(250 * round)).await;
+            lease.release().await.unwrap();
+        };
+        for cut_off in tokio::join!(commands, release).0 {
+            assert_eq!(code(cut_off), "lease_ended");
+        }
+    }
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn a_command_that_is_killed_for_filling_the_disk_is_told_so() {
+    let rig = Rig::new("sandbox.disk = '16MiB'").await;
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    let fill = "for n in $(seq 2000); do head -c 1000000 /dev/zero > f$n; sleep 0.02; done";
+    let status = lease.exec(fill).await.unwrap().status;
+    assert!(status.disk_killed && status.to_string().contains("disk"), "{status:?}");
+    assert!(!lease.exec("rm f*; kill -9 $$").await.unwrap().status.disk_killed);
+    drop(lease);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn releasing_a_scope_ends_its_leases_commands_at_once_and_leaves_its_holds() {
+    let rig = Rig::new("sandbox.max_defer = '1h'").await;
+    let server = Server::start(&rig).await;
+    let lease = server.acquire("a").await;
+    let hold = server.hold(&lease, "flush").await;
+    let exec = format!("{lease}/exec");
+    let own = async {
+        let sleep = serde_json::json!({"command": "touch own; sleep 500"});
+        server.post(&exec, sleep).await.refused(410, "lease_ended");
+        server.sh(&hold, "touch ended").await;
+    };
+    let held = server.sh(&hold, "touch held; until [ -e ended ]; do sleep 0.02; done");
+    let release = async {
+        server.sh(&hold, "until [ -e own -a -e held ]; do sleep 0.02; done").await;
+        server.post("/v1/scopes/a/release", serde_json::json!({})).await.expect(200);
+    };
+    let done = async {
+        tokio::join!(own, held);
+        server.delete(&hold).await.expect(204);
+    };
+    tokio::time::timeout(PATIENCE, async { tokio::join!(done, release) }).await.unwrap();
+    server.stop(&rig).await;
 }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use holdover::{Command, EventKind, Lifetime, ScopeState, SnapshotRef};
+use holdover::{
+    Command, EventKind, Events, Lifetime, ProcessState, Sandbox, ScopeState, SnapshotRef,
+};
 use serde_json::json;
 
 use crate::support::*;
@@ -212,4 +214,148 @@ async fn a_service_that_cannot_start_again_locks_nobody_out() {
         .await;
     drop(lease);
     rig.close(holdover).await;
+}
+
+/// The name of the next service to fail, and why it did.
+async fn next_failure(events: &mut Events) -> (String, String) {
+    next_event(events, |kind| match kind {
+        EventKind::ServiceFailed { name, error } => Some((name, error.to_string())),
+        _ => None,
+    })
+    .await
+}
+
+async fn until_said(sandbox: &Sandbox, name: &str, text: &str) {
+    until(&format!("{name} has said {text:?}"), async || {
+        let output = sandbox.process(name).output(0).await.unwrap();
+        String::from_utf8_lossy(&output.bytes).contains(text)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_service_that_fails_is_restarted_stays_visible_and_runs_after_a_rollback() {
+    const WEB: &str =
+        "sleep 601 & echo up; until [ -e bad ]; do sleep 0.02; done; echo broken; exit 1";
+    as_each_user(BUSYBOX, "", async |holdover, lease| {
+        let (mut events, scope) = (holdover.events(), lease.scope().clone());
+        lease.start_process("web", WEB, Lifetime::Workspace).await.unwrap();
+        let good = lease.checkpoint().await.unwrap().snapshot;
+        lease.write("bad", "").await.unwrap();
+        let (name, why) = next_failure(&mut events).await;
+        assert!(name == "web" && why.contains("exited with 1"), "{name}: {why}");
+        lease.release().await.unwrap();
+        next_failure(&mut events).await;
+
+        let lease = holdover.acquire(scope.clone()).await.unwrap();
+        until("it waits for its next try", async || {
+            let web = lease.process("web").info().await.unwrap();
+            web.state == ProcessState::Restarting
+                && web.restarts > 0
+                && web.status.unwrap().code == Some(1)
+        })
+        .await;
+        until_said(&lease, "web", "up\nbroken\nup\nbroken\n").await;
+        lease.release().await.unwrap();
+
+        holdover.rollback(&scope, good).await.unwrap();
+        let lease = holdover.acquire(scope).await.unwrap();
+        until_said(&lease, "web", "up\n").await;
+        lease.process("web").signal(9).await.unwrap();
+        until_said(&lease, "web", "up\nup\n").await;
+        lease.process("web").stop().await.unwrap();
+        assert_eq!(sh(&lease, "pidof sleep || echo none").await, "none");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_failing_service_backs_off_and_can_be_stopped_meanwhile() {
+    // It must keep its sandbox up even while it has no process.
+    let rig = Rig::new("sandbox.idle_timeout = 0").await;
+    let server = Server::start(&rig).await;
+    let mut events = Sse::open(server.request(reqwest::Method::GET, "/v1/events")).await;
+    let began = std::time::Instant::now();
+    rig.cli(&["service", "start", "a", "web", "--", "sh", "-c", "echo no; exit 3"]).await;
+    for _ in 0..4 {
+        assert_eq!(events.until("service_failed").await["code"], "service_failed");
+    }
+    assert!(began.elapsed() >= Duration::from_millis(500 + 1000 + 2000));
+    until("the list says so", async || {
+        rig.cli(&["service", "ls", "a"]).await.contains("restarting  3")
+    })
+    .await;
+    assert!(rig.cli(&["service", "logs", "a", "web"]).await.starts_with("no\nno\nno\nno\n"));
+    rig.cli(&["service", "stop", "a", "web"]).await;
+
+    let mistyped = ["service", "start", "a", "typo", "--", "nonesuch"];
+    assert!(!rig.command(&mistyped).output().await.unwrap().status.success());
+    drop(events);
+    server.stop(&rig).await;
+}
+
+#[tokio::test]
+async fn a_daemon_that_is_killed_or_has_lost_its_folder_comes_back() {
+    as_each_user(BUSYBOX, "", async |holdover, lease| {
+        let mut events = holdover.events();
+        lease.mkdir("app").await.unwrap();
+        let daemon = Command::shell("setsid sh -c 'sleep 2; echo up; exec sleep 600' &").cwd("app");
+        lease.start_process("db", daemon, Lifetime::Workspace).await.unwrap();
+        until_said(&lease, "db", "up\n").await;
+        sh(&lease, "rmdir app; until killall -9 sleep; do :; done").await;
+        assert!(next_failure(&mut events).await.1.contains("signal 9"));
+        until_said(&lease, "db", "the working directory").await;
+
+        let lease = cycle(holdover, lease).await;
+        until_said(&lease, "db", "the working directory").await;
+        lease.mkdir("app").await.unwrap();
+        until_said(&lease, "db", "up\n").await;
+        lease.process("db").stop().await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn no_process_of_a_new_container_has_an_id_that_the_first_ones_would_have_had() {
+    as_each_user(BUSYBOX, "", async |holdover, lease| {
+        let first: u32 = sh(&lease, "echo $$").await.parse().unwrap();
+        let lasting = sh(&lease, "ls /proc/1/task | sort -n | head -n 8 | tail -n 1").await;
+        assert!(first > 256 && lasting.parse::<u32>().unwrap() < 256, "{first} {lasting}");
+
+        let daemon = "kill -0 $(cat db.pid) && exit 1; echo $$ > db.pid; echo up; exec sleep 600";
+        lease.start_process("db", daemon, Lifetime::Workspace).await.unwrap();
+        until_said(&lease, "db", "up\n").await;
+        let lease = cycle(holdover, lease).await;
+        until_said(&lease, "db", "up\n").await;
+        lease.process("db").stop().await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_service_that_takes_every_process_can_be_read_and_stopped() {
+    const HOG: &str = "import threading, time
+while True:
+    try: threading.Thread(target=time.sleep, args=[600]).start()
+    except RuntimeError: print('full', flush=True); time.sleep(0.001)";
+    as_each_user(DEBIAN, "sandbox.pids = 48", async |holdover, lease| {
+        let hog = Command::argv(["python3", "-c", HOG]);
+        lease.start_process("hog", hog, Lifetime::Workspace).await.unwrap();
+        until_said(&lease, "hog", "full").await;
+        until("no command can start", async || {
+            lease.exec("true").await.is_err_and(|error| error.code() == "exhausted")
+        })
+        .await;
+        lease.write("file", "kept").await.unwrap();
+        lease.release().await.unwrap();
+
+        let lease = holdover.acquire(lease.scope().clone()).await.unwrap();
+        for read in futures_util::future::join_all((0..20).map(|_| lease.read("file"))).await {
+            assert_eq!(read.unwrap(), b"kept");
+        }
+        assert!(lease.processes().await.unwrap()[0].running);
+        lease.process("hog").stop().await.unwrap();
+        assert_eq!(sh(&lease, "stat -c %u file").await, sh(&lease, "id -u").await);
+    })
+    .await;
 }

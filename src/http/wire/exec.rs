@@ -227,6 +227,8 @@ answer! {
         pub signal: Option<i32>,
         pub timed_out: bool,
         pub oom_killed: bool,
+        /// Whether it was killed because the sandbox kept filling the disk.
+        pub disk_killed: bool,
         /// Whether output past the template's `max_output` was dropped.
         pub truncated: bool,
     }
@@ -255,9 +257,15 @@ answer! {
         pub lifetime: Lifetime,
         /// Whether it, or anything that it started, still runs.
         pub running: bool,
+        /// `running`, `ended`, `restarting` for a service that has failed, or `suspended` for one that
+        /// was killed for filling the disk and waits for the next acquire.
+        pub state: String,
+        /// How often a service has been restarted after a failure, in this container.
+        pub restarts: u32,
         pub exit_code: Option<i32>,
         pub signal: Option<i32>,
         pub oom_killed: bool,
+        pub disk_killed: bool,
         pub output_bytes: u64,
     }
 
@@ -281,8 +289,10 @@ answer! {
 }
 
 impl From<ExitStatus> for Exit {
-    fn from(ExitStatus { code, signal, timed_out, oom_killed, truncated }: ExitStatus) -> Self {
-        Self { exit_code: code, signal, timed_out, oom_killed, truncated }
+    fn from(
+        ExitStatus { code, signal, timed_out, oom_killed, disk_killed, truncated }: ExitStatus,
+    ) -> Self {
+        Self { exit_code: code, signal, timed_out, oom_killed, disk_killed, truncated }
     }
 }
 
@@ -298,15 +308,29 @@ impl ExecAnswer {
 
 impl From<ProcessInfo> for Process {
     fn from(
-        ProcessInfo { name, pid, lifetime, running, status, output_bytes }: ProcessInfo,
+        ProcessInfo { name, pid, lifetime, running, state, restarts, status, output_bytes }: ProcessInfo,
     ) -> Self {
         let lifetime = if lifetime == crate::Lifetime::Workspace {
             Lifetime::Workspace
         } else {
             Lifetime::Lease
         };
-        let ExitStatus { code, signal, oom_killed, .. } = status.unwrap_or_default();
-        Self { name, pid, lifetime, running, exit_code: code, signal, oom_killed, output_bytes }
+        let state = state.to_string();
+        let ExitStatus { code: exit_code, signal, oom_killed, disk_killed, .. } =
+            status.unwrap_or_default();
+        Self {
+            name,
+            pid,
+            lifetime,
+            running,
+            state,
+            restarts,
+            exit_code,
+            signal,
+            oom_killed,
+            disk_killed,
+            output_bytes,
+        }
     }
 }
 

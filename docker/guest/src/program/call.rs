@@ -258,11 +258,19 @@ impl Calls {
         lock(&self.open).values().for_each(|call| call.cancel());
     }
 
+    /// A capture would otherwise keep the processes frozen for a host that can no longer hear it.
+    pub fn cancel_keepers_calls(&self) {
+        let open = lock(&self.open);
+        open.values().filter(|call| call.lane == Lane::Keeper).for_each(|call| call.cancel());
+    }
+
     /// Runs a call's body and replies with what comes of it, a panic included.
     pub fn answer(&self, call: &Call, body: impl FnOnce() -> Result<Reply>) {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body))
             .unwrap_or_else(|_| Err(Fault::new(FaultKind::Other, "the guest panicked")));
-        let reply = outcome.unwrap_or_else(|fault| Reply::Failed { fault: shortened(fault) });
+        // What goes wrong after a cancellation comes of it, as when a stop kills a starting command.
+        let failed = |fault| Reply::Failed { fault: call.check().err().unwrap_or(fault) };
+        let reply = outcome.map_err(shortened).unwrap_or_else(failed);
         complain(call.queue(&ToHost::Reply { call: call.id, reply }).and_then(|_| call.flush()));
         lock(&self.open).remove(&(call.nonce, call.id));
         self.closed.notify_all();
@@ -282,7 +290,7 @@ impl Calls {
 }
 
 /// A message may quote a path as long as a whole frame, and the reply must fit in one.
-fn shortened(mut fault: Fault) -> Fault {
+pub fn shortened(mut fault: Fault) -> Fault {
     const KEPT: usize = 500;
     let text = &fault.message;
     if text.len() > 2 * KEPT {

@@ -5,10 +5,12 @@ use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use super::call::{Call, Lane};
 use super::fault::Context;
-use super::{Guest, files, lock, process, tunnel};
+use super::reserve::Reserve;
+use super::{Guest, files, lock, process, tenure, tunnel};
 use crate::protocol::frame::{Decoded, Decoder};
 use crate::protocol::{CHUNK, Reply, Request, ToGuest, ToHost, VERSION, Wire, cost};
 
@@ -16,20 +18,33 @@ use crate::protocol::{CHUNK, Reply, Request, ToGuest, ToHost, VERSION, Wire, cos
 pub type ToThread = mpsc::Sender<(Arc<Call>, Request)>;
 
 /// The threads that take calls.
-struct Threads {
+pub struct Threads {
     keeper: ToThread,
+    /// A visitor has none, since the container's `pids` are its owner's affair.
+    reserve: Option<Reserve>,
     /// Started ahead, for the next call that needs one of its own.
     spare: Option<ToThread>,
 }
 
-pub fn run(guest: &Arc<Guest>, keeper: &ToThread) -> io::Result<()> {
-    let mut threads = Threads { keeper: keeper.clone(), spare: None };
+impl Threads {
+    pub fn new(keeper: ToThread, reserve: Option<Reserve>) -> Self {
+        Self { keeper, reserve, spare: None }
+    }
+
+    fn own_thread(&mut self, guest: &Arc<Guest>, request: &Request) -> io::Result<ToThread> {
+        self.spare.take().map_or_else(|| start_thread(guest), Ok).or_else(|error| {
+            self.reserve.as_ref().and_then(|reserve| reserve.queue_for(request)).ok_or(error)
+        })
+    }
+}
+
+pub fn run(guest: &Arc<Guest>, mut threads: Threads) -> io::Result<()> {
     let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut decoder = Decoder::default();
     let mut buffer = vec![0; CHUNK];
     loop {
         // If the sandbox is out of processes, the next call finds that out for itself.
-        threads.spare = threads.spare.or_else(|| start_thread(guest).ok());
+        threads.spare = threads.spare.take().or_else(|| start_thread(guest).ok());
         match stdin.read(&mut buffer) {
             // The engine closes it only when it goes away itself.
             Ok(0) => return Ok(()),
@@ -73,7 +88,8 @@ fn end_attachment(guest: &Guest) {
 fn dispatch(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, message: ToGuest, cost: i64) {
     let calls = &guest.calls;
     match message {
-        ToGuest::Hello { .. } | ToGuest::Owned { .. } => {}
+        ToGuest::Hello { .. } => {}
+        ToGuest::Owned { until_ms } => guest.tenure.set(Duration::from_millis(until_ms)),
         ToGuest::Configure { setup } => {
             // Opened here, ahead of any command. If that fails, `Accept` says why.
             drop(setup.proxy.then(tunnel::proxy));
@@ -84,7 +100,10 @@ fn dispatch(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, message: ToGu
         ToGuest::Credit { call, bytes } => calls.with(nonce, call, |call| call.credit(bytes)),
         ToGuest::Cancel { call } => calls.with(nonce, call, Call::cancel),
         ToGuest::Signal { call, signal } => calls.with(nonce, call, |call| call.signal(signal)),
-        ToGuest::Ping => guest.outbox.tell(nonce, &ToHost::Pong),
+        ToGuest::Ping => {
+            let clock_ms = guest.tenure.clock().as_millis() as u64;
+            guest.outbox.tell(nonce, &ToHost::Pong { clock_ms });
+        }
     }
 }
 
@@ -107,11 +126,11 @@ fn open(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, id: u32, request:
     };
     let thread = match lane {
         Lane::Keeper => Ok(threads.keeper.clone()),
-        Lane::OwnThread => threads.spare.take().map_or_else(|| start_thread(guest), Ok),
+        Lane::OwnThread => threads.own_thread(guest, &request),
     };
     let handed_over =
         thread.and_then(|thread| thread.send((call.clone(), request)).map_err(io::Error::other));
-    if let Err(fault) = handed_over.context("the sandbox has too many processes to start a call") {
+    if let Err(fault) = handed_over.context(process::OUT_OF_PROCESSES) {
         guest.calls.answer(&call, || Err(fault));
     }
 }
@@ -123,13 +142,19 @@ fn start_thread(guest: &Arc<Guest>) -> io::Result<ToThread> {
     thread::Builder::new().spawn(serve_one).map(|_| sender)
 }
 
-fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: Request) {
+pub fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: Request) {
     let mut leftovers = process::Leftovers::default();
     guest.calls.answer(call, || match request {
+        // It was sent in time, and held up on its way.
+        Request::File { .. } | Request::Process { .. } if guest.tenure.has_lapsed() => {
+            Err(tenure::lapsed())
+        }
         Request::Run { launch, timeout_ms, output_limit } => {
             process::run(guest, call, &launch, timeout_ms, output_limit, &mut leftovers)
         }
-        Request::File { request, ephemeral } => files::serve(guest, call, request, ephemeral),
+        Request::File { request, ephemeral } => {
+            call.check().and_then(|()| files::serve(guest, call, request, ephemeral))
+        }
         Request::Process { request } => process::serve(guest, call, request),
         Request::Connect { port } => tunnel::connect(call, port),
         Request::Accept => tunnel::accept(call),

@@ -39,11 +39,7 @@ pub fn run(guest: &Guest) -> io::Result<()> {
     loop {
         match sys::next_signal()? {
             Received::ChildEnded => guest.orphans.reap(),
-            Received::TerminateFromOutside => {
-                let _still = guest.still();
-                process::terminate_all(GRACE).map_err(|fault| io::Error::other(fault.message))?;
-                return super::identity::flush();
-            }
+            Received::TerminateFromOutside => return shut_down(guest, GRACE),
             Received::Knock { .. } if super::visitor::is_visiting() => {}
             Received::Knock { pid } => {
                 if let Err(error) = side_door::answer(pid) {
@@ -53,4 +49,16 @@ pub fn run(guest: &Guest) -> io::Result<()> {
             Received::Other => {}
         }
     }
+}
+
+/// Ends the processes and flushes the files, which is what status 0 promises.
+pub fn shut_down(guest: &Guest, grace: Duration) -> io::Result<()> {
+    // Callers are to hear that the sandbox was lost, and not that their commands got a signal.
+    guest.outbox.set_attachment(None);
+    guest.calls.cancel_keepers_calls();
+    guest.background.interrupt_services();
+    // No process may start between here and the exit.
+    std::mem::forget(guest.still());
+    process::end_all(guest, grace).map_err(|fault| io::Error::other(fault.message))?;
+    super::identity::flush()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::call::Call;
 use super::fault::Result;
-use super::{Guest, identity, process, snapshot, sys};
+use super::{Guest, identity, process, side_door, snapshot, sys};
 use crate::protocol::{Reply, Request};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
@@ -21,7 +21,8 @@ pub fn run(guest: &Guest, queue: mpsc::Receiver<(Arc<Call>, Request)>) -> io::Re
             sys::release_free_memory();
             queue.recv()
         });
-        let Ok((call, request)) = next else { return Ok(()) };
+        // The main thread is on its way out, and decides the status.
+        let Ok((call, request)) = next else { side_door::wait_for_ever() };
         guest.calls.answer(&call, || {
             call.check()?;
             match request {
@@ -45,15 +46,14 @@ fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
     // The first pass frees the processors. The second catches what a call was just starting.
     let joined = guest.calls.join_cancelled(Duration::ZERO);
     if joined.is_err() {
-        process::kill_all_but(&guest.background.service_supervisors())?;
+        guest.background.kill_leased()?;
         guest.calls.join_cancelled(JOIN_TIMEOUT)?;
     }
-    process::kill_all_but(&guest.background.service_supervisors())?;
+    guest.background.kill_leased()?;
     if let Some(grace) = service_grace {
         guest.background.interrupt_services();
         guest.background.hang_up_terminals()?;
-        process::terminate_all(grace)?;
-        process::kill_all_but(&[])?;
+        process::end_all(guest, grace)?;
     }
     guest.spawner.forget_spare();
     guest.background.forget_leased();

@@ -1,8 +1,9 @@
 //! The guest program.
 //!
-//! Four threads live as long as it does: the dispatcher reads frames, the init thread reaps, the
-//! keeper stops, captures and restores, and the disk watch does what it says. So a sandbox that has
-//! used up its processes can still be stopped and saved. Every other call gets a thread of its own.
+//! Some threads live as long as it does: the dispatcher reads frames, the init thread reaps, the
+//! keeper stops, captures and restores, two watch the disk and the host's tenure, and a reserve
+//! stands by. So a sandbox that has used up its processes can still be read, stopped and saved.
+//! Every other call gets a thread of its own.
 
 mod call;
 mod coverage;
@@ -14,9 +15,11 @@ mod identity;
 mod init;
 mod keeper;
 mod process;
+mod reserve;
 mod side_door;
 mod snapshot;
 mod sys;
+mod tenure;
 mod tunnel;
 mod users;
 mod visitor;
@@ -24,6 +27,7 @@ mod visitor;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
+use std::time::Duration;
 
 use crate::protocol::{SIDE_DOOR, Setup, VANISH, VISIT};
 
@@ -41,6 +45,7 @@ struct Guest {
     image: snapshot::Image,
     uploads: files::Uploads,
     spawner: process::Spawner,
+    tenure: tenure::Tenure,
     /// Shared by calls while they change files or start processes; exclusive during a capture.
     stillness: RwLock<()>,
 }
@@ -88,22 +93,29 @@ pub fn run() -> io::Result<()> {
         identity: identity::Marks::default(),
         image: snapshot::Image::default(),
         uploads: files::Uploads::default(),
-        spawner: process::Spawner::default(),
+        spawner: process::Spawner::new()?,
+        tenure: tenure::Tenure::new(),
         stillness: RwLock::default(),
     });
     let (to_keeper, keeper_queue) = std::sync::mpsc::channel();
     spawn_essential(&guest, init::run)?;
     spawn_essential(&guest, move |guest| keeper::run(guest, keeper_queue))?;
     if visitor::is_visiting() {
-        return dispatcher::run(&guest, &to_keeper).and(visitor::leave(&guest));
+        let threads = dispatcher::Threads::new(to_keeper, None);
+        return dispatcher::run(&guest, threads).and(visitor::leave(&guest));
     }
     spawn_essential(&guest, disk_watch::run)?;
+    spawn_essential(&guest, tenure::run)?;
+    let threads = dispatcher::Threads::new(to_keeper, Some(reserve::Reserve::start(&guest)?));
+    // Only now, so that the lasting threads have low ids, which no command ever gets.
+    thread::Builder::new().spawn(process::skip_used_ids)?;
     if side_door::doorman().is_none() {
-        return dispatcher::run(&guest, &to_keeper);
+        dispatcher::run(&guest, threads)?;
+        return init::shut_down(&guest, Duration::ZERO);
     }
     // What ran before the guest started afresh is no longer known to it.
     process::kill_all_but(&[]).map_err(|fault| io::Error::other(fault.message))?;
-    dispatcher::run(&guest, &to_keeper)?;
+    dispatcher::run(&guest, threads)?;
     guest.calls.cancel_all();
     side_door::wait_for_ever()
 }

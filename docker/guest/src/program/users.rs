@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use super::fault::{Context, Result};
 use super::{lock, sys, visitor};
-use crate::protocol::{Fault, FaultKind, WORKSPACE};
+use crate::protocol::{Fault, FaultKind, MAX_LIST, WORKSPACE};
 
 const MAX_TABLE: u64 = 4 * 1024 * 1024;
 
@@ -25,7 +25,7 @@ pub struct User {
 impl User {
     /// Looks up `user`, `uid`, `user:group` or `uid:gid`. The empty string is root.
     pub fn resolve(spec: &str) -> Result<Self> {
-        Self::from_tables(spec, &PASSWD.text()?, &GROUP.text()?)
+        Self::from_tables(spec, &PASSWD.text(), &GROUP.text())
     }
 
     fn from_tables(spec: &str, passwd: &str, group: &str) -> Result<Self> {
@@ -39,6 +39,7 @@ impl User {
             id(field(2).unwrap_or(user)).or(unnamed_root).ok_or_else(|| unknown("user", user))?;
         let gid = match chosen_group {
             Some(name) => id(find(group, name).map_or(name, |fields| fields[2]))
+                .or((name == "root").then_some(0))
                 .ok_or_else(|| unknown("group", name))?,
             None => field(3).and_then(id).unwrap_or(0),
         };
@@ -46,10 +47,14 @@ impl User {
         if let (Some(name), None) = (field(0), chosen_group) {
             let memberships =
                 rows(group).filter(|row| row[3].split(',').any(|member| member == name));
-            groups.extend(memberships.filter_map(|row| id(row[2])));
+            groups.extend(memberships.filter_map(|row| id(row[2])).take(MAX_LIST - 1));
         }
         // A user with no account still needs somewhere to keep its dotfiles.
-        let home = field(5).unwrap_or(if uid == 0 { "/root" } else { WORKSPACE }).to_owned();
+        let is_path = |home: &&str| home.len() < 4096 && !home.contains('\0');
+        let home = field(5)
+            .filter(is_path)
+            .unwrap_or(if uid == 0 { "/root" } else { WORKSPACE })
+            .to_owned();
         Ok(Self { uid, gid, groups, home })
     }
 
@@ -82,13 +87,17 @@ fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
 }
 
 fn find<'a>(table: &'a str, name_or_id: &str) -> Option<Vec<&'a str>> {
-    rows(table).find(|fields| fields[0] == name_or_id || fields[2] == name_or_id)
+    // A number means itself, whatever the table calls by that name.
+    let column = if id(name_or_id).is_some() { 2 } else { 0 };
+    rows(table).find(|fields| fields[column] == name_or_id)
 }
 
 fn unknown(what: &str, name: &str) -> Fault {
     Fault::new(
         FaultKind::Invalid,
-        format!("the sandbox has no {what} {name:?}; use one of its names, or a number"),
+        format!(
+            "the sandbox has no {what} {name:?}; use a name from its /etc/passwd and /etc/group, or numbers such as 0:0"
+        ),
     )
 }
 
@@ -102,15 +111,17 @@ struct Table {
 type Version = (u64, u64, i64, i64);
 
 impl Table {
-    fn text(&self) -> Result<Arc<str>> {
-        match self.current() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok("".into()),
-            text => text.context(self.path),
-        }
+    /// A table that cannot be read names nobody, as with the C library. Numbers still work, so
+    /// there is always a user who can mend it.
+    fn text(&self) -> Arc<str> {
+        self.current().unwrap_or_default()
     }
 
     fn current(&self) -> io::Result<Arc<str>> {
         let (now, file) = (sys::file_clock()?, fs::metadata(self.path)?);
+        if !file.is_file() {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let version = (file.ino(), file.len(), file.ctime(), file.ctime_nsec());
         if let Some((_, text)) = lock(&self.known).as_ref().filter(|(known, _)| *known == version) {
             return Ok(text.clone());
@@ -118,7 +129,7 @@ impl Table {
         let mut bytes = Vec::new();
         let opened =
             OpenOptions::new().read(true).custom_flags(sys::OPEN_CAREFULLY).open(self.path)?;
-        opened.take(MAX_TABLE).read_to_end(&mut bytes)?;
+        opened.take(file.len().min(MAX_TABLE)).read_to_end(&mut bytes)?;
         let text: Arc<str> = String::from_utf8_lossy(&bytes).into();
         // A change so recent could be followed by another with the same time.
         *lock(&self.known) = (file.ctime() < now.seconds - 2).then(|| (version, text.clone()));
@@ -143,6 +154,12 @@ mod tests {
         assert_eq!(resolve("1000"), resolve("agent"));
         assert_eq!(resolve("agent:staff"), Ok((1000, vec![50], "/home/agent".into())));
         assert_eq!(resolve("7:8"), Ok((7, vec![8], "/workspace".into())));
+    }
+
+    #[test]
+    fn no_table_changes_what_a_number_means() {
+        let user = User::from_tables("0:0", "0:x:7:7::/:\nroot:x:0:0::/\0:\n", "0:x:7:\n").unwrap();
+        assert_eq!((user.uid, user.gid, user.home.as_str()), (0, 0, "/root"));
     }
 
     #[test]

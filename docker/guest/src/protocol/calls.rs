@@ -2,7 +2,7 @@
 
 use super::wire::{wire_enum, wire_struct};
 use super::{
-    Captured, Exit, FileInfo, FileRequest, Identity, Item, Launch, Limits, ProcessInfo,
+    Captured, Exit, Failure, FileInfo, FileRequest, Identity, Item, Launch, Limits, ProcessInfo,
     ProcessRequest, TerminalSize,
 };
 
@@ -24,11 +24,12 @@ wire_enum! {
         /// Signals a call's command, ahead of any input that is waiting. To a connection, any
         /// signal says that the host has hung up.
         6 => Signal { call: u32, signal: i32 },
-        /// Asks for a sign of life.
+        /// Asks for a sign of life, and for the guest's clock.
         7 => Ping,
-        /// Says for how much longer the host is sure that it owns the scope. Once that has passed,
-        /// every process is frozen until the host says so again.
-        8 => Owned { for_ms: u64 },
+        /// Says until when the host is sure that it owns the scope. From then on, every process is
+        /// frozen until the host says so again. The time is on the guest's clock, so that a message
+        /// that was held up grants nothing more.
+        8 => Owned { until_ms: u64 },
     }
 }
 
@@ -44,11 +45,13 @@ wire_enum! {
         /// Lets the host send a call more input.
         3 => Credit { call: u32, bytes: u32 },
         /// Answers `Ping`.
-        4 => Pong,
+        4 => Pong { clock_ms: u64 },
         /// Input was damaged, so this attachment is over.
         5 => Broken,
         /// Every process was killed, because the sandbox went on filling the disk.
         6 => DiskFilled { used: u64 },
+        /// A service has failed.
+        7 => ServiceFailed { name: String, failure: Failure },
     }
 }
 

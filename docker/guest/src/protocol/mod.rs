@@ -16,10 +16,13 @@ mod tests;
 mod wire;
 
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
-pub use capabilities::capability_number;
+pub use capabilities::{Capabilities, capability_number};
 pub use files::{FileInfo, FileKind, FileRequest, WriteMode};
 pub use identity::{FILLED_MARK, Identity};
-pub use processes::{Command, Exit, Launch, ProcessInfo, ProcessRequest, Program, TerminalSize};
+pub use processes::{
+    Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,
+    TerminalSize,
+};
 pub use snapshots::{
     BLOCK, Batch, Captured, Item, Leaf, Limits, Listing, Meta, PAGE, SYSTEM_ROOT, Time,
     WORKSPACE_ROOT, data_runs, is_valid_name, pages_with_data,

@@ -1,12 +1,13 @@
 //! Commands and background processes.
 
+use super::Fault;
 use super::wire::{wire_enum, wire_struct};
 
 wire_enum! {
     /// What to run.
     Program {
-        /// Text for the sandbox's shell.
-        0 => Shell { text: Vec<u8> },
+        /// Text for `shell`, or else for the sandbox's.
+        0 => Shell { text: Vec<u8>, shell: Option<String> },
         /// A program and its arguments.
         1 => Argv { argv: Vec<Vec<u8>> },
     }
@@ -61,16 +62,57 @@ wire_struct! {
         timed_out: bool,
         /// Whether it failed while the kernel was killing for memory.
         oom_killed: bool,
+        /// Whether it was killed because the sandbox kept filling the disk.
+        disk_killed: bool,
         /// Whether output was dropped.
         truncated: bool,
     }
 }
 
 wire_enum! {
+    /// How long a background process lives.
+    #[derive(Copy)]
+    Lifetime {
+        /// Until the lease is over.
+        0 => Lease,
+        /// Until it ends or its sandbox stops.
+        1 => Sandbox,
+        /// It outlives leases, and is restarted whenever it fails.
+        2 => Service,
+    }
+}
+
+wire_enum! {
+    /// Where a background process is in its life.
+    #[derive(Copy, Default)]
+    ProcessState {
+        /// It, or something that it started, runs.
+        0 => Running,
+        /// It is a service that has failed, and waits for its next try.
+        1 => Restarting,
+        /// The guest ended it, and only the host starts it again.
+        2 => Suspended,
+        /// It is over.
+        #[default]
+        3 => Ended,
+    }
+}
+
+wire_enum! {
+    /// How a service failed.
+    Failure {
+        /// It ran, and did not exit with 0.
+        0 => Exited { exit: Exit },
+        /// It could not be run.
+        1 => NotStarted { fault: Fault },
+    }
+}
+
+wire_enum! {
     /// One operation on background processes.
     ProcessRequest {
-        /// Starts one. A service outlives the lease.
-        0 => Start { name: String, launch: Launch, service: bool },
+        /// Starts one.
+        0 => Start { name: String, launch: Launch, lifetime: Lifetime },
         /// Describes them all.
         1 => List,
         /// Sends output from `offset`: what there is, or with `follow` until the process ends.
@@ -86,6 +128,8 @@ wire_enum! {
         /// Passes input to it and sends its output from `offset`, until its first process ends.
         /// Meanwhile it runs no faster than the host reads.
         7 => Attach { name: String, offset: u64 },
+        /// Starts a service that has run before. One that cannot start is listed and tried again.
+        8 => Resume { name: String, launch: Launch },
     }
 }
 
@@ -96,10 +140,12 @@ wire_struct! {
         name: String,
         /// Its process id in the sandbox.
         pid: u32,
-        /// Whether it outlives the lease.
-        service: bool,
-        /// Whether it, or anything that it started, still runs.
-        running: bool,
+        /// How long it lives.
+        lifetime: Lifetime,
+        /// Where it is in its life.
+        state: ProcessState,
+        /// How often it has been restarted after a failure.
+        restarts: u32,
         /// How its first process ended.
         exit: Option<Exit>,
         /// How many bytes it has written in all.

@@ -38,12 +38,12 @@ fn frames(mut decoder: Decoder, bytes: &[u8], piece: usize) -> Vec<(u64, Vec<u8>
 #[test]
 fn a_frame_cut_anywhere_is_dropped_and_the_next_attachment_is_heard() {
     let (old, new) =
-        (frame::encode(1, &sample()).unwrap(), frame::encode(2, &ToHost::Pong).unwrap());
+        (frame::encode(1, &sample()).unwrap(), frame::encode(2, &ToHost::Broken).unwrap());
     for cut in 0..old.len() {
         let to_guest = [&old[..cut], &frame::padding(), &new].concat();
-        assert_eq!(frames(Decoder::default(), &to_guest, 1 << 16), [(2, vec![4])], "cut at {cut}");
+        assert_eq!(frames(Decoder::default(), &to_guest, 1 << 16), [(2, vec![5])], "cut at {cut}");
         let to_host = [&old[cut..], &old[..cut], &new].concat();
-        assert_eq!(frames(Decoder::only(2), &to_host, 1 + cut), [(2, vec![4])], "cut at {cut}");
+        assert_eq!(frames(Decoder::only(2), &to_host, 1 + cut), [(2, vec![5])], "cut at {cut}");
     }
 }
 

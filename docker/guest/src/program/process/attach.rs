@@ -18,16 +18,17 @@ pub fn attach(process: &Process, call: &Arc<Call>, offset: u64) -> Result<()> {
     let position = Arc::new(AtomicU64::new(offset.min(state.output.total())));
     state.attached.push(Arc::downgrade(&position));
     let mut keys = Keys { to: state.stdin.clone(), pending: Vec::new() };
+    let restarts = state.restarts;
     drop(state);
     call.send(Output::Connected)?;
     loop {
         // In this order, so that what was typed just before leaving still counts.
         let still_attached = call.check();
-        keys.feed(call, process.has_terminal).context("writing to the process")?;
+        keys.feed(call, process.has_terminal()).context("writing to the process")?;
         still_attached?;
         let state = lock(&process.state);
         let (offset, bytes) = state.output.read(position.load(Relaxed), CHUNK);
-        let end = state.output_at_exit;
+        let end = if state.restarts == restarts { state.output_at_exit } else { Some(0) };
         drop(state);
         if end.is_some_and(|end| offset >= end) {
             return Ok(());

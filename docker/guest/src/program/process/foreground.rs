@@ -90,10 +90,11 @@ impl Relay<'_> {
     ) -> Result<Exit> {
         let mut timed_out = false;
         loop {
+            // First, since the stop that follows a cancellation kills the command.
+            self.call.check()?;
             if let Some(exit) = launched.exit {
                 return Ok(Exit { timed_out, ..exit });
             }
-            self.call.check()?;
             for signal in self.call.take_signals() {
                 let _not_frozen = guest.changing();
                 launched.family.signal(signal)?;

@@ -1,15 +1,49 @@
-//! Holds every process still while files are captured.
+//! Holds every process still while files are captured, or while the scope may be another's.
 
 use std::collections::HashSet;
+use std::io;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::kill::retry_for;
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
+use crate::program::lock;
 use crate::program::sys::{self, SIGCONT, SIGSTOP};
 use crate::protocol::{Fault, FaultKind};
 
 const FREEZE_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// During a standstill, the processes that are to run again when it ends, children first.
+static STANDSTILL: Mutex<Option<Vec<i32>>> = Mutex::new(None);
+
+/// Freezes every process, and keeps the guest from thawing any until [`end_standstill`].
+pub fn begin_standstill() -> Result<()> {
+    lock(&STANDSTILL).get_or_insert_default();
+    uphold_standstill()
+}
+
+/// Freezes a process that was being started as a standstill began.
+pub fn uphold_standstill() -> Result<()> {
+    if lock(&STANDSTILL).is_none() {
+        return Ok(());
+    }
+    Frozen::at_once(|process| process.parent <= 1).map(drop)
+}
+
+pub fn end_standstill() -> io::Result<()> {
+    let mut standstill = lock(&STANDSTILL);
+    standstill.take().into_iter().flatten().try_for_each(|pid| sys::signal(pid, SIGCONT))
+}
+
+/// Lets a stopped process run, now or at the end of the standstill.
+pub fn thaw(pid: i32) -> io::Result<()> {
+    match &mut *lock(&STANDSTILL) {
+        Some(deferred) => deferred.push(pid),
+        None => sys::signal(pid, SIGCONT)?,
+    }
+    Ok(())
+}
 
 /// The processes that the guest stopped, parents first. Dropping it lets them run again.
 pub struct Frozen {
@@ -21,6 +55,8 @@ pub struct Frozen {
 impl Frozen {
     /// Stops every process with one signal. The families that `is_root` picks are thawed later.
     pub fn at_once(is_root: impl Fn(&Process) -> bool + Copy) -> Result<Self> {
+        // A process that was thawed meanwhile would be taken for one that the user had stopped.
+        let no_thaws = lock(&STANDSTILL);
         let mut paused = HashSet::new();
         for process in table::processes()? {
             if process.is_stopped()? {
@@ -28,10 +64,11 @@ impl Frozen {
             }
         }
         sys::signal(-1, SIGSTOP).context("freezing processes")?;
+        drop(no_thaws);
         let mut stopped = match table::processes() {
             Ok(all) => table::parents_first(&all, is_root),
             Err(fault) => {
-                return sys::signal(-1, SIGCONT).context("thawing processes").and(Err(fault));
+                return thaw(-1).context("thawing processes").and(Err(fault));
             }
         };
         stopped.retain(|pid| !paused.contains(pid));
@@ -74,7 +111,7 @@ impl Frozen {
 impl Drop for Frozen {
     fn drop(&mut self) {
         for pid in self.stopped.iter().rev() {
-            if let Err(error) = sys::signal(*pid, SIGCONT) {
+            if let Err(error) = thaw(*pid) {
                 eprintln!("holdover guest: thawing process {pid}: {error}");
             }
         }

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::freeze::Frozen;
+use super::freeze::{Frozen, thaw};
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, SIGCONT, SIGKILL, SIGTERM};
-use crate::program::{side_door, visitor};
+use crate::program::sys::{self, SIGKILL, SIGTERM};
+use crate::program::{Guest, side_door, visitor};
 use crate::protocol::{Fault, FaultKind};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,17 +30,19 @@ pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
     })
 }
 
-/// Sends everything SIGTERM, and waits at most `grace` for it to end.
-pub fn terminate_all(grace: Duration) -> Result<()> {
-    terminate(grace, |all| all.iter().map(|process| process.pid).collect())
+/// Sends everything SIGTERM, and kills what is left after `grace`. There is no grace for processes
+/// that may not run.
+pub fn end_all(guest: &Guest, grace: Duration) -> Result<()> {
+    if !guest.tenure.has_lapsed() {
+        terminate(grace, |all| all.iter().map(|process| process.pid).collect())?;
+    }
+    kill_all_but(&[])
 }
 
 /// Sends SIGTERM to what `choose` picks, and waits at most `grace` for it to end.
 pub fn terminate(grace: Duration, choose: impl Fn(&[Process]) -> HashSet<i32>) -> Result<()> {
     for pid in choose(&table::processes()?) {
-        sys::signal(pid, SIGTERM)
-            .and_then(|()| sys::signal(pid, SIGCONT))
-            .context("signalling a process")?;
+        sys::signal(pid, SIGTERM).and_then(|()| thaw(pid)).context("signalling a process")?;
     }
     retry_for(grace, || Ok(choose(&table::processes()?).is_empty())).map(drop)
 }

@@ -1,28 +1,35 @@
 //! Starts a command under a supervisor, and follows what becomes of it.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use super::freeze::uphold_standstill;
+use super::ids::skip_used_ids;
 use super::spawn::{Pipes, Streams, Waiting};
 use super::supervisor::{Orders, report};
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, Interest, SIGCONT, SIGKILL};
+use crate::program::sys::{self, Interest, SIGCONT, SIGKILL, SIGXFSZ};
 use crate::program::users::User;
-use crate::program::{Guest, visitor};
+use crate::program::{Guest, disk_watch, files, visitor};
 use crate::protocol::{Command, Exit, Fault, FaultKind, Launch, Setup, Wire};
 
 const STARTING: &str = "starting a command";
+
+pub const OUT_OF_PROCESSES: &str =
+    "the sandbox cannot start another process; stop a service or a process, or raise `pids`";
+
+/// What ends sooner than this after its command was that command's helper, and no daemon.
+const DAEMON_AFTER: Duration = Duration::from_secs(1);
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -30,7 +37,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const ORPHAN_POLL: Duration = Duration::from_millis(5);
 
 /// Names a command and everything that it started.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Family {
     pub supervisor: i32,
     /// The command's own id, which is also its session and its group. 0 if it never ran.
@@ -73,25 +80,37 @@ pub struct Launched {
     /// `None` once the supervisor has ended.
     control: Option<UnixStream>,
     oom_kills_before: u64,
+    disk_kills_before: u64,
+    has_file_limit: bool,
     pub exit: Option<Exit>,
+    exited_at: Option<Instant>,
+    /// How the last process ended, if that outlived the command as a daemon does.
+    pub daemon_exit: Option<Exit>,
+}
+
+/// Who is to run a command, and how. Fails if its user or its directory is missing.
+pub fn plan(guest: &Guest, launch: &Launch) -> Result<(User, Orders)> {
+    let setup = guest.setup();
+    let user = User::resolve(launch.command.user.as_ref().unwrap_or(&setup.user))?;
+    orders_for(launch, &setup, &user).map(|orders| (user, orders))
 }
 
 impl Launched {
     pub fn start(guest: &Guest, launch: &Launch, streams: Streams) -> Result<(Self, Pipes)> {
-        let setup = guest.setup();
-        let user = User::resolve(launch.command.user.as_ref().unwrap_or(&setup.user))?;
-        let mut orders = Vec::new();
-        orders_for(launch, &setup, &user)?.put(&mut orders);
+        let (user, orders) = plan(guest, launch)?;
+        let orders = Orders { max_file_size: disk_watch::admit_command(guest), ..orders };
         let streams = launch.terminal.map_or(streams, Streams::Terminal);
+        skip_used_ids();
 
         let (_changing, spawner) = (guest.changing(), &guest.spawner);
+        guest.tenure.check()?;
         let prepare_spare = || spawner.prepare_spare(streams, &user);
         if let Some(spare) = spawner.take_spare(streams, &user).context(STARTING)?
             && let Some(started) = Self::order(spare, &orders, prepare_spare)?
         {
             return Ok(started);
         }
-        let supervisor = spawner.spawn(streams, &user).context(STARTING)?;
+        let supervisor = spawner.spawn(streams, &user).map_err(cannot_start)?;
         Self::order(supervisor, &orders, prepare_spare)?.ok_or_else(|| {
             Fault::new(FaultKind::Exhausted, "the command was killed before it could start")
         })
@@ -100,11 +119,13 @@ impl Launched {
     /// `None` means that the supervisor was killed, and that the command has not run.
     fn order(
         Waiting { pid, mut control, pipes }: Waiting,
-        orders: &[u8],
+        orders: &Orders,
         once_started: impl FnOnce(),
     ) -> Result<Option<(Self, Pipes)>> {
-        let oom_kills_before = oom_kills();
-        match control.write_all(orders).and_then(|()| control.shutdown(Shutdown::Write)) {
+        let (oom_kills_before, disk_kills_before) = (oom_kills(), disk_watch::kills());
+        let mut encoded = Vec::new();
+        orders.put(&mut encoded);
+        match control.write_all(&encoded).and_then(|()| control.shutdown(Shutdown::Write)) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
             {
@@ -116,7 +137,11 @@ impl Launched {
             family: Family { supervisor: pid, leader: 0 },
             control: Some(control),
             oom_kills_before,
+            disk_kills_before,
+            has_file_limit: orders.max_file_size.is_some(),
             exit: None,
+            exited_at: None,
+            daemon_exit: None,
         };
         // Another command's `kill -STOP -1` may have caught the supervisor, or its child.
         while sys::poll([launched.interest().0], Some(Duration::from_millis(500)))
@@ -136,6 +161,7 @@ impl Launched {
             return Ok(None);
         }
         once_started();
+        uphold_standstill()?;
         Ok(Some((launched, pipes)))
     }
 
@@ -174,12 +200,23 @@ impl Launched {
         }
         let [kind, number @ ..] = message;
         let number = i32::from_le_bytes(number);
+        let error = io::Error::from_raw_os_error(number);
         match kind {
             report::STARTED => self.family.leader = number,
             report::ENDED if self.exit.is_none() => self.ended(Some(number)),
-            report::FAILED => {
-                return Err(io::Error::from_raw_os_error(number))
-                    .context("the sandbox cannot start another process");
+            report::LAST if self.exited_at.is_some_and(|at| at.elapsed() >= DAEMON_AFTER) => {
+                self.daemon_exit = Some(self.describe(Some(number)))
+            }
+            report::FAILED => return Err(cannot_start(error)),
+            report::NO_DIRECTORY => {
+                return Err(error)
+                    .context("entering the working directory (`cwd` chooses another)");
+            }
+            report::NO_SHELL => {
+                let message = format!(
+                    "the sandbox's shell cannot be run: {error}; run a program by `argv`, correct `sandbox.shell`, or roll back"
+                );
+                return Err(Fault::new(FaultKind::Invalid, message));
             }
             _ => {}
         }
@@ -187,14 +224,33 @@ impl Launched {
     }
 
     fn ended(&mut self, status: Option<i32>) {
+        (self.exit, self.exited_at) = (Some(self.describe(status)), Some(Instant::now()));
+    }
+
+    fn describe(&self, status: Option<i32>) -> Exit {
         let status = status.map(ExitStatus::from_raw);
         let code = status.and_then(|status| status.code());
-        self.exit = Some(Exit {
+        let signal = status.and_then(|status| status.signal());
+        // The second is how a shell passes on the death of its last command.
+        let hit_file_limit =
+            self.has_file_limit && (signal == Some(SIGXFSZ) || code == Some(128 + SIGXFSZ));
+        Exit {
             code,
-            signal: status.and_then(|status| status.signal()),
+            signal,
             oom_killed: code != Some(0) && oom_kills() > self.oom_kills_before,
+            disk_killed: hit_file_limit
+                || (code != Some(0) && disk_watch::kills() > self.disk_kills_before),
             ..Exit::default()
-        });
+        }
+    }
+}
+
+fn cannot_start(error: io::Error) -> Fault {
+    match error.kind() {
+        ErrorKind::WouldBlock | ErrorKind::OutOfMemory => {
+            Fault::new(FaultKind::Exhausted, format!("{OUT_OF_PROCESSES}: {error}"))
+        }
+        _ => Fault::new(FaultKind::Other, format!("{STARTING}: {error}")),
     }
 }
 
@@ -203,7 +259,7 @@ fn orders_for(
     setup: &Setup,
     user: &User,
 ) -> Result<Orders> {
-    let cwd = visitor::home().join(OsStr::from_bytes(&command.cwd));
+    let cwd = files::absolute(&command.cwd, setup, user);
     // Checked here, since a failure after the fork would look like a missing program.
     fs::metadata(cwd.join(".")).context(format_args!("the working directory {cwd:?}"))?;
     let defaults = [("PATH", DEFAULT_PATH), ("HOME", &user.home)]
@@ -223,6 +279,9 @@ fn orders_for(
         ids: (user.uid, user.gid),
         groups: user.groups.clone(),
         terminal: terminal.is_some(),
+        sudo: setup.sudo,
+        capabilities: setup.capabilities.clone(),
+        max_file_size: None,
     })
 }
 

@@ -4,8 +4,10 @@ mod attach;
 mod background;
 mod foreground;
 mod freeze;
+mod ids;
 mod kill;
 mod launch;
+mod service;
 mod spawn;
 mod supervisor;
 mod table;
@@ -14,8 +16,10 @@ mod watched;
 
 pub use background::{Background, serve};
 pub use foreground::{Leftovers, run};
-pub use freeze::Frozen;
-pub use kill::{kill_all_but, terminate_all};
+pub use freeze::{Frozen, begin_standstill, end_standstill};
+pub use ids::skip_used_ids;
+pub use kill::{end_all, kill_all_but};
+pub use launch::OUT_OF_PROCESSES;
 pub use spawn::Spawner;
 pub use supervisor::supervise;
 pub use table::{

@@ -1,5 +1,6 @@
 //! Starts supervisors, and keeps one ready for the next command.
 
+use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::fchown;
@@ -34,8 +35,9 @@ pub struct Waiting {
     pub pipes: Pipes,
 }
 
-#[derive(Default)]
 pub struct Spawner {
+    /// Opened ahead, since a command can remove it and cannot make another.
+    null: File,
     /// Held while a supervisor starts, so that no other inherits its descriptors.
     spawning: Mutex<()>,
     spare: Mutex<Spare>,
@@ -52,8 +54,13 @@ struct Spare {
 const USUAL: Streams = Streams::Separate { stdin: false };
 
 impl Spawner {
+    pub fn new() -> io::Result<Self> {
+        let null = File::open("/dev/null").or_else(|_| sys::memory_file())?;
+        Ok(Self { null, spawning: Mutex::default(), spare: Mutex::default() })
+    }
+
     pub fn spawn(&self, streams: Streams, user: &User) -> io::Result<Waiting> {
-        let ([stdin, stdout, stderr], pipes) = open_streams(streams, user)?;
+        let ([stdin, stdout, stderr], pipes) = open_streams(streams, user, &self.null)?;
         let _spawning = lock(&self.spawning);
         let (control, their_control) = UnixStream::pair()?;
         sys::keep_across_exec(&their_control)?;
@@ -108,7 +115,7 @@ fn give(pipe: &PipeReader, user: &User) -> io::Result<()> {
 }
 
 /// The command's three streams, and the guest's ends of them.
-fn open_streams(streams: Streams, user: &User) -> io::Result<([Stdio; 3], Pipes)> {
+fn open_streams(streams: Streams, user: &User, null: &File) -> io::Result<([Stdio; 3], Pipes)> {
     let has_stdin = match streams {
         Streams::Terminal(size) => return open_terminal(size, user),
         Streams::Separate { stdin } | Streams::Merged { stdin } => stdin,
@@ -122,7 +129,7 @@ fn open_streams(streams: Streams, user: &User) -> io::Result<([Stdio; 3], Pipes)
         sys::set_nonblocking(&writer)?;
         (Stdio::from(reader), Some(writer))
     } else {
-        (Stdio::null(), None)
+        (null.try_clone()?.into(), None)
     };
     let (stdout, their_stdout) = pipe()?;
     let (stderr, their_stderr) = match streams {

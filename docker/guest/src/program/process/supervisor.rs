@@ -14,7 +14,7 @@ use std::process;
 use std::sync::Arc;
 
 use crate::program::{sys, visitor};
-use crate::protocol::{Command, Malformed, Program, Wire};
+use crate::protocol::{Capabilities, Command, Malformed, Program, Wire};
 
 /// What the guest tells a supervisor.
 pub struct Orders {
@@ -25,6 +25,11 @@ pub struct Orders {
     pub groups: Vec<u32>,
     /// Whether the standard streams are a terminal for the command to take.
     pub terminal: bool,
+    pub sudo: bool,
+    /// The capabilities that it gets besides the default ones.
+    pub capabilities: Vec<String>,
+    /// The bound on its files, in a sandbox that is over its disk limit.
+    pub max_file_size: Option<u64>,
 }
 
 impl Wire for Orders {
@@ -34,6 +39,9 @@ impl Wire for Orders {
         self.ids.put(out);
         self.groups.put(out);
         self.terminal.put(out);
+        self.sudo.put(out);
+        self.capabilities.put(out);
+        self.max_file_size.put(out);
     }
 
     fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
@@ -43,6 +51,9 @@ impl Wire for Orders {
             ids: Wire::take(input)?,
             groups: Wire::take(input)?,
             terminal: Wire::take(input)?,
+            sudo: Wire::take(input)?,
+            capabilities: Wire::take(input)?,
+            max_file_size: Wire::take(input)?,
         })
     }
 }
@@ -54,8 +65,14 @@ pub mod report {
     pub const STARTED: u8 = 0;
     /// The command's wait status.
     pub const ENDED: u8 = 1;
-    /// The error that kept a process from being made.
+    /// The error with which the sandbox failed to make a process.
     pub const FAILED: u8 = 2;
+    /// The error that kept it out of its working directory.
+    pub const NO_DIRECTORY: u8 = 3;
+    /// The error that kept the shell from running.
+    pub const NO_SHELL: u8 = 4;
+    /// The wait status of the last process to end, if that was not the command itself.
+    pub const LAST: u8 = 5;
 }
 
 fn tell(mut control: &UnixStream, kind: u8, number: i32) -> io::Result<()> {
@@ -70,11 +87,14 @@ pub fn supervise(control: RawFd) -> io::Result<()> {
     (&*control).read_to_end(&mut orders)?;
     let orders = Orders::decode(&orders).map_err(|_| io::Error::other("malformed orders"))?;
 
-    let (program, mut command, _script) = prepare(orders, control.clone())?;
+    let (program, mut command, script) = prepare(orders, control.clone())?;
     let pid = match command.spawn() {
         Ok(child) => child.id() as i32,
-        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::OutOfMemory) => {
-            return tell(&control, report::FAILED, error.raw_os_error().unwrap_or_default());
+        Err(error) if !is_the_programs_fault(&error) => {
+            return fail(&control, report::FAILED, &error);
+        }
+        Err(error) if script.is_some() && error.kind() != ErrorKind::ArgumentListTooLong => {
+            return fail(&control, report::NO_SHELL, &error);
         }
         // As a shell reports it, which is what callers and models expect.
         Err(error) => {
@@ -83,17 +103,46 @@ pub fn supervise(control: RawFd) -> io::Result<()> {
             return tell(&control, report::ENDED, code << 8);
         }
     };
-    sys::replace_standard_streams(&File::open("/dev/null")?)?;
+    // Any file will do that is sure to be there, which /dev/null is not.
+    sys::replace_standard_streams(&sys::event_counter()?)?;
 
+    let mut last = None;
     while let Some((ended, status)) = sys::peek_ended_child()? {
         // Reported before it is reaped. If we are killed in between, the guest reaps it instead.
         if ended == pid {
             // The guest may have stopped listening, and the other children still need us.
             let _ = tell(&control, report::ENDED, status);
         }
+        last = (ended != pid).then_some(status);
         sys::reap(ended)?;
     }
+    // As above, the guest may have stopped listening.
+    let _ = last.map(|status| tell(&control, report::LAST, status));
     Ok(())
+}
+
+fn fail(control: &UnixStream, kind: u8, error: &io::Error) -> io::Result<()> {
+    tell(control, kind, error.raw_os_error().unwrap_or_default())
+}
+
+/// Whether an exec failed because of what it was given, and not because the sandbox is broken.
+fn is_the_programs_fault(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    const ENOEXEC: i32 = 8;
+    const ELOOP: i32 = 40;
+    const ELIBBAD: i32 = 80;
+    matches!(error.raw_os_error(), Some(ENOEXEC | ELOOP | ELIBBAD))
+        || matches!(
+            error.kind(),
+            NotFound
+                | PermissionDenied
+                | NotADirectory
+                | IsADirectory
+                | InvalidFilename
+                | InvalidInput
+                | ArgumentListTooLong
+                | ExecutableFileBusy
+        )
 }
 
 fn prepare(
@@ -106,10 +155,14 @@ fn prepare(
         ids: (uid, gid),
         groups,
         terminal,
+        sudo,
+        capabilities,
+        max_file_size,
     } = orders;
     let (argv, script) = match program {
         Program::Argv { argv } => (argv, None),
-        Program::Shell { text } => {
+        Program::Shell { text, shell: chosen } => {
+            let shell = chosen.unwrap_or(shell);
             let mut script = sys::memory_file()?;
             let fd = script.as_raw_fd();
             // The shell opens the path anew, so the descriptor need not reach its children.
@@ -128,25 +181,45 @@ fn prepare(
         .args(arguments.iter().map(|argument| OsStr::from_bytes(argument)))
         .env_clear()
         .envs(env);
-    sys::before_exec(&mut command, move || {
+    let set_up = move || {
         // When memory runs out, commands go first. Runtimes without this file have no such choice.
         match fs::write("/proc/self/oom_score_adj", "1000") {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
+        max_file_size.map_or(Ok(()), sys::limit_file_size)?;
         sys::leave_session()?;
         if terminal {
             sys::take_terminal()?;
         }
-        if !visitor::is_visiting() {
-            sys::drop_guest_capabilities()?;
+        match visitor::is_visiting() {
+            true if visitor::is_already(uid) => Ok(()),
+            true => sys::become_user(uid, gid, &groups),
+            false => confine((uid, gid), &groups, sudo, &capabilities),
         }
-        if !visitor::is_already(uid) {
-            sys::become_user(uid, gid, &groups)?;
-        }
-        std::env::set_current_dir(OsStr::from_bytes(&cwd))?;
+    };
+    sys::before_exec(&mut command, move || {
+        // The guest reads only the first report of a failure, so this one stands.
+        let failed = |kind, error| fail(&control, kind, &error).and(Err(error));
+        set_up().or_else(|error| failed(report::FAILED, error))?;
+        std::env::set_current_dir(OsStr::from_bytes(&cwd))
+            .or_else(|error| failed(report::NO_DIRECTORY, error))?;
         // Said by the child, since the command might kill us before we could say it.
         tell(&control, report::STARTED, process::id() as i32)
     });
     Ok((String::from_utf8_lossy(program).into_owned(), command, script))
+}
+
+/// Becomes the command's user, with none of the capabilities that only the guest needs.
+fn confine((uid, gid): (u32, u32), groups: &[u32], sudo: bool, added: &[String]) -> io::Result<()> {
+    // The container may have been made under other settings.
+    if !sudo {
+        sys::forbid_new_privileges()?;
+    }
+    sys::bound_capabilities(Capabilities::bounding(sudo, added).0)?;
+    sys::become_user(uid, gid, groups)?;
+    match uid {
+        0 => sys::hold_capabilities(Capabilities::of_root(sudo, added).0, 0),
+        _ => sys::hold_capabilities(Capabilities::named(added).0, u64::MAX),
+    }
 }

@@ -3,17 +3,20 @@
 use std::io::{ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use super::kill::terminate;
 use super::launch::{Family, Launched};
+use super::spawn::Streams;
 use super::tail::{KEPT, Tail};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Interest};
 use crate::program::{Guest, lock};
-use crate::protocol::{CHUNK, Exit, Fault, FaultKind, Output, ProcessInfo};
+use crate::protocol::{
+    CHUNK, Exit, Fault, FaultKind, Launch, Lifetime, Output, ProcessInfo, ProcessState,
+};
 
 /// How often to look whether an attached reader has caught up.
 const LAG_POLL: Duration = Duration::from_millis(5);
@@ -22,20 +25,29 @@ const LAST_READS: u32 = 64;
 
 pub struct Process {
     pub name: String,
-    pub service: bool,
-    pub has_terminal: bool,
-    pub family: Family,
+    pub lifetime: Lifetime,
+    pub launch: Launch,
     pub state: Mutex<State>,
+    dismissed: Condvar,
+}
+
+/// One run of a process, for its thread to watch.
+pub struct Run {
+    launched: Launched,
+    output: Option<PipeReader>,
 }
 
 #[derive(Default)]
 pub struct State {
+    pub phase: ProcessState,
+    /// The phase that it takes when it is not running, once it is not to be restarted.
+    pub dismissal: Option<ProcessState>,
+    pub restarts: u32,
+    /// That of its latest run.
+    pub family: Family,
     pub stdin: Option<Arc<PipeWriter>>,
     pub output: Tail,
     pub exit: Option<Exit>,
-    pub over: bool,
-    /// The guest ended it, so it is due to run again.
-    pub interrupted: bool,
     pub watchers: Vec<Weak<Call>>,
     /// How much output there was when the first process had ended.
     pub output_at_exit: Option<u64>,
@@ -52,24 +64,81 @@ impl State {
         self.attached.iter().filter_map(Weak::upgrade).map(behind).any(|lag| lag > KEPT as u64 / 2)
     }
 
-    /// Nothing of the process is left.
-    pub fn end(&mut self) {
-        (self.over, self.stdin) = (true, None);
+    pub fn is_running(&self) -> bool {
+        self.phase == ProcessState::Running
+    }
+
+    /// Nothing is left of its latest run.
+    pub fn end_run(&mut self, next: ProcessState) {
+        (self.phase, self.stdin) = (self.dismissal.unwrap_or(next), None);
         self.output_at_exit.get_or_insert(self.output.total());
     }
 }
 
 impl Process {
+    pub fn new(name: String, launch: Launch, lifetime: Lifetime) -> Self {
+        Self { name, lifetime, launch, state: Mutex::default(), dismissed: Condvar::new() }
+    }
+
+    pub fn has_terminal(&self) -> bool {
+        self.launch.terminal.is_some()
+    }
+
+    pub fn phase(&self) -> ProcessState {
+        lock(&self.state).phase
+    }
+
+    /// `None` unless it runs, since its ids may then be another's.
+    pub fn family(&self) -> Option<Family> {
+        let state = lock(&self.state);
+        state.is_running().then_some(state.family)
+    }
+
     pub fn info(&self) -> ProcessInfo {
         let state = lock(&self.state);
         ProcessInfo {
             name: self.name.clone(),
-            pid: self.family.leader as u32,
-            service: self.service,
-            running: !state.over,
+            pid: state.family.leader as u32,
+            lifetime: self.lifetime,
+            state: state.phase,
+            restarts: state.restarts,
             exit: state.exit,
             output_bytes: state.output.total(),
         }
+    }
+
+    pub fn begin_run(&self, guest: &Guest) -> Result<Run> {
+        let streams = Streams::Merged { stdin: self.launch.stdin };
+        let (launched, pipes) = Launched::start(guest, &self.launch, streams)?;
+        let mut state = lock(&self.state);
+        state.restarts += u32::from(state.phase == ProcessState::Restarting);
+        (state.phase, state.family) = (ProcessState::Running, launched.family);
+        (state.stdin, state.exit, state.output_at_exit) = (pipes.stdin.map(Arc::new), None, None);
+        let is_dismissed = state.dismissal.is_some();
+        drop(state);
+        if is_dismissed {
+            launched.family.kill()?;
+        }
+        let [output, _] = pipes.outputs;
+        Ok(Run { launched, output })
+    }
+
+    /// Keeps it from being restarted. It takes the phase `then` as soon as it is not running.
+    pub fn dismiss(&self, then: ProcessState) {
+        self.update(|state| {
+            if state.phase != ProcessState::Ended && state.dismissal != Some(ProcessState::Ended) {
+                state.dismissal = Some(then);
+                state.phase = if state.is_running() { state.phase } else { then };
+            }
+        });
+        self.dismissed.notify_all();
+    }
+
+    /// Waits for `delay`, or until it is dismissed.
+    pub fn back_off(&self, delay: Duration) {
+        let is_wanted = |state: &mut State| state.dismissal.is_none();
+        let waited = self.dismissed.wait_timeout_while(lock(&self.state), delay, is_wanted);
+        drop(waited.unwrap_or_else(PoisonError::into_inner));
     }
 
     pub fn update(&self, change: impl FnOnce(&mut State)) {
@@ -84,12 +153,9 @@ impl Process {
         state.watchers.push(Arc::downgrade(call));
     }
 
-    pub fn watch(
-        &self,
-        guest: &Guest,
-        mut launched: Launched,
-        mut output: Option<PipeReader>,
-    ) -> Result<()> {
+    /// Collects a run's output until nothing is left of it. Gives its exit, if that was a failure.
+    pub fn watch(&self, guest: &Guest, run: Run) -> Result<Option<Exit>> {
+        let Run { mut launched, mut output } = run;
         let (mut buffer, mut last_reads) = (vec![0; CHUNK], Some(0));
         loop {
             let lagging = lock(&self.state).has_lagging_reader();
@@ -118,16 +184,34 @@ impl Process {
                     .map(|reads| reads + 1)
                     .filter(|reads| readable && *reads < LAST_READS);
                 if last_reads.is_none() {
-                    self.update(|state| {
-                        (state.exit, state.output_at_exit) =
-                            (launched.exit, Some(state.output.total()))
-                    });
+                    self.note_exit(&launched)?;
                 }
             }
             if !readable && !lagging && launched.is_over() {
-                return Ok(());
+                let mut exits = launched.exit.into_iter().chain(launched.daemon_exit);
+                return Ok(exits.find(|exit| exit.code != Some(0)));
             }
             launched.update(guest, reported)?;
+        }
+    }
+
+    /// The first process has ended, and its output is in.
+    fn note_exit(&self, launched: &Launched) -> Result<()> {
+        let (code, mut is_due_again) = (launched.exit.and_then(|exit| exit.code), false);
+        self.update(|state| {
+            (state.exit, state.output_at_exit) = (launched.exit, Some(state.output.total()));
+            // A shell that is told to `exit` passes on the status of its last command.
+            let is_attended = state.attached.iter().any(|reader| reader.strong_count() > 0);
+            if self.has_terminal() && is_attended && code.is_some() {
+                state.dismissal.get_or_insert(ProcessState::Ended);
+            }
+            is_due_again = state.dismissal.is_none() && code != Some(0);
+        });
+        // What it leaves would hold the ports and locks that its next run needs.
+        if is_due_again && self.lifetime == Lifetime::Service {
+            launched.family.kill()
+        } else {
+            Ok(())
         }
     }
 
@@ -142,7 +226,7 @@ impl Process {
         while offset < end {
             call.check()?;
             let state = lock(&self.state);
-            let ((start, bytes), over) = (state.output.read(offset, CHUNK), state.over);
+            let ((start, bytes), over) = (state.output.read(offset, CHUNK), !state.is_running());
             drop(state);
             offset = start + bytes.len() as u64;
             if !bytes.is_empty() {
@@ -181,17 +265,15 @@ impl Process {
 
     pub fn signal(self: Arc<Self>, guest: &Guest, signal: i32) -> Result<Arc<Self>> {
         let _not_frozen = guest.changing();
-        // Once it is over, its id may be another's.
-        if !lock(&self.state).over {
-            self.family.signal(signal)?;
-        }
+        self.family().map_or(Ok(()), |family| family.signal(signal))?;
         Ok(self)
     }
 
     pub fn wait(self: Arc<Self>, call: &Arc<Call>, timeout: Option<Duration>) -> Result<Arc<Self>> {
         self.subscribe(call);
-        let started = Instant::now();
-        while !lock(&self.state).over {
+        let (started, restarts) = (Instant::now(), lock(&self.state).restarts);
+        let is_same_run = |state: &State| state.is_running() && state.restarts == restarts;
+        while is_same_run(&lock(&self.state)) {
             call.check()?;
             match timeout.map(|timeout| timeout.saturating_sub(started.elapsed())) {
                 Some(Duration::ZERO) => break,
@@ -203,7 +285,8 @@ impl Process {
 
     /// An interactive shell ignores SIGTERM, and ends when its terminal goes.
     pub fn hang_up(&self) -> Result<()> {
-        if self.has_terminal { self.family.signal(sys::SIGHUP) } else { Ok(()) }
+        let family = self.family().filter(|_| self.has_terminal());
+        family.map_or(Ok(()), |family| family.signal(sys::SIGHUP))
     }
 
     pub fn stop(
@@ -212,15 +295,15 @@ impl Process {
         call: &Arc<Call>,
         grace: Duration,
     ) -> Result<Arc<Self>> {
-        if !lock(&self.state).over {
+        if let Some(family) = self.family() {
             let not_frozen = guest.changing();
             self.hang_up()?;
-            terminate(Duration::ZERO, |all| self.family.members(all))?;
+            terminate(Duration::ZERO, |all| family.members(all))?;
             drop(not_frozen);
             // A cancelled stop must still finish the job, so its error is left for the last wait.
-            if !self.clone().wait(call, Some(grace)).is_ok_and(|process| lock(&process.state).over)
+            if !self.clone().wait(call, Some(grace)).is_ok_and(|process| process.family().is_none())
             {
-                self.family.kill()?;
+                family.kill()?;
             }
         }
         self.wait(call, Some(Duration::from_secs(5)))

@@ -57,7 +57,7 @@ impl Snapshots {
                 roots,
                 Captured {
                     skipped,
-                    busy: frozen.any,
+                    busy: frozen.any || guest.background.is_serving(guest),
                     finished_services: guest.background.finished_services(),
                 },
             )

@@ -65,10 +65,17 @@ pub const WEXITED: c_int = 4;
 pub const WNOWAIT: c_int = 0x0100_0000;
 pub const CLD_EXITED: c_int = 1;
 pub const PR_SET_DUMPABLE: c_int = 4;
+pub const PR_SET_KEEPCAPS: c_int = 8;
 pub const PR_CAPBSET_DROP: c_int = 24;
 pub const PR_SET_CHILD_SUBREAPER: c_int = 36;
-pub const CAP_SETPCAP: c_ulong = 8;
-pub const CAP_SYS_PTRACE: c_ulong = 19;
+pub const PR_SET_NO_NEW_PRIVS: c_int = 38;
+pub const PR_CAP_AMBIENT: c_int = 47;
+pub const PR_CAP_AMBIENT_RAISE: c_ulong = 2;
+pub const CLONE_VM: c_int = 0x100;
+pub const CLONE_FS: c_int = 0x200;
+pub const CLONE_FILES: c_int = 0x400;
+pub const CLONE_PIDFD: c_int = 0x1000;
+pub const CLONE_VFORK: c_int = 0x4000;
 pub const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
 pub const CLOCK_REALTIME_COARSE: c_int = 5;
 pub const MFD_CLOEXEC: c_uint = 1;
@@ -76,6 +83,7 @@ pub const ESRCH: i32 = 3;
 pub const EIO: i32 = 5;
 pub const ENXIO: i32 = 6;
 pub const ECHILD: i32 = 10;
+pub const EFAULT: i32 = 14;
 pub const EOPNOTSUPP: i32 = 95;
 
 #[repr(C)]
@@ -194,6 +202,13 @@ unsafe extern "C" {
     pub fn sigwaitinfo(set: *const Sigset, info: *mut Siginfo) -> c_int;
     pub fn waitid(kind: c_int, id: u32, info: *mut Siginfo, options: c_int) -> c_int;
     pub fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
+    pub fn clone(
+        child: extern "C" fn(*mut c_void) -> c_int,
+        stack: *mut c_void,
+        flags: c_int,
+        argument: *mut c_void,
+        ...
+    ) -> c_int;
     pub fn prctl(option: c_int, ...) -> c_int;
     pub fn setsockopt(
         fd: c_int,

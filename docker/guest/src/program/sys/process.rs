@@ -1,5 +1,6 @@
 //! Processes, signals and descriptors.
 
+use std::ffi::c_void;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -17,6 +18,7 @@ pub const SIGTERM: i32 = 15;
 pub const SIGCHLD: i32 = 17;
 pub const SIGCONT: i32 = 18;
 pub const SIGSTOP: i32 = 19;
+pub const SIGXFSZ: i32 = 25;
 
 /// Signals a process, a group (`-pgid`) or everything (`-1`). One that has gone is no error.
 pub fn signal(target: i32, signal: i32) -> io::Result<()> {
@@ -124,18 +126,64 @@ pub fn leave_session() -> io::Result<()> {
     set_signal_mask(&[0; 16])
 }
 
-/// In a forked child: gives up the capabilities that only the guest needs.
-pub fn drop_guest_capabilities() -> io::Result<()> {
-    prctl(libc::PR_CAPBSET_DROP, libc::CAP_SYS_PTRACE)?;
-    prctl(libc::PR_CAPBSET_DROP, libc::CAP_SETPCAP)?;
-    // Older engines also fill the inheritable set, which would bring both back at exec.
-    let mut header = [libc::CAPABILITY_VERSION_3, 0];
-    let mut sets = [[0u32; 3]; 2];
+fn bits(set: u64) -> impl Iterator<Item = u64> {
+    (0..64).filter(move |bit| set & 1 << bit != 0)
+}
+
+fn permitted_capabilities() -> io::Result<u64> {
+    let (mut header, mut sets) = ([libc::CAPABILITY_VERSION_3, 0], [[0u32; 3]; 2]);
     // SAFETY: version 3 takes this header and two triples of effective, permitted, inheritable.
     check(unsafe { libc::syscall(libc::SYS_CAPGET, &raw mut header, &raw mut sets) })?;
-    sets.iter_mut().for_each(|set| set[2] = 0);
-    // SAFETY: as above.
-    check(unsafe { libc::syscall(libc::SYS_CAPSET, &raw mut header, &raw const sets) }).map(drop)
+    Ok(u64::from(sets[1][1]) << 32 | u64::from(sets[0][1]))
+}
+
+/// In a forked child: puts every capability but `kept` out of reach for good. The others stay
+/// through a change of user, until [`hold_capabilities`].
+pub fn bound_capabilities(kept: u64) -> io::Result<()> {
+    bits(permitted_capabilities()? & !kept)
+        .try_for_each(|bit| prctl(libc::PR_CAPBSET_DROP, bit))?;
+    prctl(libc::PR_SET_KEEPCAPS, 1)
+}
+
+/// In a forked child: gives up all capabilities but `held`. A user other than root keeps `ambient`
+/// through exec.
+pub fn hold_capabilities(held: u64, ambient: u64) -> io::Result<()> {
+    let held = held & permitted_capabilities()?;
+    let mut header = [libc::CAPABILITY_VERSION_3, 0];
+    // Older engines fill the inheritable set, which would bring the others back at exec.
+    let sets = [0, 32].map(|shift| [held, held, held & ambient].map(|set| (set >> shift) as u32));
+    // SAFETY: version 3 takes this header and two triples of effective, permitted, inheritable.
+    check(unsafe { libc::syscall(libc::SYS_CAPSET, &raw mut header, &raw const sets) })?;
+    bits(held & ambient).try_for_each(|bit| {
+        // SAFETY: this option takes numbers.
+        check(unsafe {
+            libc::prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_RAISE, bit, 0u64, 0u64)
+        })
+        .map(drop)
+    })
+}
+
+pub fn forbid_new_privileges() -> io::Result<()> {
+    prctl(libc::PR_SET_NO_NEW_PRIVS, 1)
+}
+
+/// Uses up one process id.
+pub fn skip_process_id() -> io::Result<()> {
+    extern "C" fn end(_: *mut c_void) -> i32 {
+        0
+    }
+    let mut stack = [0u128; 256];
+    let (top, null) = (stack.as_mut_ptr_range().end.cast(), std::ptr::null_mut::<c_void>());
+    let shared = libc::CLONE_VM | libc::CLONE_FS | libc::CLONE_FILES | libc::CLONE_VFORK | SIGCHLD;
+    // SAFETY: a child has a stack of its own, which outlives it since this thread waits for it. It
+    // touches nothing else, and signals are blocked. The kernel checks the null pointers.
+    let clone = |flags| check(unsafe { libc::clone(end, top, flags, null, null, null, null) });
+    // Linux takes the id before it finds that it has nowhere to put the pidfd. That is much faster
+    // than running a child, and does not wait for the scheduler.
+    match clone(shared | libc::CLONE_PIDFD) {
+        Err(error) if error.raw_os_error() != Some(libc::EFAULT) => clone(shared).map(drop),
+        _ => Ok(()),
+    }
 }
 
 pub fn become_user(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
