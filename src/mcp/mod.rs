@@ -2,6 +2,7 @@
 
 mod arguments;
 mod clip;
+mod shell;
 mod tools;
 
 use std::sync::Arc;

@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::arguments::{self, Action, parse};
 use super::clip::{self, Clip};
+use super::shell::Shell;
 use crate::error::printable;
 use crate::http::wire::ToolAnswer;
 use crate::runtime::random_id;
@@ -120,7 +121,7 @@ impl Tools {
                 "`timeout_seconds` must be between 1 and 86400".into(),
             ));
         }
-        let command = Command::shell(arguments.command).cwd(arguments.cwd.unwrap_or_default());
+        Command::shell(&arguments.command).check()?;
         let (lease, holdover, abandoned) =
             (self.acquire().await?, self.holdover.clone(), CancellationToken::new());
         let _abandon_on_drop = abandoned.clone().drop_guard();
@@ -133,7 +134,7 @@ impl Tools {
                     () = holdover.closing() => "was killed, because Holdover is closing".into(),
                 }
             };
-            once_saved(&lease, run(&lease, command, given_up).await).await
+            once_saved(&lease, run(&lease, arguments, given_up).await).await
         };
         self.holdover.io().run_to_end(turn).await
     }
@@ -176,9 +177,11 @@ impl Tools {
 
 async fn run(
     sandbox: &Sandbox,
-    command: Command,
+    arguments: arguments::Run,
     given_up: impl Future<Output = String>,
 ) -> Result<ToolAnswer> {
+    let shell = Shell::of(sandbox).await?;
+    let command = shell.command(arguments.command, arguments.cwd);
     let name = format!("run-{:.6}", random_id());
     let (process, mut clip) = (sandbox.start_lingering(&name, command).await?, Clip::default());
     let follow = async {
@@ -193,7 +196,10 @@ async fn run(
         why = given_up => Err(why),
     };
     let mut status = match &ended {
-        Ok(info) => format!("[the command {}]", info.status.unwrap_or_default()),
+        Ok(info) => {
+            let status = info.status.unwrap_or_default();
+            format!("[the command {status}]{}", shell.note(status).unwrap_or_default())
+        }
         Err(why) => format!("[the command {why}]"),
     };
     if ended.as_ref().is_ok_and(|info| info.running) {
@@ -320,8 +326,8 @@ async fn services(
         Action::Logs => with_output(sandbox.process(name?).info().await?).await?,
         Action::Stop => format!("Stopped {}.", sandbox.process(name?).stop().await?.name),
         Action::Start => {
-            let command = Command::shell(command.ok_or_else(|| needed("command"))?)
-                .cwd(cwd.unwrap_or_default());
+            let command =
+                Shell::of(&sandbox).await?.command(command.ok_or_else(|| needed("command"))?, cwd);
             let started = sandbox.start_process(name?, command, Lifetime::Workspace).await?;
             let info = sandbox.process(started.name).wait(STARTING).await?;
             is_error = !info.running && !info.status.is_some_and(|status| status.success());

@@ -74,6 +74,34 @@ async fn until_begun(server: &Server) -> String {
 }
 
 #[tokio::test]
+async fn commands_run_in_bash_where_there_is_one() {
+    const BASHISMS: &str =
+        "echo 'words=(a b)' > env; source ./env; [[ ${words[1]} == b ]] && echo bash";
+    let rig = Rig::on(DEBIAN, "").await;
+    let server = Server::start(&rig).await;
+    let call = async |user: &str, tool: &str, arguments: Value| {
+        let path = format!("/v1/scopes/{user}/tools/{tool}?template={user}");
+        server.post(&path, arguments).await.expect(200)["text"].as_str().unwrap().to_owned()
+    };
+    for user in USERS {
+        let text = call(user, "run", json!({"command": BASHISMS, "timeout_seconds": "60"})).await;
+        assert_eq!(text, "bash\n[the command exited with 0]");
+        let service = format!("{BASHISMS} >> started; exec sleep 600");
+        call(user, "services", json!({"action": "start", "name": "web", "command": service})).await;
+        for starts in [1, 2] {
+            let wait = format!("until [ $(cat started | wc -l) = {starts} ]; do sleep 0.05; done");
+            server.sh(&format!("/v1/scopes/{user}"), &wait).await;
+            server.post(&format!("/v1/scopes/{user}/stop"), json!({})).await.expect(204);
+        }
+    }
+    call("default", "services", json!({"action": "stop", "name": "web"})).await;
+    call("default", "run", json!({"command": "rm $(command -v bash)"})).await;
+    let text = call("default", "run", json!({"command": "no-such-program"})).await;
+    assert!(text.ends_with("exited with 127]\n[the shell is /bin/sh, not bash]"), "{text}");
+    server.stop(&rig).await;
+}
+
+#[tokio::test]
 async fn a_page_of_another_origin_is_refused() {
     let rig = Rig::new("").await;
     let server = Server::start(&rig).await;
