@@ -174,7 +174,7 @@ pub fn described() -> Vec<Tool> {
         tool::<Services>(
             "services",
             false,
-            "Lists, starts and stops long-running processes such as web servers, and shows their output. A service outlives this session, and is started again whenever the sandbox is.",
+            "Lists, starts and stops long-running processes such as web servers, and shows their output. A service outlives this session, and is started again when it fails and whenever the sandbox is.",
         ),
         tool::<History>(
             "history",

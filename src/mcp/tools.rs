@@ -17,8 +17,8 @@ use crate::http::wire::ToolAnswer;
 use crate::runtime::random_id;
 use crate::web::Problem;
 use crate::{
-    Acquire, Command, Error, Holdover, Lease, Lifetime, ProcessInfo, Result, Sandbox, Scope,
-    Search, TerminalEvent,
+    Acquire, Command, Error, Holdover, Lease, Lifetime, ProcessInfo, ProcessState, Result, Sandbox,
+    Scope, Search, TerminalEvent,
 };
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
@@ -299,9 +299,17 @@ async fn search(
 }
 
 fn state(process: &ProcessInfo) -> String {
-    match process.running {
-        true => format!("{} is running", process.name),
-        false => format!("{} {}", process.name, process.status.unwrap_or_default()),
+    let (name, status) = (&process.name, process.status.unwrap_or_default());
+    match process.state {
+        ProcessState::Running if process.restarts == 0 => format!("{name} is running"),
+        ProcessState::Running => {
+            format!("{name} is running, after {} restart(s)", process.restarts)
+        }
+        ProcessState::Restarting => {
+            format!("{name} {status}, and will be restarted until you stop it")
+        }
+        ProcessState::Suspended => format!("{name} {status}, and starts again with your next call"),
+        ProcessState::Ended => format!("{name} {status}"),
     }
 }
 
@@ -330,7 +338,8 @@ async fn services(
                 Shell::of(&sandbox).await?.command(command.ok_or_else(|| needed("command"))?, cwd);
             let started = sandbox.start_process(name?, command, Lifetime::Workspace).await?;
             let info = sandbox.process(started.name).wait(STARTING).await?;
-            is_error = !info.running && !info.status.is_some_and(|status| status.success());
+            let has_failed = !info.running && !info.status.is_some_and(|status| status.success());
+            is_error = has_failed || info.restarts > 0;
             with_output(info).await?
         }
     };

@@ -112,7 +112,7 @@ async fn commands_are_buffered_or_streamed_as_text_or_bytes() {
         .expect(200);
     assert_eq!(
         exact,
-        json!({"exit_code": 0, "signal": null, "timed_out": false, "oom_killed": false, "truncated": false, "stdout": "/wDD", "stderr": ""})
+        json!({"exit_code": 0, "signal": null, "timed_out": false, "oom_killed": false, "disk_killed": false, "truncated": false, "stdout": "/wDD", "stderr": ""})
     );
     assert_eq!(
         server.post(&exec, json!({"command": "sleep 600", "timeout_ms": 50})).await.expect(200)["timed_out"],

@@ -195,3 +195,24 @@ async fn what_a_command_left_running_keeps_no_container() {
     rig.assert_nothing_left().await;
     assert_eq!(rig.cli(&["cat", "m:/workspace/words"]).await, "saved\n");
 }
+
+#[tokio::test]
+async fn a_service_that_fails_is_restarted_and_a_command_is_not() {
+    let rig = Rig::new("").await;
+    let server = Server::start(&rig).await;
+    let call = async |tool: &str, arguments: Value| {
+        server.post(&format!("/v1/scopes/m/tools/{tool}"), arguments).await.expect(200)
+    };
+    call("run", json!({"command": "echo run >> runs; sleep 0.3 & exit 1"})).await;
+    call(
+        "services",
+        json!({"action": "start", "name": "bad", "command": "echo run >> starts; exit 1"}),
+    )
+    .await;
+    server.sh("/v1/scopes/m", "until [ $(cat starts | wc -l) -ge 3 ]; do sleep 0.05; done").await;
+    let logs = call("services", json!({"action": "logs", "name": "bad"})).await;
+    assert!(logs["text"].as_str().unwrap().contains("restart"), "{logs}");
+    assert_eq!(server.sh("/v1/scopes/m", "cat runs").await, "run");
+    call("services", json!({"action": "stop", "name": "bad"})).await;
+    server.stop(&rig).await;
+}
