@@ -3,15 +3,22 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use object_store::path::Path;
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::instance::Core;
 use crate::{Coverage, Error, ImageChange, Result, Settings, Template};
 
 /// The keys that say what collection drops.
 const RETENTION: [&str; 4] = ["keep_snapshots", "keep_within", "keep_daily", "expire_after"];
+
+/// A process writes its witness again this often. One that has ended leaves it, since a catalog that
+/// goes back in time may take that process for live.
+const WITNESS_RENEWAL: Duration = Duration::from_secs(600);
+const WITNESS_LIFE: Duration = Duration::from_secs(3600);
 
 /// By template, the keys that must not depend on which replica has a scope.
 type Terms = BTreeMap<String, BTreeMap<String, Value>>;
@@ -120,21 +127,23 @@ impl Peers {
 
 async fn renew(core: &Core) -> Result<()> {
     core.catalog.renew_member(&json!(terms(&core.settings)).to_string()).await?;
-    for process in core.catalog.remove_former_members().await? {
-        core.store.delete(&witness(&process)).await?;
-    }
-    Ok(())
+    core.catalog.remove_former_members().await
+}
+
+async fn renew_witness(core: &Core) -> Result<()> {
+    core.store.put(&witness(core.catalog.process()), Default::default()).await
+}
+
+pub async fn forget_old_witnesses(core: &Core) -> Result<()> {
+    core.store.delete_older(&"replicas".into(), WITNESS_LIFE).await
 }
 
 /// Tells the cluster of this process, and refuses a store that is only a copy of the others'.
 pub async fn join(core: &Core) -> Result<()> {
-    core.store.put(&witness(core.catalog.process()), Default::default()).await?;
+    renew_witness(core).await?;
     renew(core).await?;
     for member in core.catalog.other_members().await?.iter().filter(|member| member.is_live) {
-        // A process that leaves takes its row away first.
-        if !core.store.has(&witness(&member.process)).await?
-            && core.catalog.other_members().await?.iter().any(|now| now.process == member.process)
-        {
+        if !core.store.has(&witness(&member.process)).await? {
             return Err(Error::Settings(format!(
                 "the snapshot store is not the one that the replica {:?} uses; give every replica the same `store_url`",
                 member.replica
@@ -144,15 +153,13 @@ pub async fn join(core: &Core) -> Result<()> {
     Ok(())
 }
 
-pub async fn leave(core: &Core) -> Result<()> {
-    core.catalog.remove_member().await?;
-    core.store.delete(&witness(core.catalog.process())).await
-}
-
 /// Stays a member, and logs each disagreement as it appears.
 pub async fn watch(core: Arc<Core>) {
-    let mut logged = BTreeSet::new();
+    let (mut logged, mut witnessed) = (BTreeSet::new(), Instant::now());
     loop {
+        if witnessed.elapsed() >= WITNESS_RENEWAL && renew_witness(&core).await.is_ok() {
+            witnessed = Instant::now();
+        }
         match async { renew(&core).await.and(Peers::read(&core).await) }.await {
             Ok(peers) => {
                 let found = peers.disagreements(&core.settings);

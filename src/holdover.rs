@@ -49,10 +49,10 @@ impl Builder {
         self
     }
 
-    /// Lets a new catalog take the place of a lost one, and find its scopes again in the store. The
-    /// lost catalog can then never use that store again.
+    /// Lets a new catalog take the place of a lost one, and find its scopes again in the store. No
+    /// other catalog can use that store afterwards.
     pub fn recover_catalog(mut self) -> Self {
-        self.0.unpaired = Unpaired::Recover;
+        self.0.unpaired = Unpaired::TakeOver;
         self
     }
 

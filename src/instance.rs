@@ -49,9 +49,9 @@ impl Core {
         // Neither is written to until both are known to be of a format that this version has.
         let has_format = store.check_format().await?;
         let mut catalog = Catalog::open(&settings, &io).await?;
-        // A store in the data directory can have been no other catalog's than the one beside it.
         let is_beside = is_own_store && settings.catalog_url.is_none();
-        let unpaired = if is_beside { Unpaired::Recover } else { unpaired };
+        let unpaired =
+            if is_beside && unpaired == Unpaired::Refuse { Unpaired::StandIn } else { unpaired };
         let paired = async {
             let is_recovered = records::pair(&mut store, &mut catalog, unpaired).await?;
             if !has_format {
@@ -95,7 +95,8 @@ impl Core {
 
     pub async fn close(&self) {
         if self.catalog.is_shared()
-            && let Err(error) = within(LEAVING, "leaving the cluster", agreement::leave(self)).await
+            && let Err(error) =
+                within(LEAVING, "leaving the cluster", self.catalog.remove_member()).await
         {
             tracing::debug!(%error, "the other replicas will forget this one by themselves");
         }

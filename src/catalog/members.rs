@@ -19,11 +19,11 @@ impl Catalog {
         sql!(text, self.process(), &self.replica, templates).run(&self.writer).await
     }
 
-    /// Removes, and gives, the processes that this one has replaced or that have long been silent.
-    pub async fn remove_former_members(&self) -> Result<Vec<String>> {
+    /// Removes the processes that this one has replaced or that have long been silent.
+    pub async fn remove_former_members(&self) -> Result<()> {
         let text = "DELETE FROM members m WHERE process <> $1 AND (replica = $2 OR seen_at < now_ms() - 3600000)
-            AND NOT EXISTS (SELECT 1 FROM sessions WHERE process = m.process AND expires_at > now_ms()) RETURNING process";
-        sql!(text, self.process(), &self.replica).all(&self.writer, |row| row.text("process")).await
+            AND NOT EXISTS (SELECT 1 FROM sessions WHERE process = m.process AND expires_at > now_ms())";
+        sql!(text, self.process(), &self.replica).run(&self.writer).await
     }
 
     pub async fn remove_member(&self) -> Result<()> {

@@ -137,6 +137,15 @@ impl Catalog {
         schema::set_meta(key, value).run(&self.writer).await
     }
 
+    /// Makes this the catalog of a store that another has marked.
+    pub async fn set_store(&mut self, store_id: &str, pairing: &str) -> Result<()> {
+        let mut transaction = self.writer.begin().await?;
+        schema::set_meta("store_id", store_id).run(&mut transaction).await?;
+        schema::set_meta("has_store", pairing).run(&mut transaction).await?;
+        self.store_id = store_id.to_owned();
+        transaction.commit().await
+    }
+
     /// Sets a value unless there is one, and gives the one that there is then.
     pub async fn set_meta_once(&self, key: &str, value: &str) -> Result<String> {
         let text = "INSERT INTO meta VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET key = $1 RETURNING value";

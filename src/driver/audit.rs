@@ -103,6 +103,15 @@ impl Owner {
         let (core, record) = (self.core.clone(), self.record()?.clone());
         let scope_id = &record.fence.scope_id;
         records::reconcile_id(&core, scope_id).await?;
+        if let Some(ours) = self.held.stored.known_head()
+            && let Some(now) = core.catalog.head(scope_id).await?
+            && ours.is_none_or(|ours| {
+                now.number >= ours.number && now.content.root != ours.content.root
+            })
+        {
+            // An earlier owner has gone on meanwhile, and its head is not what this container has.
+            return Err(Error::OwnershipLost);
+        }
         let container = self.held.container.as_ref().filter(|container| container.in_use);
         let container =
             container.map(|ours| (ours.link.name.as_str(), &ours.facts, ours.boot.as_ref()));
@@ -111,7 +120,7 @@ impl Owner {
         core.catalog.reinstate(&self.scope, &record, container, may_create).await?;
         tracing::warn!(scope = %self.scope, "the catalog had forgotten this scope's owner or its work");
         self.held.stored = Default::default();
-        self.held.container.iter_mut().for_each(|container| container.dirty = true);
+        self.note_dirty(Some(true));
         if core.catalog.is_shared() {
             // The catalog may have forgotten the claim too, so the scope is given up after this turn.
             (self.notices)(Notice::Wanted);
@@ -129,13 +138,14 @@ impl Owner {
         if !container.in_use || !self.core.catalog.is_shared() {
             return Ok(());
         }
+        let head = self.held.stored.known_head().flatten();
         let record = ContainerRecord {
             name: container.link.name.clone(),
             replica: self.core.catalog.replica.clone(),
             scope: Some(self.scope.clone()),
             holder: None,
             in_use: false,
-            stranded_at: Some(self.held.stored.known_root()),
+            stranded_at: Some(head.map(|head| head.content.root.to_string()).unwrap_or_default()),
             facts: container.facts.clone(),
             save_error: None,
             dirty: true,
@@ -215,7 +225,7 @@ impl Owner {
                 return Ok(());
             }
             let is_suspect = self.audit().await?;
-            if is_suspect || self.container()?.dirty {
+            if is_suspect || !self.container()?.is_clean() {
                 self.save_unless_gone().await?;
             }
             self.publish_if_behind().await

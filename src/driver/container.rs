@@ -26,12 +26,15 @@ pub struct Container {
     pub in_use: bool,
     /// Whether the catalog says that its last save failed.
     pub marked_unsaved: bool,
-    /// Whether the catalog says that a lease or a service has run in it since its last save.
-    pub dirty: bool,
+    /// Whether the catalog says that a lease or a service has run in it since its last save. `None`
+    /// after a change to that which may or may not have arrived.
+    pub dirty: Option<bool>,
     /// The boot in which its files were last known to be whole.
     pub boot: Option<Boot>,
     /// Its exit status, if it was found stopped since then.
     pub stopped_with: Option<i64>,
+    /// Whether this owner has seen it whole, and so knows that its machine has been up since.
+    pub was_watched: bool,
     /// How often the link has attached, and how often it had when the boot was last checked.
     pub attachments: Arc<AtomicU64>,
     pub checked_attachments: u64,
@@ -81,7 +84,8 @@ impl Container {
             facts,
             in_use: false,
             marked_unsaved: false,
-            dirty: true,
+            dirty: Some(true),
+            was_watched: false,
             boot: None,
             stopped_with: None,
             attachments: Arc::default(),
@@ -93,8 +97,13 @@ impl Container {
     pub fn recorded(core: &Core, record: &ContainerRecord, template: &Template) -> Self {
         let mut container = Self::new(core, record.name.clone(), record.facts.clone(), template);
         (container.in_use, container.marked_unsaved) = (record.in_use, record.save_error.is_some());
-        (container.dirty, container.boot) = (record.dirty, record.boot.clone());
+        (container.dirty, container.boot) = (Some(record.dirty), record.boot.clone());
         container
+    }
+
+    /// Whether it is known to have nothing that was not saved.
+    pub fn is_clean(&self) -> bool {
+        self.dirty == Some(false) && !self.marked_unsaved
     }
 
     /// Asks the guest who it is. With `mark`, it first marks its filesystems as filled.

@@ -11,7 +11,7 @@ use super::container::{Container, discard_container};
 use crate::catalog::{ContainerRecord, NewSnapshot};
 use crate::history::Pin;
 use crate::instance::Core;
-use crate::snapshot::Space;
+use crate::snapshot::{PackRecord, Space};
 use crate::{Error, EventKind, Origin, Result, records};
 
 impl Owner {
@@ -113,7 +113,12 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
     let service_grace_ms = Some(template.service_grace.as_millis() as u64);
     container.link.open(Request::Stop { service_grace_ms }).await?.done().await?;
     let (space, index) = pin.objects().await?;
-    let (mut needed, limits) = (index.packs.clone(), template.limits());
+    let is_among = |files: &[(String, u64)], pack: &PackRecord| {
+        files.binary_search(&(Space::file_name(&pack.id), pack.bytes)).is_ok()
+    };
+    let (mut needed, files, limits) =
+        (index.packs.clone(), space.files().await?, template.limits());
+    needed.retain(|pack| pack.trusted && is_among(&files, pack));
     let destination = Destination {
         scope: scope.clone(),
         space: space.clone(),
@@ -124,16 +129,19 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
     };
     let Capture { content, written, .. } =
         capture(core, &container.link, &record.facts, None, destination).await?;
-    if Some(content.root.to_string()) == record.stranded_at {
+    // If the head's own files had to be stored again, this container had the only good copy.
+    let is_head =
+        core.catalog.head(scope_id).await?.is_some_and(|head| head.content.root == content.root);
+    if Some(content.root.to_string()) == record.stranded_at
+        && (written.packs.is_empty() || !is_head)
+    {
         written.discard(&space).await;
         return Ok(None);
     }
     // A pin lapses while its process is paused, and the owner may then have collected any of these.
     needed.extend(written.packs.iter().cloned());
     let files = space.files().await?;
-    if needed.iter().any(|pack| {
-        pack.trusted && files.binary_search(&(Space::file_name(&pack.id), pack.bytes)).is_err()
-    }) {
+    if !needed.iter().all(|pack| is_among(&files, pack)) {
         written.discard(&space).await;
         return Err(Error::Corrupt("a pack went missing during a rescue".into()));
     }

@@ -6,7 +6,7 @@
 //! | Is new, as gVisor's root is | That filesystem is taken from the head, and the other is saved. |
 //! | Has lost power | The head stands, and what is there becomes a side snapshot. |
 //!
-//! A container in which nothing has run since its last save is simply replaced.
+//! One that was killed when nothing had run in it since its last save is simply replaced.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -68,10 +68,10 @@ impl Owner {
     pub(super) async fn remove_if_stopped_and_expendable(&mut self) {
         let remove = async {
             let container = self.container()?;
-            if !container.dirty
+            if container.is_clean()
                 && matches!(
                     self.core.engine.state(&container.link.name).await?,
-                    ContainerState::Stopped { .. }
+                    ContainerState::Stopped { status, .. } if status != FLUSHED
                 )
                 && self.is_expendable().await?
             {
@@ -86,7 +86,8 @@ impl Owner {
 
     /// Whether the store has all that the container had.
     async fn is_expendable(&mut self) -> Result<bool> {
-        Ok(!self.container()?.dirty && !self.audit().await? && !self.container()?.dirty)
+        // The audit may find that the catalog had gone back, and its word is then worth nothing.
+        Ok(self.container()?.is_clean() && !self.audit().await? && self.container()?.is_clean())
     }
 
     async fn give_up_container(&mut self, reason: String) -> Result<()> {
@@ -115,10 +116,10 @@ impl Owner {
             let is_flushed = container.stopped_with == Some(FLUSHED);
             // If this owner has had the container all along, so has the machine. A runtime with a
             // kernel of its own shows another machine at every start.
-            let has_rebooted = before.machine != now.machine && container.checked_attachments == 0;
+            let has_rebooted = before.machine != now.machine && !container.was_watched;
             let mut new_roots = before.filled;
             new_roots.retain(|name| !now.filled.contains(name));
-            if (!is_flushed || !new_roots.is_empty()) && self.is_expendable().await? {
+            if !is_flushed && self.is_expendable().await? {
                 return self.give_up_container("its container was restarted".into()).await;
             } else if has_rebooted && !is_flushed {
                 return self.set_aside().await;
@@ -139,11 +140,11 @@ impl Owner {
                 .catalog
                 .assign_container(&fence, &container.link.name, &container.facts, Some(&boot))
                 .await?;
-            self.held.container.iter_mut().for_each(|container| container.dirty = true);
+            self.note_dirty(Some(true));
         }
         if let Some(container) = &mut self.held.container {
             (container.boot, container.stopped_with) = (Some(boot), None);
-            container.checked_attachments = attachments;
+            (container.checked_attachments, container.was_watched) = (attachments, true);
         }
         Ok(())
     }
@@ -180,6 +181,8 @@ impl Owner {
         // A second attachment, which is told to leave a new root out. It ends the first.
         let mut container = Container::new(&core, old.link.name.clone(), facts, self.template());
         (container.in_use, container.boot) = (true, old.boot.clone());
+        (container.stopped_with, container.was_watched) = (old.stopped_with, old.was_watched);
+        container.dirty = old.dirty;
         self.held.container = None;
         self.adopt(container);
 

@@ -187,11 +187,14 @@ impl Owner {
 
     /// Tells the catalog whether anything may write in the container before its next save.
     pub(super) async fn set_dirty(&mut self, dirty: bool) -> Result<()> {
-        // Should this be cut short, the safe answer stands.
-        self.held.container.iter_mut().for_each(|container| container.dirty = true);
+        self.note_dirty(None);
         self.core.catalog.set_dirty(&self.fence()?, dirty).await?;
-        self.held.container.iter_mut().for_each(|container| container.dirty = dirty);
+        self.note_dirty(Some(dirty));
         Ok(())
+    }
+
+    pub(super) fn note_dirty(&mut self, dirty: Option<bool>) {
+        self.held.container.iter_mut().for_each(|container| container.dirty = dirty);
     }
 
     /// Where a capture of the scope's container goes, as a difference from the head if possible.

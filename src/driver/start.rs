@@ -110,15 +110,16 @@ impl Owner {
 
     /// Before anything runs, so that after a power cut it is known whether there is work to rescue.
     async fn mark_dirty(&mut self) -> Result<()> {
-        if self.container()?.dirty {
+        if self.container()?.dirty == Some(true) {
             return Ok(());
         }
-        let mut marked = self.core.catalog.set_dirty(&self.fence()?, true).await;
-        if let Err(Error::OwnershipLost) = marked {
-            self.require_current().await?;
-            marked = self.core.catalog.set_dirty(&self.fence()?, true).await;
+        match self.set_dirty(true).await {
+            Err(Error::OwnershipLost) => {
+                self.require_current().await?;
+                self.set_dirty(true).await
+            }
+            marked => marked,
         }
-        marked.map(|()| self.held.container.iter_mut().for_each(|container| container.dirty = true))
     }
 
     async fn start_cold(&mut self, name: &str, template: &Template) -> Result<Start> {

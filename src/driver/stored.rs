@@ -30,9 +30,9 @@ pub(super) struct Stored {
 }
 
 impl Stored {
-    /// The head's root if that is at hand, or else empty.
-    pub fn known_root(&self) -> String {
-        self.head.iter().flatten().map(|head| head.content.root.to_string()).collect()
+    /// The head as the owner last knew it, without asking the catalog.
+    pub fn known_head(&self) -> Option<Option<&SnapshotRecord>> {
+        self.head.as_ref().map(Option::as_ref)
     }
 }
 
@@ -170,6 +170,7 @@ impl Owner {
     ) -> Result<SnapshotRecord> {
         self.take_over().await?;
         let (fence, after) = (self.fence()?, self.head().await?.map_or(0, |head| head.number));
+        self.note_dirty(None);
         let (catalog, stored) = (&self.core.catalog, &mut self.held.stored);
         let mut index = stored.index.take();
         stored.head = None;
@@ -190,8 +191,13 @@ impl Owner {
                 (stored.head, stored.index, stored.has_committed) =
                     (Some(Some(record.clone())), index, true);
                 self.set_revision(revision);
-                self.held.container.iter_mut().for_each(|container| container.dirty = !is_final);
-                self.publish_commit(record.clone(), written.packs).await.map(|()| record)
+                self.note_dirty(Some(!is_final));
+                self.publish_commit(record.clone(), written.packs).await?;
+                // After a long pause, a failover may have lost the commit and given the scope away.
+                if self.tenure().check().is_err() {
+                    self.require_current().await?;
+                }
+                Ok(record)
             }
             // The scope may have been deleted, and then no collection would ever find them.
             Err(Error::OwnershipLost) => {
@@ -273,6 +279,13 @@ impl Owner {
         match self.core.io.blocking(write).await {
             Ok((content, added)) => {
                 written.append(added);
+                let is_same = |head: &SnapshotRecord| head.content.root == content.root;
+                if content.origin == Origin::Turn
+                    && written.packs.is_empty()
+                    && let Some(head) = self.head().await?.filter(is_same)
+                {
+                    return Ok(head);
+                }
                 self.commit(content, written, true).await
             }
             Err(error) => {

@@ -14,7 +14,7 @@ use super::access::{Access, Grant, denied};
 use super::extract::invalid;
 use crate::runtime::random_id;
 use crate::web::Problem;
-use crate::{Result, Scope, Secret, Settings, data_dir};
+use crate::{Result, Secret, Settings, data_dir};
 
 /// Bearer tokens, each with its access.
 #[derive(Clone, Default)]

@@ -172,6 +172,7 @@ async fn forget_what_others_left(core: &Core) -> Result<()> {
     #[cfg(feature = "postgres")]
     if let Some(cluster) = &core.catalog.cluster {
         cluster.forget_old().await?;
+        crate::agreement::forget_old_witnesses(core).await?;
     }
     for scope_id in core.store.cached_scope_ids().await {
         if core.catalog.standing(&scope_id).await?.is_none() {

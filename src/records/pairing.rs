@@ -8,12 +8,18 @@ use crate::runtime::random_id;
 use crate::snapshot::Store;
 use crate::{Error, Result};
 
-/// What a new catalog does with a store that has another catalog's scopes.
+/// Says that the store's catalog has been the one beside it, in the same data directory.
+const BESIDE: &str = "beside-its-catalog";
+
+/// What a catalog does with a store that has scopes, and is not marked as its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Unpaired {
     Refuse,
-    /// It takes the other's place, which has been lost.
-    Recover,
+    /// The two are in one data directory. If that was so before, the catalog has been lost, and the
+    /// new one is only an earlier state of it. Should the old file be put back, it still works.
+    StandIn,
+    /// It takes the store over, and no other catalog can use it after that.
+    TakeOver,
 }
 
 /// Each try at pairing has a marker of its own, so that of two at once only one store is right.
@@ -33,52 +39,87 @@ pub async fn is_paired(store: &Store, catalog: &Catalog) -> Result<bool> {
 /// Marks the store as the catalog's, the first time, and afterwards refuses any other. Says whether
 /// the catalog has taken the place of a lost one, and so has all its scopes still to find.
 pub async fn pair(store: &mut Store, catalog: &mut Catalog, unpaired: Unpaired) -> Result<bool> {
-    let (mut pairing, mut is_recovered) = (catalog.meta("has_store").await?, false);
-    if pairing.is_none() {
-        let lost = other_catalog(store, catalog, unpaired).await?;
-        if let Some((store_id, _)) = &lost {
-            catalog.set_meta("store_id", store_id).await?;
-            (catalog.store_id, is_recovered) = (store_id.clone(), true);
+    let mut is_recovered = false;
+    let is_new = catalog.meta("has_store").await?.is_none();
+    if is_new || (unpaired == Unpaired::TakeOver && !is_paired(store, catalog).await?) {
+        let mut found = markers(store).await?;
+        if is_new && super::scope_ids(store).await?.is_empty() {
+            found.clear();
         }
-        let ours = random_id();
-        let path = marker(&catalog.store_id, &ours);
-        store.put(&path.as_str().into(), Bytes::new()).await?;
-        let first = catalog.set_meta_once("has_store", &ours).await?;
-        // Should the lost catalog turn up again, it no longer has a store.
-        let unwanted = if first == ours { lost.map(|(_, marker)| marker) } else { Some(path) };
-        if let Some(unwanted) = unwanted {
-            store.delete(&unwanted.into()).await?;
+        // A new catalog's own are those of the replicas that are starting with it.
+        found.retain(|(store_id, _)| (*store_id == catalog.store_id) != is_new);
+        match found.first() {
+            Some(first) => {
+                adopt(store, catalog, first, &found, unpaired).await?;
+                is_recovered = true;
+            }
+            None if is_new => mark(store, catalog).await?,
+            None => {}
         }
-        pairing = Some(first);
     }
-    let marker = marker(&catalog.store_id, &pairing.unwrap_or_default());
+    let marker = marker(&catalog.store_id, &catalog.meta("has_store").await?.unwrap_or_default());
     if !store.has(&marker.as_str().into()).await? {
         return Err(Error::Settings(format!(
-            "the snapshot store is not this catalog's, since {}{marker} is missing; check `store_url`, and that its disk is mounted",
+            "the snapshot store is not this catalog's, since {}{marker} is missing; check `store_url`, and that its disk is mounted; if another catalog has taken it over, `holdover recover` takes it back",
             store.place
         )));
     }
     store.marker = Some(marker);
+    if unpaired == Unpaired::StandIn && !store.has(&BESIDE.into()).await? {
+        store.put(&BESIDE.into(), Bytes::new()).await?;
+    }
     Ok(is_recovered)
 }
 
-/// The id and the marker of the catalog whose place a new one is to take.
-async fn other_catalog(
-    store: &Store,
-    catalog: &Catalog,
-    unpaired: Unpaired,
-) -> Result<Option<(String, String)>> {
+/// The store id and the pairing of each marker in the store.
+async fn markers(store: &Store) -> Result<Vec<(String, String)>> {
+    let parse = |name: String| {
+        let ids = name.strip_prefix("catalog-")?;
+        let (store_id, pairing) = ids.split_once('-').unwrap_or((ids, "1"));
+        Some((store_id.to_owned(), pairing.to_owned()))
+    };
     let files = store.list(None).await?.into_iter().flat_map(|top| top.objects);
-    let with_id = |name: String| Some((name.strip_prefix("catalog-")?.get(..32)?.to_owned(), name));
-    let mut others: Vec<_> = files.filter_map(|file| with_id(file.location.into())).collect();
-    others.retain(|(store_id, _)| *store_id != catalog.store_id);
-    if others.is_empty() || super::scope_ids(store).await?.is_empty() {
-        return Ok(None);
-    } else if unpaired == Unpaired::Recover && others.len() == 1 {
-        return Ok(others.pop());
+    Ok(files.filter_map(|file| parse(file.location.into())).collect())
+}
+
+async fn mark(store: &Store, catalog: &Catalog) -> Result<()> {
+    let ours = random_id();
+    let path = marker(&catalog.store_id, &ours).into();
+    store.put(&path, Bytes::new()).await?;
+    if catalog.set_meta_once("has_store", &ours).await? != ours {
+        store.delete(&path).await?;
     }
-    Err(Error::Settings(format!(
-        "the catalog is new, and the snapshot store {}has another catalog's scopes; check `catalog_url` and `store_url`, or, if that catalog is lost, rebuild it with `holdover recover`",
-        if store.place.is_empty() { String::new() } else { format!("{} ", store.place) }
-    )))
+    Ok(())
+}
+
+async fn adopt(
+    store: &Store,
+    catalog: &mut Catalog,
+    (store_id, pairing): &(String, String),
+    all: &[(String, String)],
+    unpaired: Unpaired,
+) -> Result<()> {
+    let refuse = |advice| {
+        Err(Error::Settings(format!(
+            "the catalog is new, and the snapshot store has another catalog's scopes; {advice}"
+        )))
+    };
+    let pairing = match unpaired {
+        _ if all.iter().any(|(other, _)| other != store_id) => {
+            return refuse("it has been shared by several, so restore the catalog from a backup");
+        }
+        Unpaired::StandIn if store.has(&BESIDE.into()).await? => pairing.clone(),
+        Unpaired::TakeOver => random_id(),
+        Unpaired::Refuse | Unpaired::StandIn => {
+            return refuse(
+                "check `catalog_url` and `store_url`, or, if that catalog is lost, rebuild it with `holdover recover`",
+            );
+        }
+    };
+    store.put(&marker(store_id, &pairing).into(), Bytes::new()).await?;
+    catalog.set_store(store_id, &pairing).await?;
+    for (_, former) in all.iter().filter(|_| unpaired == Unpaired::TakeOver) {
+        store.delete(&marker(store_id, former).into()).await?;
+    }
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! Brings the catalog up to date from the store's records.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -136,12 +136,5 @@ pub async fn erase(core: &Core, scope_id: &str, scope: Option<&Scope>) -> Result
 }
 
 pub async fn forget_old_deletions(core: &Core) -> Result<()> {
-    for file in
-        core.store.list(Some(&"deleted".into())).await?.into_iter().flat_map(|list| list.objects)
-    {
-        if SystemTime::from(file.last_modified).elapsed().is_ok_and(|age| age > DELETIONS_KEPT) {
-            core.store.delete(&file.location).await?;
-        }
-    }
-    Ok(())
+    core.store.delete_older(&"deleted".into(), DELETIONS_KEPT).await
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use object_store::local::LocalFileSystem;
@@ -152,6 +152,16 @@ impl Store {
     pub async fn list(&self, folder: Option<&Path>) -> Result<Option<ListResult>> {
         let path = folder.cloned().unwrap_or_default();
         self.ask("listing", &path, self.objects.list_with_delimiter(folder)).await
+    }
+
+    /// Deletes the files in `folder` that were written more than `age` ago.
+    pub async fn delete_older(&self, folder: &Path, age: Duration) -> Result<()> {
+        for file in self.list(Some(folder)).await?.into_iter().flat_map(|list| list.objects) {
+            if SystemTime::from(file.last_modified).elapsed().is_ok_and(|found| found > age) {
+                self.delete(&file.location).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Fails unless this is still the catalog's store. Only then does a missing file mean damage.

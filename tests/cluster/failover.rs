@@ -46,7 +46,7 @@ async fn a_dead_replicas_scope_is_taken_over_and_its_unsaved_work_kept_beside() 
     assert_eq!(two.cli(&["cat", "a:/workspace/f"]).await, "saved\nnewer\n");
     assert_eq!(survivor.sh("/v1/scopes/a", "cat f").await, "saved\nnewer");
     assert_eq!(survivor.sh("/v1/scopes/untouched", "cat f").await, "saved\nunsaved");
-    until("the stranded containers are gone", async || two.containers().await.len() == 2).await;
+    until("the stranded containers are gone", async || two.containers().await.len() == 3).await;
     assert_eq!(
         survivor.get("/v1/scopes/idle/snapshots").await.expect(200).as_array().unwrap().len(),
         1
@@ -128,7 +128,15 @@ async fn a_former_owners_late_commit_and_late_collection_do_no_harm() {
         store.heal();
     };
     store.gate(&[Op::List]);
-    let (report, ()) = tokio::join!(first.gc(), overtake("echo second >> f"));
+    let overtake_the_survey = async {
+        // The two listings before it compare the store with the catalog.
+        for _ in 0..2 {
+            store.until_gated().await;
+            store.let_one_pass();
+        }
+        overtake("echo second >> f").await
+    };
+    let (report, ()) = tokio::join!(first.gc(), overtake_the_survey);
     assert!(report.unwrap().skipped.iter().any(|skipped| skipped.error.code() == "ownership_lost"));
     assert_eq!(second.verify(None).await.unwrap().damaged, []);
 

@@ -114,6 +114,8 @@ async fn a_clusters_backup_restores_into_a_new_cluster_and_a_lost_database_is_re
             .to_string()
             .contains("not this catalog's")
     );
+    rig.cli(&["recover"]).await;
+    assert_eq!(rig.cli(&["cat", "a:/workspace/f"]).await, "kept\n");
 }
 
 #[tokio::test]
@@ -137,7 +139,7 @@ async fn of_two_new_replicas_with_different_stores_one_is_refused() {
         wire.take_requests().iter().any(|request| request.starts_with("PUT"))
     })
     .await;
-    assert!(list(&rigs[1], &cluster.store_url).status().await.unwrap().success());
+    assert!(list(&rigs[1], &cluster.store_url).output().await.unwrap().status.success());
     wire.set(Weather::Fine);
     for refused in [slow.wait_with_output().await, list(&rigs[0], &other.store_url).output().await]
     {

@@ -94,7 +94,11 @@ async fn a_lost_catalog_is_rebuilt_from_its_store() {
         assert!(rig.cli(&["service", "ls", "a"]).await.contains("web"));
         rig.cli(&["stop", "a"]).await;
     };
+    copy_catalog(&rig).await;
     remove_catalog(&rig);
+    assert_whole(&rig).await;
+    // It was only mislaid.
+    restore_catalog(&rig);
     assert_whole(&rig).await;
 
     // A store that is named could be anybody's.
@@ -220,5 +224,27 @@ async fn a_data_directory_that_was_moved_keeps_its_containers() {
     std::fs::remove_dir_all(rig.path("data")).unwrap();
     let holdover = start_in(&rig, &rig.path("moved")).await;
     assert_eq!(turn(&holdover, "a", "cat file").await, "unsaved");
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn forgetting_the_catalog_url_once_harms_nothing() {
+    let mut rig = Rig::unopened(BUSYBOX, "");
+    let elsewhere = format!("catalog_url = 'sqlite://{}'", rig.path("elsewhere.db").display());
+    rig.configure(&elsewhere);
+    let holdover = rig.start().await;
+    rig.store_id = holdover.store_id().to_owned();
+    turn(&holdover, "a", "echo one > file").await;
+    rig.configure("");
+    for _ in 0..2 {
+        assert!(
+            Holdover::start(rig.settings())
+                .await
+                .unwrap_err()
+                .to_string()
+                .contains("`catalog_url`")
+        );
+    }
+    assert_eq!(turn(&holdover, "a", "echo two >> file; cat file").await, "one\ntwo");
     rig.close(holdover).await;
 }

@@ -79,3 +79,18 @@ async fn deleting_everything_does_not_look_like_a_new_filesystem() {
     assert_eq!(turn(&holdover, "a", "ls -A; ls -d /opt /.hidden 2> /dev/null || true").await, "");
     rig.close(holdover).await;
 }
+
+#[tokio::test]
+async fn a_container_that_lost_power_still_mends_a_head_that_the_store_has_lost() {
+    let mut rig = Rig::new("").await;
+    let proxy = rig.behind_proxy();
+    proxy.pretend_to_have_crashed();
+    let server = Server::start(&rig).await;
+    let sum = server.sh("/v1/scopes/a", "head -c 300000 /dev/urandom > file; md5sum file").await;
+    server.kill().await;
+    std::fs::remove_file(rig.packs().pop().unwrap()).unwrap();
+    docker(&["kill", &rig.containers().await[0]]).await;
+    let holdover = rig.start().await;
+    assert_eq!(turn(&holdover, "a", "md5sum file").await, sum);
+    rig.close(holdover).await;
+}

@@ -262,7 +262,7 @@ impl<E: Failure> Machine<E> {
 
     /// When the running save gives way to a discard or a delete.
     fn save_cutoff(&self) -> Option<Instant> {
-        let is_saving = matches!(self.running?.step, Step::Stop(_) | Step::Save);
+        let is_saving = matches!(self.running?.step, Step::Stop(_) | Step::Save | Step::Confirm);
         let is_doomed = self.doomed || matches!(self.turn, Some((Turn::Job(Needs::Nothing), _)));
         self.save_began.filter(|_| is_saving && is_doomed).map(|began| began + DOOMED_SAVE)
     }

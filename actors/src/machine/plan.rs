@@ -102,7 +102,7 @@ impl<E: Failure> Machine<E> {
     fn retire(&mut self, now: Instant) {
         match self.container {
             Container::None => self.retiring = None,
-            Container::Saved => self.run(Step::Confirm, now),
+            Container::Saved => self.begin_removal(now),
             _ if !self.tried_saving => self.begin_save(Services::End, now),
             _ => {
                 self.retiring = None;
@@ -124,7 +124,7 @@ impl<E: Failure> Machine<E> {
                 } else {
                     Ending::Evicted
                 });
-                self.run(Step::Confirm, now);
+                self.begin_removal(now);
             }
             Container::Serving if self.moves_between_machines || !self.has_services => {
                 self.begin_save(Services::End, now)
@@ -160,6 +160,12 @@ impl<E: Failure> Machine<E> {
         self.tried_saving = true;
         self.save_began = Some(now);
         self.run(Step::Stop(services), now);
+    }
+
+    /// Confirming saves again if the store has lost something.
+    fn begin_removal(&mut self, now: Instant) {
+        self.save_began = Some(now);
+        self.run(Step::Confirm, now);
     }
 
     pub(super) fn run(&mut self, step: Step, now: Instant) {
