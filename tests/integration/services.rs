@@ -316,6 +316,23 @@ async fn a_daemon_that_is_killed_or_has_lost_its_folder_comes_back() {
 }
 
 #[tokio::test]
+async fn a_daemon_that_fails_at_once_or_dies_with_its_supervisor_is_not_forgotten() {
+    let rig = Rig::new("").await;
+    let holdover = rig.start().await;
+    let (mut events, lease) = (holdover.events(), acquire(&holdover, "a").await);
+    let daemon = "sh -c 'while [ $(cut -d\" \" -f4 /proc/$$/stat) = $1 ]; do :; done; [ -e ok ] || exit 3; echo up; exec sleep 600' - $$ &";
+    lease.start_process("db", daemon, Lifetime::Workspace).await.unwrap();
+    assert!(next_failure(&mut events).await.1.contains('3'));
+    lease.write("ok", "").await.unwrap();
+    until_said(&lease, "db", "up\n").await;
+    lease.exec("kill -9 -1").await.unwrap();
+    until_said(&lease, "db", "up\nup\n").await;
+    lease.process("db").stop().await.unwrap();
+    drop(lease);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
 async fn no_process_of_a_new_container_has_an_id_that_the_first_ones_would_have_had() {
     as_each_user(BUSYBOX, "", async |holdover, lease| {
         let first: u32 = sh(&lease, "echo $$").await.parse().unwrap();

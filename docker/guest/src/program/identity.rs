@@ -15,9 +15,13 @@ use crate::protocol::{FILLED_MARK, Identity, Reply, SYSTEM_ROOT, WORKSPACE, WORK
 pub struct Marks(AtomicBool);
 
 impl Marks {
+    pub fn is_set(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+
     /// Puts back a mark that a command has removed, as `rsync -X` can.
     pub fn renew_marks(&self, guest: &Guest) {
-        if self.0.load(SeqCst) {
+        if self.is_set() {
             filled(guest, true)
                 .err()
                 .inspect(|fault| eprintln!("holdover guest: {}", fault.message));

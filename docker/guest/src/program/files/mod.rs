@@ -109,6 +109,7 @@ impl FileCall<'_> {
             FileRequest::MakeDir { path, mode, modified } => {
                 let path = self.target(&path, Follow::Yes)?;
                 let _changing = guest.changing();
+                let _ordered = guest.uploads.in_order();
                 fs::create_dir_all(&path).at(&path)?;
                 Attributes { mode, modified }.set_at(&path).at(&path)?;
             }

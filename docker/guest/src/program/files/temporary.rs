@@ -91,6 +91,7 @@ pub fn replace_with(
     make: impl FnOnce(&Path) -> io::Result<()>,
 ) -> Result<()> {
     let _changing = guest.changing();
+    let _ordered = guest.uploads.in_order();
     let temporary = Temporary::beside(guest, path)?;
     make(&temporary.path).and_then(|()| fs::rename(&temporary.path, path)).at(path)
 }

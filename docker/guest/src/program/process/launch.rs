@@ -28,7 +28,7 @@ const STARTING: &str = "starting a command";
 pub const OUT_OF_PROCESSES: &str =
     "the sandbox cannot start another process; stop a service or a process, or raise `pids`";
 
-/// What ends sooner than this after its command was that command's helper, and no daemon.
+/// What is killed sooner than this after its command was that command's helper, and no daemon.
 const DAEMON_AFTER: Duration = Duration::from_secs(1);
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -84,6 +84,8 @@ pub struct Launched {
     has_file_limit: bool,
     pub exit: Option<Exit>,
     exited_at: Option<Instant>,
+    /// Whether the supervisor has said that every process has ended.
+    heard_last: bool,
     /// How the last process ended, if that outlived the command as a daemon does.
     pub daemon_exit: Option<Exit>,
 }
@@ -98,7 +100,9 @@ pub fn plan(guest: &Guest, launch: &Launch) -> Result<(User, Orders)> {
 impl Launched {
     pub fn start(guest: &Guest, launch: &Launch, streams: Streams) -> Result<(Self, Pipes)> {
         let (user, orders) = plan(guest, launch)?;
-        let orders = Orders { max_file_size: disk_watch::admit_command(guest), ..orders };
+        // Set-up commands run before the mark. Failing them would keep the owner from cleaning up.
+        let max_file_size = disk_watch::admit_command(guest).filter(|_| guest.identity.is_set());
+        let orders = Orders { max_file_size, ..orders };
         let streams = launch.terminal.map_or(streams, Streams::Terminal);
         skip_used_ids();
 
@@ -141,6 +145,7 @@ impl Launched {
             has_file_limit: orders.max_file_size.is_some(),
             exit: None,
             exited_at: None,
+            heard_last: false,
             daemon_exit: None,
         };
         // Another command's `kill -STOP -1` may have caught the supervisor, or its child.
@@ -196,6 +201,10 @@ impl Launched {
         let mut message = [0; report::LENGTH];
         if control.read_exact(&mut message).is_err() {
             self.control = None;
+            if self.exit.is_some() && !self.heard_last {
+                // Whatever killed the supervisor has left nobody to watch the daemon.
+                self.daemon_exit = Some(self.describe(Some(SIGKILL)));
+            }
             return Ok(());
         }
         let [kind, number @ ..] = message;
@@ -204,8 +213,12 @@ impl Launched {
         match kind {
             report::STARTED => self.family.leader = number,
             report::ENDED if self.exit.is_none() => self.ended(Some(number)),
-            report::LAST if self.exited_at.is_some_and(|at| at.elapsed() >= DAEMON_AFTER) => {
-                self.daemon_exit = Some(self.describe(Some(number)))
+            report::LAST => {
+                let exit = self.describe(Some(number));
+                let has_outlived = self.exited_at.is_some_and(|at| at.elapsed() >= DAEMON_AFTER);
+                let has_failed = exit.code.is_some_and(|code| (1..128).contains(&code));
+                (self.heard_last, self.daemon_exit) =
+                    (true, (has_outlived || has_failed).then_some(exit));
             }
             report::FAILED => return Err(cannot_start(error)),
             report::NO_DIRECTORY => {

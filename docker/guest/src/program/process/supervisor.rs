@@ -71,7 +71,7 @@ pub mod report {
     pub const NO_DIRECTORY: u8 = 3;
     /// The error that kept the shell from running.
     pub const NO_SHELL: u8 = 4;
-    /// The wait status of the last process to end, if that was not the command itself.
+    /// The wait status of the last process to end, or 0 if that was the command itself.
     pub const LAST: u8 = 5;
 }
 
@@ -117,7 +117,7 @@ pub fn supervise(control: RawFd) -> io::Result<()> {
         sys::reap(ended)?;
     }
     // As above, the guest may have stopped listening.
-    let _ = last.map(|status| tell(&control, report::LAST, status));
+    let _ = tell(&control, report::LAST, last.unwrap_or(0));
     Ok(())
 }
 

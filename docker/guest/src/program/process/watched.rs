@@ -13,7 +13,7 @@ use super::tail::{KEPT, Tail};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Interest};
-use crate::program::{Guest, lock};
+use crate::program::{Guest, disk_watch, lock};
 use crate::protocol::{
     CHUNK, Exit, Fault, FaultKind, Launch, Lifetime, Output, ProcessInfo, ProcessState,
 };
@@ -108,6 +108,14 @@ impl Process {
     }
 
     pub fn begin_run(&self, guest: &Guest) -> Result<Run> {
+        // It would keep the bound on its files for as long as it ran, whatever was removed meanwhile.
+        if self.lifetime == Lifetime::Service
+            && !self.has_terminal()
+            && disk_watch::admit_command(guest).is_some()
+        {
+            let message = "the sandbox is over its disk limit; remove some files first";
+            return Err(Fault::new(FaultKind::NoSpace, message));
+        }
         let streams = Streams::Merged { stdin: self.launch.stdin };
         let (launched, pipes) = Launched::start(guest, &self.launch, streams)?;
         let mut state = lock(&self.state);
