@@ -35,6 +35,18 @@ impl Owner {
     /// Makes sure that the container runs, and has the files that it had. If not, the scope is left
     /// with no container, and the error says why.
     pub(super) async fn revive(&mut self) -> Result<()> {
+        match self.try_to_revive().await {
+            // An attachment that has only just broken still looks open.
+            Err(Error::ConnectionLost(_) | Error::SandboxLost { .. })
+                if self.held.container.is_some() =>
+            {
+                self.try_to_revive().await
+            }
+            revived => revived,
+        }
+    }
+
+    async fn try_to_revive(&mut self) -> Result<()> {
         let link = self.link()?;
         // Before it is started, which would wipe its exit status.
         if !link.is_attached()
