@@ -5,9 +5,8 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-
-use crate::data_dir;
 
 /// Enough for SQLite's log at its longest, and for a scope's record.
 const RESERVED: u64 = 1 << 20;
@@ -33,32 +32,49 @@ impl Reserve {
         Self { folder: folder.to_owned(), file: folder.join("reserve") }
     }
 
-    /// Sets the room aside unless it is, and fails if that leaves too little.
+    pub fn size(&self) -> u64 {
+        self.file.metadata().map_or(0, |file| file.len())
+    }
+
+    /// Sets aside as much of the room as the disk can spare, and fails unless that is all of it.
     pub fn keep(&self) -> io::Result<()> {
-        let is_kept = self.file.exists();
-        if free_space(&self.folder) < NEARLY_FULL + if is_kept { 0 } else { RESERVED } {
-            return Err(ErrorKind::StorageFull.into());
-        } else if !is_kept {
+        let (size, free) = (self.size(), free_space(&self.folder));
+        let added = RESERVED.saturating_sub(size).min(free.saturating_sub(2 * NEARLY_FULL));
+        if added > 0 {
             // Noise, since zeros take no room on a disk that compresses.
-            let mut noise = vec![0; RESERVED as usize];
+            let mut noise = vec![0; added as usize];
             blake3::Hasher::new().finalize_xof().fill(&mut noise);
-            data_dir::replace_file(&self.file, &noise)?;
+            let mut options = fs::File::options();
+            options
+                .write(true)
+                .create(true)
+                .mode(0o600)
+                .open(&self.file)?
+                .write_all_at(&noise, size)?;
+        }
+        if free < NEARLY_FULL || size + added < RESERVED {
+            return Err(ErrorKind::StorageFull.into());
         }
         Ok(())
     }
 
+    /// A part at a time, since whatever has filled the disk may take what is given up.
     pub fn release_if_needed(&self) {
         if free_space(&self.folder) < NEARLY_FULL {
-            self.release();
+            self.release(NEARLY_FULL);
         }
     }
 
-    pub fn release(&self) {
-        match fs::remove_file(&self.file) {
+    pub fn release(&self, bytes: u64) {
+        let size = self.size();
+        if size == 0 {
+            return;
+        }
+        let file = fs::File::options().write(true).open(&self.file);
+        match file.and_then(|file| file.set_len(size.saturating_sub(bytes))) {
             Ok(()) => {
                 tracing::warn!(folder = ?self.folder, "the disk is full, so its reserve is in use")
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => tracing::warn!(%error, "could not free the disk's reserve"),
         }
     }

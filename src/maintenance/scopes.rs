@@ -13,7 +13,7 @@ use crate::agreement::Peers;
 use crate::catalog::{Collection, Fence, ScopeSummary};
 use crate::driver::Owner;
 use crate::instance::{Core, Instance};
-use crate::reserve::NEARLY_FULL;
+use crate::reserve::{NEARLY_FULL, Reserve};
 use crate::runtime::lock;
 use crate::snapshot::{self, Access, Index, PackRecord, Plan, Reader, Space, Writer};
 use crate::{Error, EventKind, Result, Scope, records};
@@ -165,7 +165,8 @@ impl Survey {
         let (kept, old) = retention.split(core.catalog.snapshots(&space.scope_id).await?);
         let head = kept.iter().find(|snapshot| !snapshot.is_side()).map(|head| head.content.root);
         let roots = kept.into_iter().map(|snapshot| snapshot.content.root);
-        let room = core.store.free_space().saturating_sub(2 * NEARLY_FULL);
+        let lent = lendable_reserve(core).map_or(0, |reserve| reserve.size());
+        let room = core.store.free_space().saturating_add(lent).saturating_sub(2 * NEARLY_FULL);
         let plan = move |bridge: &_| {
             snapshot::plan(
                 &mut Reader::new(&space, &index, bridge, Access::Sparse),
@@ -223,11 +224,6 @@ pub(crate) async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
     else {
         return Ok(Vec::new());
     };
-    if let Some(reserve) =
-        core.catalog.reserve.as_ref().filter(|_| core.store.free_space() < SHORT_OF_ROOM)
-    {
-        reserve.release();
-    }
     owner.mend().await?;
     unless_full(&core, owner.publish_if_behind().await)?;
     owner.refresh().await?;
@@ -248,6 +244,7 @@ pub(crate) async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
         replace(owner, &mut fence, &survey.snapshots, &plan.dead, &[]).await?;
     }
     if !plan.sparse.is_empty() {
+        let lent = lendable_reserve(&core).inspect(|reserve| reserve.release(u64::MAX));
         let (from, moving) = (space.for_compaction(), plan.clone());
         let compact = move |bridge: &_| {
             Writer::with(&from, &index, bridge, |writer| {
@@ -258,8 +255,17 @@ pub(crate) async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
                 )
             })
         };
-        let ((), written) = core.io.blocking(compact).await?;
-        replace(owner, &mut fence, &[], &plan.sparse, &written.packs).await?;
+        let compacted = async {
+            let ((), written) = core.io.blocking(compact).await?;
+            replace(owner, &mut fence, &[], &plan.sparse, &written.packs).await
+        };
+        let compacted = compacted.await;
+        if let Some(reserve) = lent
+            && let Err(error) = tokio::task::spawn_blocking(move || reserve.keep()).await?
+        {
+            tracing::warn!(%error, "the disk's reserve is not whole, so saves are refused");
+        }
+        compacted?;
     }
     owner.publish_if_behind().await?;
     if let Some(summary) = core.catalog.scope(&owner.scope).await? {
@@ -268,10 +274,16 @@ pub(crate) async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
     Ok(survey.garbage(&owner.scope))
 }
 
+/// The reserve, if compaction may need it and is on the same disk.
+fn lendable_reserve(core: &Core) -> Option<Arc<Reserve>> {
+    let is_short = core.settings.store_url.is_none() && core.store.free_space() < SHORT_OF_ROOM;
+    core.catalog.reserve.clone().filter(|_| is_short)
+}
+
 /// A store with no room for a record can only get some by deleting first.
 fn unless_full<T>(core: &Core, published: Result<T>) -> Result<Option<T>> {
     match published {
-        Err(Error::Store { .. }) if core.store.free_space() < NEARLY_FULL => Ok(None),
+        Err(Error::Store { .. }) if core.store.free_space() < 2 * NEARLY_FULL => Ok(None),
         other => other.map(Some),
     }
 }
