@@ -137,7 +137,8 @@ impl Holdover {
     }
 
     /// Waits for the scope's turn, saves it, and gives it another template. It keeps its files and
-    /// its history, and stays on its image until it is [upgraded](Self::upgrade).
+    /// its history, and stays on its image until it is [upgraded](Self::upgrade). A template that
+    /// would not save some of those files is refused.
     pub async fn set_template(&self, scope: &Scope, template: &str) -> Result<()> {
         let (name, _) = self.settings().choose_template(scope.tenant(), None, Some(template))?;
         let name = name.to_owned();

@@ -309,11 +309,4 @@ impl Owner {
         self.held = Held { ownership: self.held.ownership.take(), ..Held::default() };
         records::erase(&core, &fence.scope_id, Some(&self.scope)).await
     }
-
-    pub async fn set_template(&mut self, template: String) -> Result<()> {
-        self.spare_unsaved_elsewhere().await?;
-        self.core.catalog.set_template(&self.fence()?, &template).await?;
-        self.held.record.iter_mut().for_each(|record| record.template = template.clone());
-        self.publish().await.map(drop)
-    }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::tree::Directory;
 use super::{Node, Reader, Root};
-use crate::Result;
+use crate::{Error, Result};
 
 /// Tells `found` of each file of `from` that `to` lacks, or has with other content.
 pub fn dropped_files(
@@ -17,6 +17,22 @@ pub fn dropped_files(
 ) -> Result<()> {
     let [from, to] = [from, to].map(|root| root.system().and_then(Node::as_directory));
     from.map_or(Ok(()), |from| compare(reader, Path::new("/"), from, to, found))
+}
+
+/// Tells `found` of each of the snapshot's files at `path` or below it.
+pub fn files_at(
+    reader: &mut Reader,
+    root: &Root,
+    path: &Path,
+    found: &mut dyn FnMut(PathBuf),
+) -> Result<()> {
+    match super::browse::find(reader, root, path) {
+        Ok((path, Node::Directory(folder))) => return compare(reader, &path, &folder, None, found),
+        Ok((path, Node::Leaf(_))) => found(path),
+        Ok((_, Node::Inherited)) | Err(Error::File { .. }) => {}
+        Err(error) => return Err(error),
+    }
+    Ok(())
 }
 
 fn compare(

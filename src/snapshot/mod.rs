@@ -30,7 +30,7 @@ pub use browse::{export, find, list, read_file};
 pub use builder::Builder;
 pub use collect::{Plan, compact, has_many_small, plan};
 pub use diff::{Change, ChangeKind, ImagePaths, Side, count_changes, diff};
-pub use dropped::dropped_files;
+pub use dropped::{dropped_files, files_at};
 pub use import::import;
 pub use index::Index;
 pub use pack::PackRecord;

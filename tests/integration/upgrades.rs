@@ -107,3 +107,23 @@ async fn a_scope_whose_template_is_gone_can_be_moved_to_another() {
     assert_eq!(turn(&holdover, "a", "echo again >> file; cat file").await, "one\nagain");
     rig.close(holdover).await;
 }
+
+#[tokio::test]
+async fn a_template_that_would_not_save_a_scopes_files_is_refused() {
+    let rig = Rig::new(
+        "templates.bare.snapshot = 'workspace'\ntemplates.lean.exclude = ['/var/cache', '/opt']",
+    )
+    .await;
+    let holdover = rig.start().await;
+    turn(&holdover, "a", "mkdir -p /opt/deep; echo mine | tee file > /opt/deep/tool").await;
+    for template in ["bare", "lean"] {
+        let error = holdover.set_template(&scope("a"), template).await.unwrap_err();
+        assert!(error.to_string().contains("/opt/deep/tool"), "{error}");
+    }
+    assert_eq!(turn(&holdover, "a", "cat /opt/deep/tool; rm /opt/deep/tool").await, "mine");
+    for template in ["lean", "bare"] {
+        holdover.set_template(&scope("a"), template).await.unwrap();
+        assert_eq!(turn(&holdover, "a", "cat file").await, "mine");
+    }
+    rig.close(holdover).await;
+}
