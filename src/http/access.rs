@@ -226,6 +226,18 @@ impl Caller {
         self.template_for(&scope, None).await.map(|_| scope)
     }
 
+    /// A scope's template may be what confines it, so only one who may give that can take it away.
+    pub async fn check_move(&self, scope: &Scope, to: &str) -> Answer<()> {
+        self.check_template(to)?;
+        let is_left_to_library = self.grant.leaves_templates_to(self.settings());
+        match self.template_of(scope).await? {
+            Some(has) if !is_left_to_library && self.settings().template(&has).is_ok() => {
+                self.check_template(&has).map_err(|_| lacks_template(&has))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// A fork makes the scope `to`, and gives it the template of `from`.
     pub async fn check_fork(&self, from: &Scope, to: &str) -> Answer<()> {
         self.named_scope(to)?;

@@ -94,6 +94,10 @@ async fn a_template_is_only_for_those_who_were_given_it() {
     api.post("alice", "/v1/scopes/alice/fork", json!({"to": "alice-copy"}))
         .await
         .refused(403, "permission_denied");
+    let loosen = api.request("alice", Method::PUT, "/v1/scopes/alice/template");
+    Answer::to(loosen.json(&json!({"template": "default"})))
+        .await
+        .refused(403, "permission_denied");
     api.post("alice-on-default", "/v1/scopes/alice/exec", whoami.clone())
         .await
         .refused(403, "permission_denied");

@@ -160,6 +160,7 @@ async fn a_tenant_cannot_see_or_reach_anothers() {
         json!({"signal": 9}),
         json!({"snapshot": 1}),
         json!({"to": "loot"}),
+        json!({"template": "agent"}),
         json!({"from": "a", "to": "b"}),
         json!({"name": "n", "command": "true"}),
         json!({"pattern": "p"}),

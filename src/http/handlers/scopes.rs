@@ -40,7 +40,7 @@ pub async fn release(caller: Caller) -> Answer {
 pub async fn set_template(caller: Caller, payload: web::Payload) -> Answer {
     let (wire::TemplateRequest { template }, scope) =
         (caller.json(payload).await?, caller.scope()?);
-    caller.check_template(&template)?;
+    caller.check_move(&scope, &template).await?;
     caller.state.holdover.set_template(&scope, &template).await?;
     get(caller).await
 }
