@@ -14,17 +14,18 @@ use tokio_util::io::ReaderStream;
 use crate::sandbox::{Port, bytes_of};
 use crate::{Copied, Error, FileErrorKind, FileInfo, FileKind, Result, Template};
 
-pub async fn seed(port: &Port, template: &Template) -> Result<()> {
-    for copied in &template.seed {
-        let copier = Copier { port, template, purpose: Purpose::Seed };
+/// A sandbox that `is_used` has its user's files, and its workspace is left alone.
+pub async fn seed(port: &Port, template: &Template, is_used: bool) -> Result<()> {
+    let copier = Copier { port, template, purpose: Purpose::Seed, is_used };
+    for copied in template.seed.iter().filter(|copied| !copier.spares(copied.to.as_ref())) {
         copier.copy(copied).await.map_err(|error| failed(copied, error))?;
     }
     Ok(())
 }
 
-pub async fn sync(port: &Port, template: &Template) -> Result<()> {
+pub async fn sync(port: &Port, template: &Template, is_used: bool) -> Result<()> {
     // They come back at every acquire, so they need not be where a snapshot covers.
-    let copier = Copier { port: &port.ephemeral(), template, purpose: Purpose::Sync };
+    let copier = Copier { port: &port.ephemeral(), template, purpose: Purpose::Sync, is_used };
     for copied in &template.sync {
         copier.copy_or_start_afresh(copied).await.map_err(|error| failed(copied, error))?;
     }
@@ -105,6 +106,7 @@ struct Copier<'a> {
     port: &'a Port,
     template: &'a Template,
     purpose: Purpose,
+    is_used: bool,
 }
 
 impl Copier<'_> {
@@ -117,7 +119,7 @@ impl Copier<'_> {
         let to = Path::new(&copied.to);
         match self.make_room(to).await {
             // What is in the way is above the folder, and is not ours to remove. A lease can mend it.
-            Err(error) if is_in_the_way(&error) && to.starts_with(WORKSPACE) => {
+            Err(error) if is_in_the_way(&error) && (self.is_used || to.starts_with(WORKSPACE)) => {
                 tracing::warn!(%error, ?to, "the sandbox's own files keep a folder from being synced");
                 Ok(())
             }
@@ -216,7 +218,7 @@ impl Copier<'_> {
         for entry in &mut entries {
             entry.existing = entry.to.file_name().and_then(|name| theirs.remove(name));
         }
-        entries.retain(|entry| !self.is_mount(&entry.to));
+        entries.retain(|entry| !self.spares(&entry.to));
         let extras: Vec<PathBuf> = (theirs.keys().map(|name| folder.to.join(name)))
             .filter(|extra| self.purpose == Purpose::Sync && !self.leads_to_mount(extra))
             .collect();
@@ -233,9 +235,12 @@ impl Copier<'_> {
         Ok(changes || folder.existing.as_ref().is_some_and(|old| !folder.has_its_attributes(old)))
     }
 
-    fn is_mount(&self, path: &Path) -> bool {
-        self.purpose == Purpose::Sync
-            && self.template.mounts.iter().any(|mount| Path::new(&mount.to) == path)
+    /// Whether what is at this path must not be written over.
+    fn spares(&self, path: &Path) -> bool {
+        match self.purpose {
+            Purpose::Seed => self.is_used && path.starts_with(WORKSPACE),
+            Purpose::Sync => self.template.mounts.iter().any(|mount| Path::new(&mount.to) == path),
+        }
     }
 
     /// Removing such a path would remove the host's own files.

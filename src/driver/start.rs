@@ -1,10 +1,9 @@
 //! Readies a container for a lease.
 
-use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use holdover_actors::machine::Timers;
-use holdover_guest::protocol::{SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT};
+use holdover_guest::protocol::{SYSTEM_ROOT, WORKSPACE_ROOT};
 use tokio::sync::Mutex;
 
 use super::container::Container;
@@ -47,7 +46,9 @@ impl Owner {
             _ => self.start_cold(name, template).await?,
         };
         let link = self.link()?;
-        if let Err(error) = furnish::sync(&Port::new(link.clone()), template).await {
+        if let Err(error) =
+            furnish::sync(&Port::new(link.clone()), template, start != Start::New).await
+        {
             // The user must be able to go in and free some space, whatever else is wrong.
             if !unsaved {
                 return Err(error);
@@ -188,11 +189,9 @@ impl Owner {
             return Ok(());
         }
         // A scope that moves keeps its workspace, and gets the rest as a new one would.
-        let mut seeds = template.clone();
-        seeds.seed.retain(|copied| is_new || !Path::new(&copied.to).starts_with(WORKSPACE));
-        furnish::seed(&port, &seeds).await?;
+        furnish::seed(&port, template, !is_new).await?;
         if !template.setup.is_empty() {
-            furnish::sync(&port, template).await?;
+            furnish::sync(&port, template, !is_new).await?;
             setup::run(&port, template).await?;
         }
         Ok(())

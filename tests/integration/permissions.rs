@@ -315,6 +315,8 @@ async fn nothing_left_in_a_synced_folder_locks_its_scope_out() {
     on_host(&rig.path("shared"), "echo host > file; chmod 777 .");
     rig.configure(&format!(
         "sandbox.user = '1000'\nsandbox.sync = [{{ from = {0:?}, to = '/workspace/in/skills' }}]
+        templates.system.user = '0'
+        templates.system.sync = [{{ from = {0:?}, to = '/opt/skills' }}]
         templates.mounting.sync = [{{ from = {0:?}, to = '/workspace/skills' }}]
         templates.mounting.mounts = [{{ from = {1:?}, to = '/workspace/skills/data', writable = true }}]",
         rig.path("skills"),
@@ -342,6 +344,12 @@ async fn nothing_left_in_a_synced_folder_locks_its_scope_out() {
     turn(&holdover, "a", "rm -r in; echo mine > in").await;
     assert_eq!(turn(&holdover, "a", "cat in; rm in").await, "mine");
     assert_eq!(turn(&holdover, "a", look).await, ". ./sub ./sub/skill 1 kept");
+
+    let lease = acquire_as(&holdover, "system").await;
+    sh(&lease, "rm -r /opt; echo mine > /opt").await;
+    lease.release().await.unwrap();
+    assert_eq!(turn(&holdover, "system", "cat /opt; rm /opt").await, "mine");
+    assert_eq!(turn(&holdover, "system", "cat /opt/skills/sub/skill").await, "1");
 
     let lease = acquire_as(&holdover, "mounting").await;
     as_root(&lease, "mkdir skills/roots; touch skills/roots/f; chown 0:0 skills").await;

@@ -26,11 +26,14 @@ async fn an_upgrade_seeds_again_and_drops_nothing_unasked() {
     let image = TestImage::named();
     image.build("RUN echo one > /version").await;
     let mut rig = Rig::on(&image.0, "").await;
-    std::fs::write(rig.path("motd"), "from the host\n").unwrap();
+    for (folder, name) in [("root/etc", "motd"), ("root/workspace", "file")] {
+        std::fs::create_dir_all(rig.path(folder)).unwrap();
+        std::fs::write(rig.path(folder).join(name), "from the host\n").unwrap();
+    }
     let seeded = "templates.seeded.seed_scope = { scope = 'base' }\ntemplates.seeded.setup = ['echo set up > /etc/set-up']";
     rig.configure(&format!(
-        "{seeded}\ntemplates.seeded.seed = [{{ from = {:?}, to = '/etc/motd' }}]",
-        rig.path("motd")
+        "{seeded}\ntemplates.seeded.seed = [{{ from = {:?}, to = '/' }}]",
+        rig.path("root")
     ));
     let server = Server::start(&rig).await;
     server.sh("/v1/scopes/base", "mkdir /opt; echo tool > /opt/tool; echo seed > file").await;
