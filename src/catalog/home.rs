@@ -52,13 +52,19 @@ impl Catalog {
         let stored = schema::meta(&mut transaction, "homes").await?;
         let mut homes: Vec<Home> = stored.as_deref().map_or(Ok(Vec::new()), from_json)?;
         let find = |test: &dyn Fn(&Home) -> bool| homes.iter().position(test);
-        let earlier = find(&|home| home.file == file)
+        // Another file has taken its place, as a restored backup does, and with that its label.
+        let is_taken = |home: &Home| {
+            home.host == host && FileId::of(&home.path).is_ok_and(|other| other != file)
+        };
+        let earlier = find(&|home| home.file == file && !is_taken(home))
             .or_else(|| find(&|home| home.host == host && home.path == path))
-            .or_else(|| find(&|home| home.host == host && !home.is_occupied()));
+            .or_else(|| find(&|home| home.host == host && !home.is_occupied() && !is_taken(home)));
         let label = match (earlier, homes.last()) {
             (Some(index), _) => homes[index].label.clone(),
             (None, None) => self.store_id.clone(),
-            (None, Some(original)) if shares_store && original.is_occupied() => {
+            (None, Some(original))
+                if shares_store && (original.is_occupied() || is_taken(original)) =>
+            {
                 return Err(Error::Settings(format!(
                     "this catalog is a copy of {:?}, and two catalogs cannot share a store; use that one, or move it away",
                     original.path

@@ -22,7 +22,7 @@ fn restore_catalog(rig: &Rig) {
     std::fs::rename(rig.path("old.db"), rig.path("data/catalog.db")).unwrap();
 }
 
-/// The steps of docs/storage.md.
+/// The steps of docs/backups.md.
 async fn restore(rig: &Rig, backup: &Path) {
     run("mv", &[&rig.path("data"), &rig.path("data.old")]).await;
     run("cp", &[&"-a", &backup, &rig.path("data")]).await;
@@ -185,6 +185,9 @@ async fn a_backup_is_whole_beside_turns_and_collection_and_can_be_put_back() {
     assert_eq!(server.sh("/v1/scopes/busy", "md5sum -c sum").await, "file: OK");
     assert_eq!(server.sh("/v1/scopes/quiet", "cat file").await, "before\nafter");
     assert_eq!(rig.cli(&["cat", "quiet:/workspace/file", "--snapshot", "first"]).await, "before\n");
+    let replaced = start_in(&rig, &rig.path("data.old")).await;
+    assert_ne!(replaced.store_id(), rig.store_id, "both would take the containers");
+    replaced.close().await.unwrap();
     server.stop(&rig).await;
 }
 
