@@ -5,18 +5,34 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use crate::instance::Core;
 use crate::{Result, data_dir};
+
+fn name(key: &str, extension: &str) -> String {
+    format!("images/{}.{extension}", &blake3::hash(key.as_bytes()).to_hex()[..32])
+}
+
+/// The paths of an image that this replica or another has run, or else nothing.
+pub async fn read_paths(core: &Core, image_id: &str) -> Result<Vec<u8>> {
+    let own = Cached::paths(&core.settings.data_dir, image_id).read().await?;
+    if !own.is_empty() || !core.catalog.is_shared() {
+        return Ok(own);
+    }
+    Ok(core.store.read(&name(image_id, "paths").into()).await?.unwrap_or_default().into())
+}
+
+pub async fn write_paths(core: &Core, image_id: &str, paths: Vec<u8>) -> Result<()> {
+    if core.catalog.is_shared() {
+        core.store.put(&name(image_id, "paths").into(), paths.clone().into()).await?;
+    }
+    Cached::paths(&core.settings.data_dir, image_id).write(paths).await
+}
 
 pub struct Cached(PathBuf);
 
 impl Cached {
     fn named(data_dir: &Path, key: &str, extension: &str) -> Self {
-        Self(
-            data_dir
-                .join("images")
-                .join(&blake3::hash(key.as_bytes()).to_hex()[..32])
-                .with_extension(extension),
-        )
+        Self(data_dir.join(name(key, extension)))
     }
 
     /// The fingerprints by which a guest knows the image's own files. They hold inode numbers, and

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::catalog::{Boot, ContainerFacts, ContainerRecord};
 use crate::channel::{Entrance, Incoming, Link};
 use crate::docker::{Blueprint, Image};
-use crate::image_cache::Cached;
+use crate::image_cache::{self, Cached};
 use crate::instance::Core;
 use crate::{Coverage, Error, Network, Result, Scope, Template};
 
@@ -173,11 +173,8 @@ impl Container {
     /// The listing is remembered, because making it means walking the whole image.
     async fn prepare(&self, core: &Core) -> Result<()> {
         let (folder, image) = (&core.settings.data_dir, &self.facts.image.reference.id);
-        let (fingerprints, paths) = (
-            Cached::fingerprints(folder, &self.facts.engine_id, image),
-            Cached::paths(folder, image),
-        );
-        let has_paths = paths.exists();
+        let fingerprints = Cached::fingerprints(folder, &self.facts.engine_id, image);
+        let has_paths = Cached::paths(folder, image).exists();
         let known = if has_paths { fingerprints.read().await? } else { Vec::new() };
         let mut call = self.link.open(Request::Prepare).await?;
         let known_length = known.len();
@@ -191,7 +188,7 @@ impl Container {
             }
         }
         if !has_paths && !listed.is_empty() {
-            paths.write(listed).await?;
+            image_cache::write_paths(core, image, listed).await?;
         }
         // Much is missing when the image is new, or has been pulled again.
         if missing.len() > known_length / 2 { fingerprints.write(missing).await } else { Ok(()) }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Owner;
 use crate::catalog::{NewSnapshot, Record, SnapshotRecord};
 use crate::history::Pinned;
-use crate::image_cache::Cached;
+use crate::image_cache;
 use crate::runtime::Bridge;
 use crate::snapshot::{
     self, Access, ImagePaths, Index, PackRecord, Reader, Root, Space, Writer, Written,
@@ -247,7 +247,7 @@ impl Owner {
         let (mut index, from) = (Index::clone(&index), space.clone());
         written.add_to(&mut index);
         let image = match &content.image {
-            Some(image) => Cached::paths(&self.core.settings.data_dir, &image.id).read().await?,
+            Some(image) => image_cache::read_paths(&self.core, &image.id).await?,
             None => Vec::new(),
         };
         let write = move |bridge: &Bridge| {

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::pinned::existing;
 use super::{Pinned, check_name};
 use crate::catalog::SnapshotRecord;
-use crate::image_cache::Cached;
+use crate::image_cache;
 use crate::instance::Core;
 use crate::runtime::Bridge;
 use crate::snapshot::{self, Access, ImagePaths, Node, Reader, Root, Side};
@@ -20,7 +20,7 @@ use crate::{
 
 async fn image_paths(core: &Core, snapshot: &SnapshotRecord) -> Result<Vec<u8>> {
     match &snapshot.content.image {
-        Some(image) => Cached::paths(&core.settings.data_dir, &image.id).read().await,
+        Some(image) => image_cache::read_paths(core, &image.id).await,
         None => Ok(Vec::new()),
     }
 }

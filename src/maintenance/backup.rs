@@ -8,6 +8,7 @@ use super::migrate::copy_packs;
 use super::{ScopePages, Skipped};
 use crate::catalog::Catalog;
 use crate::history::Pin;
+use crate::image_cache::{self, Cached};
 use crate::instance::Core;
 use crate::snapshot::Store;
 use crate::{Error, Holdover, Result, Scope, Settings, data_dir, records};
@@ -46,7 +47,8 @@ impl Holdover {
                 ..core.settings.clone()
             };
             let mut catalog = Catalog::open(&settings, &core.io).await?;
-            let report = fill(&core, &mut catalog, Arc::new(Store::open(&settings)?)).await;
+            let report =
+                fill(&core, &partial, &mut catalog, Arc::new(Store::open(&settings)?)).await;
             catalog.close().await;
             let (report, token, whole) =
                 (report?, core.settings.data_dir.join("token"), folder.clone());
@@ -84,7 +86,7 @@ fn finish(partial: &Path, folder: &Path, token: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         token => data_dir::replace_file(&folder.join("token"), &token?)?,
     }
-    for name in ["store", "catalog.db-wal", "catalog.db"] {
+    for name in ["store", "images", "catalog.db-wal", "catalog.db"] {
         // Closing the catalog usually leaves no log.
         if partial.join(name).try_exists()? {
             std::fs::rename(partial.join(name), folder.join(name))?;
@@ -94,7 +96,12 @@ fn finish(partial: &Path, folder: &Path, token: &Path) -> io::Result<()> {
     std::fs::File::open(folder)?.sync_all()
 }
 
-async fn fill(core: &Arc<Core>, catalog: &mut Catalog, store: Arc<Store>) -> Result<BackupReport> {
+async fn fill(
+    core: &Arc<Core>,
+    folder: &Path,
+    catalog: &mut Catalog,
+    store: Arc<Store>,
+) -> Result<BackupReport> {
     catalog.stand_in_for(&core.catalog).await?;
     store.mark_format().await?;
     if let Some(marker) = &core.store.marker {
@@ -105,7 +112,7 @@ async fn fill(core: &Arc<Core>, catalog: &mut Catalog, store: Arc<Store>) -> Res
     report.skipped.extend(unreconciled.into_iter().map(|error| Skipped { scope: None, error }));
     while let Some(page) = pages.next(core).await? {
         for summary in page {
-            match copy(core, &summary.scope, catalog, &store).await {
+            match copy(core, &summary.scope, folder, catalog, &store).await {
                 Ok(bytes) => {
                     (report.scopes, report.bytes) = (report.scopes + 1, report.bytes + bytes)
                 }
@@ -121,6 +128,7 @@ async fn fill(core: &Arc<Core>, catalog: &mut Catalog, store: Arc<Store>) -> Res
 async fn copy(
     core: &Arc<Core>,
     scope: &Scope,
+    folder: &Path,
     catalog: &Catalog,
     store: &Arc<Store>,
 ) -> Result<u64> {
@@ -138,6 +146,16 @@ async fn copy(
         for container in core.catalog.containers_of(scope_id).await? {
             if container.holds_work() && !core.catalog.is_shared() {
                 catalog.remember_container(scope_id, &container).await?;
+            }
+        }
+        for image in record.snapshots.iter().filter_map(|snapshot| snapshot.content.image.as_ref())
+        {
+            let listing = Cached::paths(folder, &image.id);
+            if !listing.exists() {
+                let paths = image_cache::read_paths(core, &image.id).await?;
+                if !paths.is_empty() {
+                    listing.write(paths).await?;
+                }
             }
         }
         let bytes = record.packs.iter().map(|pack| pack.bytes).sum();

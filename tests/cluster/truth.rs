@@ -1,6 +1,6 @@
 //! A catalog that goes back in time, and replicas that disagree.
 
-use holdover::{EventKind, Holdover};
+use holdover::{ChangeKind, EventKind, Holdover};
 use serde_json::json;
 
 use crate::services::{Cluster, Weather, Wire, variable};
@@ -233,4 +233,17 @@ async fn what_was_migrated_once_counts_as_migrated_whatever_becomes_of_it() {
             .contains("copied 0 scope(s), and 2 were there already")
     );
     assert!(again.status.success() && !rig.cli(&["ls"]).await.contains("deleted"));
+}
+
+#[tokio::test]
+async fn a_replica_that_has_never_run_an_image_tells_an_edit_from_an_addition() {
+    let cluster = Cluster::new().await;
+    let (one, two) = (cluster.replica(QUICK).await, cluster.replica(QUICK).await);
+    let (first, second) = (one.start().await, two.start().await);
+    turn(&first, "a", "echo >> /etc/passwd").await;
+    let changes = second.diff(&scope("a"), None, 1).await.unwrap();
+    assert_eq!(Vec::from_iter(changes.iter().map(|change| change.kind)), [ChangeKind::Modified]);
+    first.delete(&scope("a")).await.unwrap();
+    first.close().await.unwrap();
+    second.close().await.unwrap();
 }

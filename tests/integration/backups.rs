@@ -152,7 +152,7 @@ async fn a_backup_is_whole_beside_turns_and_collection_and_can_be_put_back() {
     let server = Server::start(&rig).await;
     let rewrite = "head -c 3000000 /dev/urandom > file; md5sum file > sum";
     server.sh("/v1/scopes/busy", rewrite).await;
-    server.sh("/v1/scopes/quiet", "echo before > file").await;
+    server.sh("/v1/scopes/quiet", "echo before > file; echo >> /etc/passwd").await;
     rig.cli(&["tag", "quiet", "first"]).await;
     let backups = ["one", "two", "three"].map(|name| rig.path(name));
     let back_up = async {
@@ -172,6 +172,8 @@ async fn a_backup_is_whole_beside_turns_and_collection_and_can_be_put_back() {
     for backup in &backups {
         rig.cli(&["--data-dir", backup.to_str().unwrap(), "verify"]).await;
     }
+    let diff = rig.cli(&["--data-dir", backups[0].to_str().unwrap(), "diff", "quiet"]).await;
+    assert_eq!(diff, rig.cli(&["diff", "quiet"]).await);
     let again = rig.command(&["backup", backups[0].to_str().unwrap()]).output().await.unwrap();
     assert!(String::from_utf8_lossy(&again.stderr).contains("new or empty"));
 
