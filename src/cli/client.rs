@@ -161,7 +161,14 @@ impl Client {
             .await;
         progress.clear();
         match (outcome, saved) {
-            (outcome, Ok(_)) => outcome,
+            (outcome, Ok(wire::Receipt { skipped, .. })) => {
+                if skipped > 0 {
+                    say(format_args!(
+                        "{scope} was saved without {skipped} socket(s), device(s) or attribute(s), which no snapshot can hold"
+                    ));
+                }
+                outcome
+            }
             (Err(lost), Err(_)) if lost.code() == "sandbox_lost" => Err(lost),
             (Err(failed @ (Failure::Refused(_) | Failure::Other(_))), Err(failure)) => {
                 Err(Failure::Other(format!("{failed}; and {scope} was not saved: {failure}")))

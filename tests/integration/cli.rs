@@ -359,3 +359,12 @@ async fn events_and_completions_and_listings_keep_text_as_text() {
     server.stop(&rig).await;
     assert!(events.wait().await.unwrap().success());
 }
+
+#[tokio::test]
+async fn a_run_says_what_its_save_left_out() {
+    let rig = Rig::on(DEBIAN, "").await;
+    let bind = "import socket; socket.socket(socket.AF_UNIX).bind('socket')";
+    let output = rig.command(&["run", "a", "--", "python3", "-c", bind]).output().await.unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && said.contains("without 1 socket"), "{said}");
+}
