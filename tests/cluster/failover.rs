@@ -127,26 +127,37 @@ async fn a_former_owners_late_commit_and_late_collection_do_no_harm() {
         wire.set(Weather::Fine);
         store.heal();
     };
-    store.gate(&[Op::List]);
-    let overtake_the_survey = async {
-        // The two listings before it compare the store with the catalog.
-        for _ in 0..2 {
+    // Overtaken at each of its listings in turn.
+    let mut depositions = 0;
+    for passed in 0.. {
+        store.gate(&[Op::List]);
+        let mut collection = std::pin::pin!(first.gc());
+        let reach_the_listing = async {
+            for _ in 0..passed {
+                store.until_gated().await;
+                store.let_one_pass();
+            }
             store.until_gated().await;
-            store.let_one_pass();
+        };
+        tokio::select! {
+            _ = &mut collection => break,
+            () = reach_the_listing => {}
         }
-        overtake("echo second >> f").await
-    };
-    let (report, ()) = tokio::join!(first.gc(), overtake_the_survey);
-    assert!(report.unwrap().skipped.iter().any(|skipped| skipped.error.code() == "ownership_lost"));
-    assert_eq!(second.verify(None).await.unwrap().damaged, []);
+        let (report, ()) = tokio::join!(collection, overtake("echo second >> log"));
+        let skipped = report.unwrap().skipped;
+        depositions += skipped.iter().filter(|one| one.error.code() == "ownership_lost").count();
+        assert_eq!(second.verify(None).await.unwrap().damaged, []);
+        until("it is back", async || first.stop(&scope("a")).await.is_ok()).await;
+    }
+    store.heal();
+    assert!(depositions > 0);
 
-    until("it is back", async || first.stop(&scope("a")).await.is_ok()).await;
     let lease = acquire(&first, "a").await;
     sh(&lease, "echo late >> f").await;
     store.gate(&[Op::AfterPut]);
     let (receipt, ()) = tokio::join!(lease.release().into_future(), overtake("echo third >> f"));
     assert_eq!(code(receipt), "ownership_lost");
-    assert_eq!(turn(&second, "a", "cat f").await, "saved\nsecond\nthird");
+    assert_eq!(turn(&second, "a", "cat f").await, "saved\nthird");
     drop(first.close().await);
     second.delete(&scope("a")).await.unwrap();
     second.close().await.unwrap();

@@ -47,6 +47,9 @@ async fn the_gateways_background_writes_are_there_in_the_very_next_call() {
         transcript.lines().count() == 2 && transcript.contains("You said: second"),
         "{transcript}"
     );
+    // This one is written by the handler's own task, which ends with its worker.
+    let memory = rig.cli(&["cat", "agent:assistant/user:alice:/workspace/MEMORY.md"]).await;
+    assert_eq!(memory, "the user last said \"second\"");
 }
 
 #[tokio::test]

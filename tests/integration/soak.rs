@@ -52,7 +52,8 @@ async fn turn(server: &Server, number: usize) {
 
 #[tokio::test]
 async fn memory_threads_and_descriptors_are_flat_after_five_thousand_operations() {
-    let rig = Rig::new("gc_interval = '2s'").await;
+    // A history of a fixed length, since the index of its packs is in memory.
+    let rig = Rig::new("gc_interval = '2s'\nsandbox.keep_within = 0").await;
     let server = Server::start(&rig).await;
     for number in 0..50 {
         turn(&server, number).await;
