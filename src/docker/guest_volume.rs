@@ -43,6 +43,27 @@ impl Engine {
         }
     }
 
+    /// Runs `make` if there is no guest volume. Other callers wait for it to end.
+    pub async fn unless_guest_volume_exists(
+        &self,
+        make: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let (docker, name) = (self.docker().await?, self.guest_volume());
+        let exists = async || {
+            let inspect = docker.inspect_volume(&name);
+            Ok::<_, Error>(
+                self.ask_unless(&[404], "looking for the guest", inspect).await?.is_some(),
+            )
+        };
+        let looking = self.guest_volume_creation.read().await;
+        if exists().await? {
+            return Ok(());
+        }
+        drop(looking);
+        let _making = self.guest_volume_creation.write().await;
+        if exists().await? { Ok(()) } else { make.await }
+    }
+
     /// Puts the guest in its volume unless it is there. Only one process may do so at a time.
     pub async fn fill_guest_volume(&self, image: &Image) -> Result<()> {
         self.install_guest(&self.new_container_name(), &image.reference.id, self.guest_mount())

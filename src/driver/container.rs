@@ -134,14 +134,18 @@ impl Container {
 
     pub fn create(
         &self,
-        core: &Core,
+        core: &Arc<Core>,
         template: &Template,
         scope: Option<&Scope>,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let (engine, name, image) =
-            (core.engine.clone(), self.link.name.clone(), self.facts.image.clone());
+        let (core, name, image) = (core.clone(), self.link.name.clone(), self.facts.image.clone());
         let (template, scope) = (template.clone(), scope.cloned());
         async move {
+            let engine = &core.engine;
+            // gVisor never starts a container that has once failed to start for want of its guest.
+            engine
+                .unless_guest_volume_exists(fill_guest_volume(core.clone(), image.clone()))
+                .await?;
             let blueprint = Blueprint {
                 name: &name,
                 image: &image,
@@ -157,7 +161,7 @@ impl Container {
     /// Starts a container that has just been made, and has its guest list the image.
     pub async fn boot(&self, core: &Arc<Core>) -> Result<()> {
         match core.engine.start(&self.link.name).await {
-            // The guest's volume is empty the first time, and after `docker volume prune`.
+            // Another process may have made the guest's volume, and not filled it.
             Err(Error::Engine { .. }) => {
                 core.io
                     .run_to_end(fill_guest_volume(core.clone(), self.facts.image.clone()))

@@ -26,6 +26,8 @@ pub struct Engine {
     /// Set once the default image's registry has proved unreachable.
     pub(super) starter: Mutex<Option<String>>,
     pub(super) network_creation: Mutex<()>,
+    /// Held for writing while the guest's volume may exist and be empty.
+    pub(super) guest_volume_creation: tokio::sync::RwLock<()>,
 }
 
 /// Facts about the Docker engine.
@@ -53,6 +55,7 @@ impl Engine {
             connected: OnceCell::new(),
             starter: Mutex::default(),
             network_creation: Mutex::default(),
+            guest_volume_creation: Default::default(),
         }
     }
 
