@@ -82,6 +82,10 @@ impl Holdover {
     }
 
     /// The value of the `holdover.store` label on its containers, volumes and networks.
+    #[expect(
+        clippy::misnamed_getters,
+        reason = "a copy shares the catalog's id, but not its label"
+    )]
     pub fn store_id(&self) -> &str {
         &self.instance.core.catalog.label
     }

@@ -205,7 +205,7 @@ fn variants(schema: &Value, all: &Map<String, Value>) -> Vec<Value> {
         let required = objects.iter().filter_map(|object| object["required"].as_array());
         json!({
             "type": "object",
-            "properties": properties.cloned().flatten().collect::<Map<_, _>>(),
+            "properties": properties.flat_map(Map::clone).collect::<Map<_, _>>(),
             "required": required.flatten().collect::<Vec<_>>(),
         })
     };
