@@ -13,6 +13,7 @@ die() { echo "${self##*/}: $*" >&2; exit 1; }
 debs() {
     local suite=$1 apt=$dir/apt mirror deb; shift
     [[ -e $dir/root/.done ]] && return
+    # shellcheck disable=SC2016 # The placeholder is apt's.
     mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -E '/debian/?$' | sed -n 1p) ||
         die "apt has no Debian mirror"
     mkdir -p "$apt"/{lists/partial,archives/partial,none} "$dir"/root/{etc,usr}
@@ -102,6 +103,7 @@ down() { end_box; }
 
 end_box() {
     local name root
+    # shellcheck disable=SC2045 # Newest first, and the names are our own.
     for name in $(ls -t "$dir/pids"); do [[ $name == box ]] || stop "$name"; done
     stop box KILL
     for root in $(cgroup_roots); do
