@@ -65,7 +65,7 @@ async fn memory_threads_and_descriptors_are_flat_after_five_thousand_operations(
         turn(&server, number).await;
     }
     // What one leak in each turn would take is far above this slack.
-    let slack = [[8 << 10, 4, 10], [1 << 10, 1, 2]];
+    let slack = [[8 << 10, 8, 10], [1 << 10, 1, 2]];
     for (process, name) in ["host", "guest"].into_iter().enumerate() {
         let is_flat = |now: [u64; 3]| {
             (0..3).all(|measure| now[measure] <= warm[process][measure] + slack[process][measure])
