@@ -18,7 +18,6 @@ const RETENTION: [&str; 4] = ["keep_snapshots", "keep_within", "keep_daily", "ex
 /// A process writes its witness again this often. One that has ended leaves it, since a catalog that
 /// goes back in time may take that process for live.
 const WITNESS_RENEWAL: Duration = Duration::from_secs(600);
-const WITNESS_LIFE: Duration = Duration::from_secs(3600);
 
 /// By template, the keys that must not depend on which replica has a scope.
 type Terms = BTreeMap<String, BTreeMap<String, Value>>;
@@ -134,8 +133,9 @@ async fn renew_witness(core: &Core) -> Result<()> {
     core.store.put(&witness(core.catalog.process()), Default::default()).await
 }
 
+#[cfg(feature = "postgres")]
 pub async fn forget_old_witnesses(core: &Core) -> Result<()> {
-    core.store.delete_older(&"replicas".into(), WITNESS_LIFE).await
+    core.store.delete_older(&"replicas".into(), 6 * WITNESS_RENEWAL).await
 }
 
 /// Tells the cluster of this process, and refuses a store that is only a copy of the others'.
