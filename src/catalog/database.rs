@@ -67,6 +67,12 @@ impl Pool {
         (pool(1, writing, Some(reserve)), pool(2, options, None))
     }
 
+    /// For a look at another catalog's file.
+    pub fn sqlite_reader(path: &Path) -> Self {
+        let options = SqliteConnectOptions::new().filename(path).read_only(true);
+        Self::Sqlite(SqlitePool::connect_lazy_with(options), None)
+    }
+
     pub async fn begin(&self) -> Result<Transaction> {
         Ok(match self {
             Self::Sqlite(pool, reserve) => {

@@ -10,6 +10,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::database::Pool;
 use super::{Catalog, from_json, schema, to_json};
 use crate::runtime::random_id;
 use crate::{Error, Result, data_dir};
@@ -52,10 +53,16 @@ impl Catalog {
         let stored = schema::meta(&mut transaction, "homes").await?;
         let mut homes: Vec<Home> = stored.as_deref().map_or(Ok(Vec::new()), from_json)?;
         let find = |test: &dyn Fn(&Home) -> bool| homes.iter().position(test);
-        // Another file has taken its place, as a restored backup does, and with that its label.
-        let is_taken = |home: &Home| {
-            home.host == host && FileId::of(&home.path).is_ok_and(|other| other != file)
-        };
+        // Homes whose label has gone to another file of this catalog, such as a restored backup.
+        let mut taken = Vec::new();
+        for home in homes.iter().filter(|home| home.host == host && home.path != path) {
+            if FileId::of(&home.path).is_ok_and(|other| other != file)
+                && !self.is_unrelated_to(&home.path).await
+            {
+                taken.push(home.clone());
+            }
+        }
+        let is_taken = |home: &Home| taken.contains(home);
         let earlier = find(&|home| home.file == file && !is_taken(home))
             .or_else(|| find(&|home| home.host == host && home.path == path))
             .or_else(|| find(&|home| home.host == host && !home.is_occupied() && !is_taken(home)));
@@ -90,6 +97,14 @@ impl Catalog {
             (self.replica, self.label) = (label.clone(), label);
         }
         transaction.commit().await
+    }
+
+    /// Whether the catalog at `path` is seen to be another's.
+    async fn is_unrelated_to(&self, path: &Path) -> bool {
+        let other = Pool::sqlite_reader(path);
+        let store_id = schema::meta(&other, "store_id").await;
+        other.close().await;
+        store_id.is_ok_and(|id| id.as_ref() != Some(&self.store_id))
     }
 
     /// SQLite goes on writing to a file that has been replaced or deleted, where nobody will look.

@@ -227,6 +227,8 @@ async fn a_data_directory_that_was_moved_keeps_its_containers() {
     // As a move to another disk does.
     run("cp", &[&"-a", &rig.path("data"), &rig.path("moved")]).await;
     std::fs::remove_dir_all(rig.path("data")).unwrap();
+    // A command that was not told of the move starts afresh in the old place.
+    rig.cli(&["ls"]).await;
     let holdover = start_in(&rig, &rig.path("moved")).await;
     assert_eq!(turn(&holdover, "a", "cat file").await, "unsaved");
     rig.close(holdover).await;
