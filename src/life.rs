@@ -250,17 +250,18 @@ async fn live(
     if !left.is_empty() {
         // Another process may have dealt with a container since this one gave it up.
         let reader = core.clone();
-        if let Ok(Ok(Ok(records))) = tokio::time::timeout(
-            LAST_MOMENT,
-            io.spawn(async move { reader.catalog.containers().await }),
-        )
-        .await
-        {
-            left.retain(|(scope, _)| {
+        let read = io.spawn(async move { reader.catalog.containers().await });
+        let patience = deadline.duration_since(Instant::now()).clamp(LAST_MOMENT, 10 * LAST_MOMENT);
+        match tokio::time::timeout(patience, read).await {
+            Ok(Ok(Ok(records))) => left.retain(|(scope, _)| {
                 records
                     .iter()
                     .any(|record| record.holds_work() && record.scope.as_ref() == Some(scope))
-            });
+            }),
+            unread => {
+                let cause = unread.map(|read| read.map(Result::err));
+                tracing::warn!(?cause, "could not ask the catalog what has been saved meanwhile")
+            }
         }
     }
     for (scope, left) in left {

@@ -212,7 +212,8 @@ async fn a_rescue_leaves_the_new_owners_service_running() {
     // The owner knows nothing yet of the rescue's packs, and must not take them for strays.
     survivor.post("/v1/gc", json!({})).await.expect(200);
     two.cli(&["verify"]).await;
-    assert!(paused.terminate().await.success());
+    let log = paused.log.clone();
+    assert!(paused.terminate().await.success(), "{}", *log.borrow());
     survivor.stop(&two).await;
 }
 

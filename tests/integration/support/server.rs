@@ -21,7 +21,7 @@ pub struct Server {
     pub url: String,
     pub token: String,
     pub client: reqwest::Client,
-    log: watch::Receiver<String>,
+    pub log: watch::Receiver<String>,
 }
 
 #[derive(Debug)]
