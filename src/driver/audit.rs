@@ -36,9 +36,7 @@ async fn probe(space: &Space, published: u64) -> Result<Option<Findings>> {
 
 async fn list(space: &Space, packs: &[PackRecord]) -> Result<Findings> {
     let files = space.files().await?;
-    let is_whole =
-        |pack: &PackRecord| files.binary_search(&(Space::file_name(&pack.id), pack.bytes)).is_ok();
-    let damaged = packs.iter().find(|pack| pack.trusted && !is_whole(pack));
+    let damaged = packs.iter().find(|pack| pack.trusted && !Space::lists_whole(&files, pack));
     if damaged.is_some() {
         space.store.require_marker().await?;
     }
@@ -94,7 +92,7 @@ impl Owner {
     }
 
     fn has_container_of(&self, standing: &Standing) -> bool {
-        let ours = self.held.container.as_ref().filter(|container| container.in_use);
+        let ours = self.container_in_use();
         ours.is_none_or(|ours| standing.container.as_ref() == Some(&ours.link.name))
     }
 
@@ -112,7 +110,7 @@ impl Owner {
             // An earlier owner has gone on meanwhile, and its head is not what this container has.
             return Err(Error::OwnershipLost);
         }
-        let container = self.held.container.as_ref().filter(|container| container.in_use);
+        let container = self.container_in_use();
         let container =
             container.map(|ours| (ours.link.name.as_str(), &ours.facts, ours.boot.as_ref()));
         // Otherwise the scope may be missing because a later owner has deleted it.
@@ -212,7 +210,7 @@ impl Owner {
     /// Saves every file afresh if the container may have the only good copy of the head.
     pub async fn mend(&mut self) -> Result<()> {
         let is_suspect = self.audit().await?;
-        if is_suspect && self.held.container.as_ref().is_some_and(|container| container.in_use) {
+        if is_suspect && self.container_in_use().is_some() {
             self.save_unless_gone().await?;
         }
         Ok(())
@@ -221,7 +219,7 @@ impl Owner {
     /// Makes sure that removing the container loses nothing.
     pub(super) async fn confirm(&mut self) -> Result<()> {
         let confirm = async {
-            if !self.held.container.as_ref().is_some_and(|container| container.in_use) {
+            if self.container_in_use().is_none() {
                 return Ok(());
             }
             let is_suspect = self.audit().await?;

@@ -11,7 +11,7 @@ use super::container::{Container, discard_container};
 use crate::catalog::{ContainerRecord, NewSnapshot};
 use crate::history::Pin;
 use crate::instance::Core;
-use crate::snapshot::{PackRecord, Space};
+use crate::snapshot::Space;
 use crate::{Error, EventKind, Origin, Result, records};
 
 impl Owner {
@@ -113,12 +113,9 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
     let service_grace_ms = Some(template.service_grace.as_millis() as u64);
     container.link.open(Request::Stop { service_grace_ms }).await?.done().await?;
     let (space, index) = pin.objects().await?;
-    let is_among = |files: &[(String, u64)], pack: &PackRecord| {
-        files.binary_search(&(Space::file_name(&pack.id), pack.bytes)).is_ok()
-    };
     let (mut needed, files, limits) =
         (index.packs.clone(), space.files().await?, template.limits());
-    needed.retain(|pack| pack.trusted && is_among(&files, pack));
+    needed.retain(|pack| pack.trusted && Space::lists_whole(&files, pack));
     let destination = Destination {
         scope: scope.clone(),
         space: space.clone(),
@@ -141,7 +138,7 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
     // A pin lapses while its process is paused, and the owner may then have collected any of these.
     needed.extend(written.packs.iter().cloned());
     let files = space.files().await?;
-    if !needed.iter().all(|pack| is_among(&files, pack)) {
+    if !needed.iter().all(|pack| Space::lists_whole(&files, pack)) {
         written.discard(&space).await;
         return Err(Error::Corrupt("a pack went missing during a rescue".into()));
     }

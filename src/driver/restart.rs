@@ -10,10 +10,10 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use holdover_guest::protocol::{Request, SYSTEM_ROOT};
+use holdover_guest::protocol::SYSTEM_ROOT;
 
 use super::Owner;
-use super::capture::{Capture, Destination, capture};
+use super::capture::Capture;
 use super::container::Container;
 use crate::catalog::ContainerFacts;
 use crate::docker::ContainerState;
@@ -198,11 +198,7 @@ impl Owner {
         self.held.container = None;
         self.adopt(container);
 
-        let destination = Destination { base: None, ..self.destination(Origin::Turn).await? };
-        let container = self.container()?;
-        container.link.open(Request::Stop { service_grace_ms: None }).await?.done().await?;
-        let Capture { content, written, .. } =
-            capture(&core, &container.link, &container.facts, None, destination).await?;
+        let Capture { content, written, .. } = self.capture_in_full(Origin::Turn).await?;
         let captured = content.root;
         let graft = move |_: &Bridge, reader: &mut Reader, _: &mut Writer, head: &Root| {
             let mut root = reader.root(captured)?;

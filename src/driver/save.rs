@@ -198,7 +198,7 @@ impl Owner {
     }
 
     /// Where a capture of the scope's container goes, as a difference from the head if possible.
-    pub(super) async fn destination(&mut self, origin: Origin) -> Result<Destination> {
+    async fn destination(&mut self, origin: Origin) -> Result<Destination> {
         self.take_back_doubtful_packs().await?;
         let is_suspect = self.head_is_suspect().await?;
         let ((space, mut index), mut base) =
@@ -208,6 +208,14 @@ impl Owner {
         }
         let (scope, limits) = (self.scope.clone(), self.template().limits());
         Ok(Destination { scope, space, index, base, limits, origin })
+    }
+
+    /// Stops the container's commands, and captures all of its files without relying on the head.
+    pub(super) async fn capture_in_full(&mut self, origin: Origin) -> Result<Capture> {
+        let destination = Destination { base: None, ..self.destination(origin).await? };
+        let container = self.container()?;
+        container.link.open(Request::Stop { service_grace_ms: None }).await?.done().await?;
+        capture(&self.core, &container.link, &container.facts, None, destination).await
     }
 
     /// The two run side by side, so that the audit takes none of the turn's time.

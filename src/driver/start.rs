@@ -86,6 +86,11 @@ impl Owner {
         })
     }
 
+    /// The container, if it holds the scope's files.
+    pub(super) fn container_in_use(&self) -> Option<&Container> {
+        self.held.container.as_ref().filter(|container| container.in_use)
+    }
+
     pub(super) fn link(&self) -> Result<Arc<Link>> {
         Ok(self.container()?.link.clone())
     }

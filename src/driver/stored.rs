@@ -101,7 +101,7 @@ impl Owner {
         if published == 0 || published + 1 != revision {
             return self.publish().await.map(drop);
         }
-        let container = self.held.container.as_ref().filter(|container| container.in_use);
+        let container = self.container_in_use();
         let record = Record {
             store_id: self.core.catalog.store_id.clone(),
             tenant: self.scope.tenant().into(),

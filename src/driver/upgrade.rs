@@ -2,10 +2,8 @@
 
 use std::path::Path;
 
-use holdover_guest::protocol::Request;
-
 use super::Owner;
-use super::capture::{Capture, Destination, capture};
+use super::capture::Capture;
 use crate::catalog::SnapshotRecord;
 use crate::runtime::Bridge;
 use crate::snapshot::{self, Access, Reader, Root, Writer};
@@ -64,11 +62,7 @@ impl Owner {
     }
 
     async fn commit_upgrade(&mut self, drop_changes: bool) -> Result<SnapshotRecord> {
-        let destination = Destination { base: None, ..self.destination(Origin::Upgrade).await? };
-        let container = self.container()?;
-        container.link.open(Request::Stop { service_grace_ms: None }).await?.done().await?;
-        let Capture { content, written, .. } =
-            capture(&self.core, &container.link, &container.facts, None, destination).await?;
+        let Capture { content, written, .. } = self.capture_in_full(Origin::Upgrade).await?;
         let captured = content.root;
         let check = move |_: &Bridge, reader: &mut Reader, _: &mut Writer, head: &Root| {
             let (root, mut paths, mut count) = (reader.root(captured)?, Vec::new(), 0);

@@ -37,6 +37,11 @@ impl Space {
         Self { may_use_reserve: true, ..self }
     }
 
+    /// Whether a listing from [`Self::files`] has the pack, at its full size.
+    pub fn lists_whole(files: &[(String, u64)], pack: &super::PackRecord) -> bool {
+        files.binary_search(&(Self::file_name(&pack.id), pack.bytes)).is_ok()
+    }
+
     pub fn file_name(pack: &str) -> String {
         format!("{pack}.pack")
     }
