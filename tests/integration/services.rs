@@ -376,3 +376,22 @@ while True:
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_service_gets_sigterm_before_the_child_that_it_waits_for() {
+    let rig = Rig::new("").await;
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    for number in 0..12 {
+        let script = format!(
+            "trap 'touch ended/{number}; exit' TERM; mkdir -p ended; sleep 600 & first=$!; for _ in $(seq 10); do sleep 600 & done; touch up-{number}; wait $first"
+        );
+        lease.start_process(number.to_string(), script, Lifetime::Workspace).await.unwrap();
+        until_exists(&lease, &format!("up-{number}")).await;
+    }
+    drop(lease);
+    holdover.stop(&scope("a")).await.unwrap();
+    let ended = holdover.list_snapshot(&scope("a"), holdover::SnapshotRef::Latest, "ended").await;
+    assert_eq!(ended.unwrap().len(), 12);
+    rig.close(holdover).await;
+}

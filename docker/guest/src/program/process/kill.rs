@@ -41,7 +41,12 @@ pub fn end_all(guest: &Guest, grace: Duration) -> Result<()> {
 
 /// Sends SIGTERM to what `choose` picks, and waits at most `grace` for it to end.
 pub fn terminate(grace: Duration, choose: impl Fn(&[Process]) -> HashSet<i32>) -> Result<()> {
-    for pid in choose(&table::processes()?) {
+    let all = table::processes()?;
+    let chosen = choose(&all);
+    // Parents first: a shell whose child died first would exit without running its trap.
+    let pids: HashSet<i32> = all.iter().map(|process| process.pid).collect();
+    let is_top = |process: &Process| !pids.contains(&process.parent);
+    for pid in table::parents_first(&all, is_top).into_iter().filter(|pid| chosen.contains(pid)) {
         sys::signal(pid, SIGTERM).and_then(|()| thaw(pid)).context("signalling a process")?;
     }
     retry_for(grace, || Ok(choose(&table::processes()?).is_empty())).map(drop)
