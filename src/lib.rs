@@ -35,70 +35,48 @@
 //! | `tls` | TLS to a Docker engine on another machine. |
 //! | `cli` (default) | The `holdover` binary, and all of the above. |
 
-mod agreement;
-mod archive;
-mod catalog;
-mod channel;
+mod api;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-mod data_dir;
-mod docker;
-mod driver;
-mod error;
-mod events;
-mod history;
-mod holdover;
-#[cfg(feature = "server")]
-pub mod http;
-mod image_cache;
+mod engine;
+mod guest;
 mod instance;
-mod lease;
-mod life;
-mod maintenance;
-#[cfg(feature = "mcp")]
-mod mcp;
-mod metrics;
+
+mod model;
 mod network;
-mod records;
-mod reserve;
-mod runtime;
-mod sandbox;
+mod scope;
+#[cfg(feature = "actix-web")]
+mod server;
 mod settings;
-mod snapshot;
-mod status;
-mod tasks;
-#[cfg(any(feature = "s3", feature = "tls"))]
-mod tls;
+mod store;
+mod support;
 #[cfg(feature = "actix-web")]
 pub mod web;
 
 pub use holdover_actors::{CallIds, Ending, InvalidScope, Isolation, Receipt, Scope};
 
-pub use crate::docker::EngineInfo;
-pub use crate::error::{Error, FileErrorKind, Result};
-pub use crate::events::{Event, EventKind, Events, Work};
-pub use crate::history::{Origin, Snapshot, SnapshotRef, Upgrade};
-pub use crate::holdover::{Acquire, Builder, Holdover};
-pub use crate::lease::{Hold, Lease, Release, Start};
-pub use crate::life::CloseReport;
-pub use crate::maintenance::{
-    BackupReport, Damage, Garbage, GarbageKind, GcReport, MigrationReport, Skipped, VerifyReport,
+pub use crate::api::{
+    Acquire, Builder, ExecEvent, Execution, FileReader, Found, Hold, Holdover, Keyboard, Lease,
+    Lifetime, Lines, Match, Process, ProcessInfo, ProcessOutput, ProcessState, Release, Sandbox,
+    Search, Signaller, Stdin, Task, Terminal, TerminalEvent, Upgrade,
 };
-pub use crate::network::{Allowed, Tunnel};
-pub use crate::runtime::ByteStream;
-pub use crate::sandbox::{
-    Command, ExecEvent, Execution, ExitStatus, FileInfo, FileKind, FileReader, Found, Keyboard,
-    Lifetime, Lines, Match, Output, Process, ProcessInfo, ProcessOutput, ProcessState, Sandbox,
-    Search, Signaller, Stdin, Terminal, TerminalEvent, TerminalSize, WriteOptions,
+pub use crate::model::{
+    Allowed, BackupReport, Cause, CloseReport, Command, Damage, EngineInfo, Error, Event,
+    EventKind, ExitStatus, FileErrorKind, FileInfo, FileKind, Garbage, GarbageKind, GcReport,
+    Health, MigrationReport, Origin, Output, Result, ScopeState, ScopeStatus, Skipped, Snapshot,
+    SnapshotRef, Start, TerminalSize, VerifyReport, Work, WriteOptions,
 };
+pub use crate::network::Tunnel;
+#[cfg(feature = "server")]
+pub use crate::server::rest as http;
 pub use crate::settings::{
     Copied, Coverage, DEFAULT_TEMPLATE, ImageChange, Mount, Network, Secret, SeedScope, Settings,
     Template, Tenant,
 };
-pub use crate::snapshot::{Change, ChangeKind};
-pub use crate::status::{Health, ScopeState, ScopeStatus};
-pub use crate::tasks::Task;
+pub use crate::store::snapshot::{Change, ChangeKind};
+pub use crate::support::events::Events;
+pub use crate::support::runtime::ByteStream;
 
 #[cfg(all(doctest, feature = "actix-web"))]
 #[doc = include_str!("../docs/embedding.md")]

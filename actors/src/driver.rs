@@ -36,7 +36,7 @@ pub trait Driver: Unpin + Sized + 'static {
 
     /// Refuses the lease's further calls. Nothing may be acknowledged after this that the next
     /// [`Self::stop`] does not wait for.
-    fn fence(&self);
+    fn seal(&self);
 
     /// Ends the calls of the lease itself, and leaves those of its holds.
     fn revoke(&self) {}
@@ -60,7 +60,7 @@ pub trait Driver: Unpin + Sized + 'static {
     fn hurry(&self) {}
 
     /// Stops the container without removing it.
-    fn park(&self) -> Pending<(), Self>;
+    fn halt(&self) -> Pending<(), Self>;
 
     /// Runs a maintenance turn's work.
     fn maintain(&self, job: Self::Job) -> Pending<(), Self>;
@@ -92,7 +92,7 @@ pub enum Notice {
     /// Another process has been given the scope, because this one was out of touch.
     Deposed,
     /// Traffic has reached one of the sandbox's ports.
-    Visited,
+    Traffic,
     /// The container has stopped, or is gone.
     Died,
 }

@@ -9,7 +9,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 use tracing::Span;
 
-use crate::machine::{Claim, ClaimId, LeaseId, Needs};
+use crate::machine::{LeaseId, Needs, Permit, PermitId};
 use crate::registry::{
     Bounds, CloseAll, Enqueue, Inspect, ReleaseScope, ScopeRegistry, ScopeView, Withdraw,
 };
@@ -151,29 +151,29 @@ impl<E> LeaseStatus<E> {
 }
 
 /// Refers to a lease without keeping it.
-pub struct LeaseLink<B: Backend> {
+pub struct LeaseRef<B: Backend> {
     pub(crate) actor: Addr<SandboxActor<B>>,
     pub(crate) id: LeaseId,
     pub(crate) status: watch::Receiver<LeaseStatus<ErrorOf<B>>>,
 }
 
-impl<B: Backend> Clone for LeaseLink<B> {
+impl<B: Backend> Clone for LeaseRef<B> {
     fn clone(&self) -> Self {
         Self { actor: self.actor.clone(), id: self.id, status: self.status.clone() }
     }
 }
 
-impl<B: Backend> LeaseLink<B> {
+impl<B: Backend> LeaseRef<B> {
     /// Asks for a hold, or for leave to make a call, through the hold `via` or the lease itself.
     ///
     /// The request is sent before this returns, so it is ahead of any later release.
-    pub fn claim(
+    pub fn permit(
         &self,
-        via: Option<ClaimId>,
-        claim: Claim,
-    ) -> impl Future<Output = Result<ClaimGuard<B>, Refusal>> + use<B> {
+        via: Option<PermitId>,
+        permit: Permit,
+    ) -> impl Future<Output = Result<PermitGuard<B>, Refusal>> + use<B> {
         let (reply, answer) = oneshot::channel();
-        self.actor.do_send(Hold { lease: self.clone(), via, claim, reply });
+        self.actor.do_send(Hold { lease: self.clone(), via, permit, reply });
         let lease = self.clone();
         async move { answer.await.unwrap_or_else(|_| Err(lease.silence())) }
     }
@@ -221,7 +221,7 @@ impl<B: Backend> LeaseLink<B> {
 /// A lease. Dropping it releases it.
 pub struct LeaseGuard<B: Backend> {
     /// The lease.
-    pub link: LeaseLink<B>,
+    pub link: LeaseRef<B>,
     /// Whether the container has changes that an earlier save could not make durable.
     pub unsaved: bool,
 }
@@ -233,18 +233,18 @@ impl<B: Backend> Drop for LeaseGuard<B> {
 }
 
 /// A hold or a call in flight. Dropping it is `WriteDone`.
-pub struct ClaimGuard<B: Backend> {
-    lease: LeaseLink<B>,
-    id: ClaimId,
+pub struct PermitGuard<B: Backend> {
+    lease: LeaseRef<B>,
+    id: PermitId,
 }
 
-impl<B: Backend> ClaimGuard<B> {
-    pub(crate) fn new(lease: LeaseLink<B>, id: ClaimId) -> Self {
+impl<B: Backend> PermitGuard<B> {
+    pub(crate) fn new(lease: LeaseRef<B>, id: PermitId) -> Self {
         Self { lease, id }
     }
 
-    /// Names it in further claims.
-    pub fn id(&self) -> ClaimId {
+    /// Names it in further permits.
+    pub fn id(&self) -> PermitId {
         self.id
     }
 
@@ -253,15 +253,15 @@ impl<B: Backend> ClaimGuard<B> {
         let (reply, answer) = oneshot::channel();
         self.lease.actor.do_send(WriteDone {
             lease: self.lease.id,
-            claim: self.id,
+            permit: self.id,
             reply: Some(reply),
         });
         answer.await.unwrap_or_else(|_| Err(self.lease.silence()))
     }
 }
 
-impl<B: Backend> Drop for ClaimGuard<B> {
+impl<B: Backend> Drop for PermitGuard<B> {
     fn drop(&mut self) {
-        self.lease.actor.do_send(WriteDone { lease: self.lease.id, claim: self.id, reply: None });
+        self.lease.actor.do_send(WriteDone { lease: self.lease.id, permit: self.id, reply: None });
     }
 }

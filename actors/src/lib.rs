@@ -19,7 +19,7 @@ mod scope;
 mod testing;
 
 pub use driver::{Backend, Driver, Notice, Notices, Pending};
-pub use handles::{ClaimGuard, LeaseGuard, LeaseLink, LeaseStatus, Registry};
+pub use handles::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard, Registry};
 pub use outcome::{Ending, Failure, FailureKind, Happening, Left, Receipt, Refusal};
 pub use registry::{Bounds, ScopeRegistry, ScopeView};
 pub use sandbox::SandboxActor;

@@ -12,10 +12,10 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use crate::alarm::Alarm;
-use crate::handles::{ClaimGuard, LeaseGuard, LeaseLink, LeaseStatus};
+use crate::handles::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard};
 use crate::machine::{
-    Claim, ClaimId, Completion, Done, Effect, Event, LeaseId, Machine, Needs, Status, Step, StepId,
-    Turn,
+    Completion, Done, Effect, Event, LeaseId, Machine, Needs, Permit, PermitId, Status, Step,
+    StepId, Turn,
 };
 use crate::registry::{ActorEnded, Disowned, Report, ScopeRegistry};
 use crate::{Backend, Driver, Ending, Notice, Pending, Refusal, Scope};
@@ -154,9 +154,9 @@ impl<B: Backend> SandboxActor<B> {
             Effect::Grant { lease, unsaved } => self.grant(lease, unsaved, context),
             Effect::Released => self.set_lease_status(LeaseStatus::Draining),
             Effect::Revoked => self.driver.revoke(),
-            Effect::Fence(reason) => {
+            Effect::Seal(reason) => {
                 self.set_lease_status(LeaseStatus::Saving(reason));
-                self.driver.fence();
+                self.driver.seal();
             }
             Effect::Settle(result) => {
                 let reason = self.lease_status.as_ref().and_then(|status| status.borrow().ending());
@@ -187,8 +187,7 @@ impl<B: Backend> SandboxActor<B> {
         let (sender, status) = watch::channel(LeaseStatus::Active);
         self.lease_status = Some(sender);
         // If the caller has gone, the guard is dropped here, which releases the lease.
-        let guard =
-            LeaseGuard { link: LeaseLink { actor: context.address(), id, status }, unsaved };
+        let guard = LeaseGuard { link: LeaseRef { actor: context.address(), id, status }, unsaved };
         if let (Some(Work::Lease(_, reply)), Some(ready)) = (self.work.take(), self.ready.take()) {
             drop(reply.send(Ok((guard, ready))));
         }
@@ -230,7 +229,7 @@ impl<B: Backend> SandboxActor<B> {
             (Step::Save, _) => giving::<_, B>(self.driver.save(), Done::Saved),
             (Step::Confirm, _) => finished(self.driver.confirm()),
             (Step::Remove, _) => finished(self.driver.remove()),
-            (Step::Park, _) => finished(self.driver.park()),
+            (Step::Halt, _) => finished(self.driver.halt()),
             (Step::Disown, _) => finished(self.driver.disown()),
             (Step::Maintain, Some(Work::Job(_, job, _))) => {
                 finished(self.driver.maintain(job.take().expect("a turn runs its job once")))
@@ -276,10 +275,10 @@ pub(crate) struct Admit<B: Backend> {
 
 /// Asks for a hold, or for leave to make a call.
 pub(crate) struct Hold<B: Backend> {
-    pub lease: LeaseLink<B>,
-    pub via: Option<ClaimId>,
-    pub claim: Claim,
-    pub reply: oneshot::Sender<Result<ClaimGuard<B>, Refusal>>,
+    pub lease: LeaseRef<B>,
+    pub via: Option<PermitId>,
+    pub permit: Permit,
+    pub reply: oneshot::Sender<Result<PermitGuard<B>, Refusal>>,
 }
 
 /// Releases a lease. With `None` it is whichever there is, for its holder.
@@ -288,7 +287,7 @@ pub(crate) struct Release(pub Option<LeaseId>);
 /// Ends a hold or a call. Only one that has finished asks whether it was cut off before that.
 pub(crate) struct WriteDone {
     pub lease: LeaseId,
-    pub claim: ClaimId,
+    pub permit: PermitId,
     pub reply: Option<oneshot::Sender<Result<(), Refusal>>>,
 }
 
@@ -309,12 +308,12 @@ handle!(Admit<B>, |actor, Admit { work, deadline, span }, context| {
     actor.feed(Event::Admit { turn, deadline }, context);
 });
 
-handle!(Hold<B>, |actor, Hold { lease, via, claim, reply }, context| {
+handle!(Hold<B>, |actor, Hold { lease, via, permit, reply }, context| {
     // A deadline that has passed counts, even if its alarm has not rung yet.
     actor.feed(Event::Tick, context);
-    let granted = actor.machine.hold(lease.id, via, claim, Instant::now());
+    let granted = actor.machine.hold(lease.id, via, permit, Instant::now());
     actor.publish(context);
-    if let Err(Ok(unwanted)) = reply.send(granted.map(|id| ClaimGuard::new(lease, id))) {
+    if let Err(Ok(unwanted)) = reply.send(granted.map(|id| PermitGuard::new(lease, id))) {
         // Nobody ever had it, so no write of its is missing.
         actor.feed(Event::WriteDone(unwanted.id(), Completion::Finished), context);
     }
@@ -324,10 +323,10 @@ handle!(Release, |actor, Release(lease), context| {
     actor.feed(lease.map_or(Event::Revoke, Event::Release), context);
 });
 
-handle!(WriteDone, |actor, WriteDone { lease, claim, reply }, context| {
-    let stood = actor.machine.check(lease, claim);
+handle!(WriteDone, |actor, WriteDone { lease, permit, reply }, context| {
+    let stood = actor.machine.check(lease, permit);
     let completion = if reply.is_some() { Completion::Finished } else { Completion::Dropped };
-    actor.feed(Event::WriteDone(claim, completion), context);
+    actor.feed(Event::WriteDone(permit, completion), context);
     reply.map(|reply| reply.send(stood));
 });
 
@@ -345,7 +344,7 @@ handle!(Dismiss, |actor, Dismiss, context| {
     // Only when closing has run out of time is there anybody left to tell.
     let timed_out = || Refusal::ShutdownTimedOut.into();
     actor.set_lease_status(LeaseStatus::Settled(Ending::Closed, Err(timed_out())));
-    actor.driver.fence();
+    actor.driver.seal();
     actor.work.take().into_iter().for_each(|work| work.answer(Err(timed_out())));
     context.stop();
 });
@@ -354,7 +353,7 @@ handle!(Noticed, |actor, Noticed(notice), context| {
     let event = match notice {
         Notice::Wanted => Event::Wanted,
         Notice::Deposed => Event::Deposed,
-        Notice::Visited => Event::Visited,
+        Notice::Traffic => Event::Traffic,
         Notice::Died => Event::Died,
     };
     actor.feed(event, context);

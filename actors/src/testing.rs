@@ -119,7 +119,7 @@ impl Driver for FakeDriver {
         self.step("start", (Started::Ready(TIMERS), Some(())))
     }
 
-    fn fence(&self) {}
+    fn seal(&self) {}
 
     fn stop(&self, _: Services) -> Pending<(), Self> {
         self.step("stop", ())
@@ -136,7 +136,7 @@ impl Driver for FakeDriver {
         self.step("remove", ())
     }
 
-    fn park(&self) -> Pending<(), Self> {
+    fn halt(&self) -> Pending<(), Self> {
         self.step("park", ())
     }
 

@@ -5,7 +5,8 @@ use std::path::Path;
 use super::args::Global;
 use super::output::{or_dash, size};
 use super::{Failure, Outcome, Signals, connect, say};
-use crate::{Holdover, Settings};
+use crate::api::Holdover;
+use crate::settings::Settings;
 
 fn settings(global: &Global) -> Outcome<Settings> {
     if global.url.as_ref().is_some_and(|url| !url.is_empty()) {

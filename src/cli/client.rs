@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::BytesMut;
+use holdover_actors::Scope;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{ACCEPT, AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, Url};
@@ -12,9 +13,9 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::progress::Progress;
 use super::{Failure, Outcome, Signals, say};
-use crate::error::root_cause;
-use crate::http::wire::{self, Encoding};
-use crate::{Error, Scope, Secret};
+use crate::model::{Error, root_cause};
+use crate::server::rest::wire::{self, Encoding};
+use crate::settings::Secret;
 
 /// The longest that the API lets a request wait.
 const A_DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -75,7 +76,7 @@ impl Client {
         let builder = if Self::is_local(url) { builder.no_proxy() } else { builder };
         // Reading the system's certificates takes time, and fails where there are none.
         let builder = if url.starts_with("http:") { builder.tls_certs_only([]) } else { builder };
-        crate::tls::prepare();
+        crate::support::tls::prepare();
         let http = builder.build().map_err(|error| {
             Failure::Other(format!("cannot make an HTTP client: {}", root_cause(&error)))
         })?;

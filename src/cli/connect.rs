@@ -5,14 +5,18 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 
+use holdover_actors::Scope;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinHandle;
 
 use super::args::Global;
 use super::{Client, Failure, Outcome, Signals, say};
-use crate::http::{Access, Api, Tokens};
-use crate::runtime::random_id;
-use crate::{Error, Holdover, Scope, Secret, Settings, data_dir};
+use crate::api::Holdover;
+use crate::model::Error;
+use crate::server::rest::{Access, Api, Tokens};
+use crate::settings::{Secret, Settings};
+use crate::support::data_dir;
+use crate::support::runtime::random_id;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Needs {
@@ -26,7 +30,7 @@ pub enum Needs {
 
 pub struct Connection {
     pub client: Client,
-    own: Option<(Holdover, JoinHandle<crate::Result<crate::CloseReport>>)>,
+    own: Option<(Holdover, JoinHandle<crate::model::Result<crate::model::CloseReport>>)>,
 }
 
 pub fn settings(global: &Global) -> Outcome<Settings> {
@@ -93,7 +97,7 @@ pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
     let builder = Holdover::builder(settings);
     let holdover =
         if needs == Needs::Sandboxes { builder } else { builder.on_demand() }.start().await?;
-    let server = tokio::spawn(crate::http::serve(
+    let server = tokio::spawn(crate::server::rest::serve(
         Api::with_tokens(holdover.clone(), tokens).with_ports(),
         listener,
         std::future::pending(),

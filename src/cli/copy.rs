@@ -13,8 +13,8 @@ use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::client::{Client, Fetch, TurnOptions, broken};
 use super::{Failure, Outcome, Signals, output};
-use crate::Error;
-use crate::http::wire;
+use crate::model::Error;
+use crate::server::rest::wire;
 
 /// Splits `SCOPE:/path`. A scope may hold colons, so the split is at the first `:/`.
 pub fn sandbox_path(text: &str) -> Option<(&str, &str)> {

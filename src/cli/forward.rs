@@ -40,7 +40,7 @@ pub async fn forward(
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
                 connections.spawn(carry(client.clone(), path.clone(), accepted.map_err(failed)?.0));
             }
-            Some(ended) = connections.join_next() => ended.map_err(crate::Error::from)?.unwrap_or_else(say),
+            Some(ended) = connections.join_next() => ended.map_err(crate::model::Error::from)?.unwrap_or_else(say),
             _ = signals.next() => return Ok(()),
         }
     }

@@ -10,7 +10,7 @@ use super::client::{Client, Fetch, scope_path, segment};
 use super::copy::sandbox_path;
 use super::output::{self, or_dash, size};
 use super::{Failure, Outcome, say};
-use crate::http::wire::{self, WhichSnapshot};
+use crate::server::rest::wire::{self, WhichSnapshot};
 
 fn in_snapshot(
     client: &Client,

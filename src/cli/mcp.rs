@@ -5,8 +5,8 @@ use rmcp::ServiceExt;
 
 use super::client::{Client, Fetch, scope_path, segment};
 use super::{Failure, Outcome, Signals};
-use crate::http::wire;
-use crate::mcp::Server;
+use crate::server::mcp::Server;
+use crate::server::rest::wire;
 
 pub async fn serve(
     client: &Client,

@@ -3,7 +3,8 @@
 use super::args::{Global, MigrateArgs};
 use super::connect::{self, Advertisement};
 use super::{Failure, Outcome, Signals, say};
-use crate::{Holdover, Secret, Settings};
+use crate::api::Holdover;
+use crate::settings::{Secret, Settings};
 
 pub async fn migrate(global: &Global, args: MigrateArgs) -> Outcome {
     let mut signals = Signals::listen()?;

@@ -31,8 +31,8 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::error::printable;
-use crate::web::Problem;
+use crate::model::printable;
+use crate::server::problem::Problem;
 use args::{Args, ClientCommand, Command, Global, LogFormat};
 use client::Client;
 use signals::Signals;
@@ -44,7 +44,7 @@ const FAILED: i32 = 125;
 #[derive(Debug, thiserror::Error)]
 enum Failure {
     #[error(transparent)]
-    Library(#[from] crate::Error),
+    Library(#[from] crate::model::Error),
     #[error("{0}")]
     Refused(Problem),
     #[error("{0}")]
@@ -70,7 +70,7 @@ impl Failure {
     }
 
     fn at(path: &std::path::Path) -> impl Fn(io::Error) -> Self {
-        move |error| Self::Other(format!("{path:?}: {}", crate::error::root_cause(&error)))
+        move |error| Self::Other(format!("{path:?}: {}", crate::model::root_cause(&error)))
     }
 }
 

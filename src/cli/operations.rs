@@ -4,11 +4,11 @@ use super::args::Format;
 use super::client::{Client, Fetch, TurnOptions};
 use super::output::{or_dash, size};
 use super::{Failure, Outcome, Signals, say};
-use crate::http::wire;
+use crate::server::rest::wire;
 
 fn owner(owner: &wire::Owner) -> String {
     match owner.tenant.as_deref() {
-        None | Some(crate::Scope::DEFAULT_TENANT) => or_dash(owner.scope.as_ref()),
+        None | Some(holdover_actors::Scope::DEFAULT_TENANT) => or_dash(owner.scope.as_ref()),
         Some(tenant) => format!("{} ({tenant})", or_dash(owner.scope.as_ref())),
     }
 }
@@ -97,7 +97,7 @@ pub async fn doctor(client: &Client, format: Format, signals: &mut Signals) -> O
 }
 
 async fn try_a_turn(client: &Client, signals: &mut Signals) -> Outcome {
-    let scope = format!("doctor:{}", crate::runtime::random_id());
+    let scope = format!("doctor:{}", crate::support::runtime::random_id());
     let exec = async |lease: &str, _: &mut Signals| {
         let request = wire::ExecRequest {
             command: Some("true".into()),

@@ -10,7 +10,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use super::args::Format;
 use super::client::broken;
 use super::{Failure, Outcome};
-use crate::error::printable;
+use crate::model::printable;
 
 pub fn print(bytes: impl AsRef<[u8]>) -> Outcome {
     let mut stdout = std::io::stdout().lock();
@@ -89,7 +89,7 @@ pub async fn save(mut response: Response, path: Option<&Path>) -> Outcome {
     // Such as /dev/stdout, which must be written to and not replaced.
     let is_special = existing.as_ref().is_some_and(|existing| !existing.is_file());
     let partial = (!is_special).then(|| {
-        Partial(real.with_file_name(format!(".holdover-{}", crate::runtime::random_id())))
+        Partial(real.with_file_name(format!(".holdover-{}", crate::support::runtime::random_id())))
     });
     let mut file = tokio::fs::File::create(partial.as_ref().map_or(path, |partial| &partial.0))
         .await

@@ -7,8 +7,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::client::{Client, Fetch};
 use super::{Outcome, say};
-use crate::http::wire::{Details, Event, EventsQuery};
-use crate::runtime::lock;
+use crate::server::rest::wire::{Details, Event, EventsQuery};
+use crate::support::runtime::lock;
 
 /// Bars are drawn only on a terminal.
 pub struct Progress {
@@ -92,7 +92,7 @@ impl Bar {
                 work.clone(),
                 ProgressBar::no_length()
                     .with_style(style)
-                    .with_message(crate::error::printable(&work)),
+                    .with_message(crate::model::printable(&work)),
             )
         });
         total.inspect(|total| bar.set_length(*total));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::args::{Program, RunArgs};
 use super::client::{Client, EventStream, Fetch, TurnOptions, millis, segment};
 use super::{FAILED, Failure, Outcome, Signals, output, say};
-use crate::http::wire::{self, Encoding};
+use crate::server::rest::wire::{self, Encoding};
 
 /// The status that `timeout` gives.
 const TIMED_OUT: i32 = 124;

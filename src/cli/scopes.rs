@@ -7,8 +7,8 @@ use super::client::{Client, Fetch, scope_path};
 use super::output::{self, or_dash, size};
 use super::progress::Progress;
 use super::{Failure, Outcome, say};
-use crate::error::printable;
-use crate::http::wire;
+use crate::model::printable;
+use crate::server::rest::wire;
 
 const PAGE: usize = 1000;
 

@@ -6,7 +6,7 @@ use memchr::memmem::rfind;
 use rustix::termios::{self, OptionalActions, Termios};
 
 use super::{Failure, Outcome};
-use crate::http::wire::TerminalSize;
+use crate::server::rest::wire::TerminalSize;
 
 const ENTER_ALTERNATE: &[u8] = b"\x1b[?1049h";
 const LEAVE_ALTERNATE: &[u8] = b"\x1b[?1049l";

@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use super::args::Global;
 use super::connect::{self, Advertisement};
 use super::{Failure, Outcome, Signals};
-use crate::http::{self, Access, Api, Tokens};
-use crate::runtime::random_id;
-use crate::{Holdover, Secret};
+use crate::api::Holdover;
+use crate::server::rest as http;
+use crate::server::rest::{Access, Api, Tokens};
+use crate::settings::Secret;
+use crate::support::runtime::random_id;
 
 pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
     let mut signals = Signals::listen()?;
@@ -77,7 +79,7 @@ fn tokens(holdover: &Holdover) -> Outcome<Tokens> {
             cluster.secret.expose().as_bytes(),
         ));
         let path = settings.data_dir.join("token");
-        crate::data_dir::replace_file(&path, format!("{token}\n").as_bytes())
+        crate::support::data_dir::replace_file(&path, format!("{token}\n").as_bytes())
             .map_err(Failure::at(&path))?;
     }
     Ok(Tokens::from_settings(settings)?)

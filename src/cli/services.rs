@@ -6,8 +6,8 @@ use super::args::ServiceCommand;
 use super::client::{Client, Fetch, TurnOptions, segment};
 use super::output::{self, or_dash, size};
 use super::{Failure, Outcome, Signals};
-use crate::error::printable;
-use crate::http::wire::{self, Encoding};
+use crate::model::printable;
+use crate::server::rest::wire::{self, Encoding};
 
 /// Long enough to learn that a program does not exist.
 const SETTLING_MS: u64 = 100;

@@ -11,7 +11,7 @@ use super::args::{Program, RunArgs, ShellArgs};
 use super::client::{Client, Fetch, Socket, TurnOptions, segment};
 use super::screen::{self, Screen};
 use super::{Failure, Outcome, Signals, run, say};
-use crate::http::wire::{self, TerminalNews};
+use crate::server::rest::wire::{self, TerminalNews};
 
 const BEST_SHELL: [&str; 3] = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
 /// How much of a session's earlier output is shown on coming back to it.
@@ -41,7 +41,7 @@ pub async fn shell(client: &Client, args: ShellArgs, signals: &mut Signals) -> O
     let request = wire::ProcessRequest {
         name: session
             .clone()
-            .unwrap_or_else(|| format!("shell-{:.6}", crate::runtime::random_id())),
+            .unwrap_or_else(|| format!("shell-{:.6}", crate::support::runtime::random_id())),
         lifetime: session.as_ref().map(|_| wire::Lifetime::Workspace),
         terminal: Some(screen::size()),
         argv: Some(argv),

@@ -19,10 +19,10 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::allowlist::{self, Allowed, Host};
 use super::{Tunnel, is_hop_by_hop};
-use crate::channel::{Connection, Share};
-use crate::{EventKind, Result};
+use crate::guest::{Connection, Share};
+use crate::model::allowlist::{self, Allowed, Host};
+use crate::model::{EventKind, Result};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const HALF_CLOSED: Duration = Duration::from_secs(300);
@@ -135,7 +135,7 @@ impl Proxy {
         forward(request, &target, outside).await.map_err(|error| {
             Refusal(
                 StatusCode::BAD_GATEWAY,
-                format!("{host}:{port} did not answer: {}", crate::error::root_cause(&*error)),
+                format!("{host}:{port} did not answer: {}", crate::model::root_cause(&*error)),
             )
         })
     }

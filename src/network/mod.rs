@@ -1,12 +1,9 @@
 //! Connections into and out of sandboxes. All go over the channel, so none needs an interface.
 
-mod addresses;
-mod allowlist;
 mod egress;
 mod ports;
 mod tunnel;
 
-pub use allowlist::Allowed;
 pub(crate) use egress::{offer_proxy, proxy_variables};
 pub(crate) use ports::Ports;
 pub use tunnel::Tunnel;

@@ -10,8 +10,8 @@ use futures_util::future::BoxFuture;
 use holdover_guest::protocol::{CHUNK, Input, Output, Reply};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::channel::{Call, Incoming};
-use crate::{Error, Result};
+use crate::guest::{Call, Incoming};
+use crate::model::{Error, Result};
 
 /// A connection to a port in a sandbox. Its I/O errors wrap an [`Error`]. What was written before
 /// it is dropped is still delivered.

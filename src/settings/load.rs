@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use config::{Config, ConfigError, File, FileFormat, Map, Source, Value, ValueKind};
 
 use super::{Secret, Settings};
-use crate::error::printable;
-use crate::{Error, Result};
+use crate::model::{Error, Result, printable};
 
 const DEFAULTS: &str = include_str!("../../config/default.toml");
 const PREFIX: &str = "HOLDOVER_";
@@ -68,7 +67,7 @@ impl Settings {
 
 fn read(file: &Path) -> Result<String> {
     let unreadable = |cause: &dyn std::fmt::Display| {
-        Error::Settings(format!("cannot read the settings file {file:?}: {cause}"))
+        Error::Settings(format!("cannot read the settings file {file:?}: {cause}").into())
     };
     let mut bytes = Vec::new();
     let opened =
@@ -119,10 +118,13 @@ fn overrides(
                 } else {
                     meant.to_uppercase()
                 };
-                return Err(Error::Settings(format!(
-                    "{PREFIX}{} is not a setting; did you mean {PREFIX}{example}?",
-                    printable(name)
-                )));
+                return Err(Error::Settings(
+                    format!(
+                        "{PREFIX}{} is not a setting; did you mean {PREFIX}{example}?",
+                        printable(name)
+                    )
+                    .into(),
+                ));
             }
             continue;
         }
@@ -132,9 +134,9 @@ fn overrides(
         {
             original.clone_into(last);
         }
-        let value = value
-            .into_string()
-            .map_err(|_| Error::Settings(format!("{PREFIX}{} is not UTF-8", printable(name))))?;
+        let value = value.into_string().map_err(|_| {
+            Error::Settings(format!("{PREFIX}{} is not UTF-8", printable(name)).into())
+        })?;
         // An empty variable is how shells and compose files leave one unset.
         if !value.trim().is_empty() {
             overrides.push((key.join("."), value.trim().to_owned()));
@@ -206,5 +208,5 @@ fn explain(error: &ConfigError, file: Option<&Path>) -> Error {
         text
     };
     let source = file.map_or(String::new(), |file| format!(" in {file:?} or the environment"));
-    Error::Settings(format!("bad settings{source}: {}", printable(&cause)))
+    Error::Settings(format!("bad settings{source}: {}", printable(&cause)).into())
 }

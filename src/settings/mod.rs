@@ -11,9 +11,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use holdover_actors::Scope;
 use serde::Deserialize;
 
-use crate::{Error, Result, Scope};
+use crate::model::{Error, Result};
 pub use template::{Copied, Coverage, ImageChange, Mount, Network, SeedScope, Template};
 pub(crate) use units::LONGEST;
 
@@ -140,7 +141,7 @@ fn only_the_default_template() -> Vec<String> {
 
 /// Fails with a message that names `key`, unless `holds`.
 fn require(holds: bool, key: &str, rule: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Settings(format!("the setting `{key}` {rule}"))) }
+    if holds { Ok(()) } else { Err(Error::Settings(format!("the setting `{key}` {rule}").into())) }
 }
 
 impl Settings {
@@ -235,7 +236,8 @@ impl Settings {
 
     /// Whether the catalog is one that several machines can share.
     pub(crate) fn is_cluster(&self) -> bool {
-        self.catalog_url.as_ref().is_some_and(crate::catalog::is_postgres)
+        let url = self.catalog_url.as_ref().map_or("", Secret::expose);
+        url.starts_with("postgres://") || url.starts_with("postgresql://")
     }
 
     fn validate_cluster(&self) -> Result<()> {

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
+use holdover_actors::Scope;
 use holdover_actors::machine::Timers;
 use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE, capability_number};
 use serde::{Deserialize, Serialize};
 
 use super::{LONGEST, Secret, require, units};
-use crate::{Allowed, Result, Scope};
+use crate::model::{Allowed, Image, Result};
 
 /// Named settings for a sandbox. A scope remembers which template it was made with.
 #[derive(Debug, Clone, Deserialize)]
@@ -198,12 +199,21 @@ impl Template {
         }
     }
 
+    /// The image's volumes, but for those whose place the workspace or a bind mount takes.
+    pub(crate) fn saved_volumes(&self, image: &Image) -> Vec<String> {
+        let taken = |path: &Path| {
+            path == Path::new(WORKSPACE)
+                || self.mounts.iter().any(|mount| path == Path::new(&mount.to))
+        };
+        image.volumes.iter().filter(|path| !taken(Path::new(path))).cloned().collect()
+    }
+
     /// Changes whenever a container made with these settings would differ.
     pub(crate) fn fingerprint(&self) -> String {
         let identity = (&self.image, &self.user, &self.runtime, self.network, &self.mounts);
         let limits = (self.memory, self.cpus, self.pids, self.snapshot, &self.exclude);
         let privileges = (self.sudo, &self.capabilities);
-        let all = format!("{:?}", (identity, limits, privileges, crate::docker::guest_hash()));
+        let all = format!("{:?}", (identity, limits, privileges, crate::model::guest_hash()));
         blake3::hash(all.as_bytes()).to_hex()[..32].to_owned()
     }
 
@@ -225,7 +235,7 @@ impl Template {
         require(is_word(&self.shell), "shell", "must be one program, such as /bin/bash")?;
         for (name, value) in &self.env {
             require(
-                crate::sandbox::is_valid_variable(name, value.expose()),
+                crate::model::is_valid_variable(name, value.expose()),
                 "env",
                 &format!("cannot set the variable {name:?}"),
             )?;

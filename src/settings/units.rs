@@ -27,7 +27,7 @@ pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error>
 /// A list, or as the environment gives one, entries with commas between them.
 pub fn allowlist<'de, D: serde::Deserializer<'de>>(
     deserializer: D,
-) -> Result<Vec<crate::Allowed>, D::Error> {
+) -> Result<Vec<crate::model::Allowed>, D::Error> {
     #[derive(serde::Deserialize)]
     #[serde(untagged, expecting = "expected a list of hosts, such as [\"example.org\"]")]
     enum Entries {

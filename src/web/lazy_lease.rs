@@ -5,11 +5,13 @@ use std::rc::Rc;
 
 use actix_web::dev::Payload;
 use actix_web::{FromRequest, HttpMessage, HttpRequest};
+use holdover_actors::{Ending, Scope};
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use super::Sandboxes;
-use crate::{Acquire, Ending, Error, Lease, Result, Scope};
+use crate::api::{Acquire, Lease};
+use crate::model::{Error, Result};
 
 /// One request's lease, if it has taken one.
 pub(super) struct Slot {

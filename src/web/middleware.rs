@@ -11,9 +11,10 @@ use actix_web::dev::{Service, ServiceRequest, ServiceResponse, Transform, forwar
 use actix_web::{HttpMessage, HttpRequest};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
+use holdover_actors::Scope;
 
 use super::lazy_lease::Slot;
-use crate::{Holdover, Scope};
+use crate::api::Holdover;
 
 type ScopeOf = dyn Fn(&HttpRequest) -> actix_web::Result<Scope> + Send + Sync;
 

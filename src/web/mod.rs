@@ -27,10 +27,10 @@
 
 mod lazy_lease;
 mod middleware;
-mod problem;
+
 mod shutdown;
 
+pub use crate::server::problem::Problem;
 pub use lazy_lease::LazyLease;
 pub use middleware::{ReleasingBody, Sandboxes, SandboxesService};
-pub use problem::Problem;
 pub use shutdown::close_on_signal;

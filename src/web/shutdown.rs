@@ -2,7 +2,7 @@
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::Holdover;
+use crate::api::Holdover;
 
 /// For [`HttpServer::shutdown_signal`](actix_web::HttpServer::shutdown_signal): waits for SIGTERM,
 /// SIGINT or SIGQUIT, closes Holdover, and only then lets the server stop.

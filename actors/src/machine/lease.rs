@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Claim, ClaimId, Completion, LeaseId, Timers};
+use super::{Completion, LeaseId, Permit, PermitId, Timers};
 use crate::{Ending, Refusal};
 
 /// The most holds and calls that one lease may have at once.
-pub const MAX_CLAIMS: usize = 1024;
+pub const MAX_PERMITS: usize = 1024;
 
 #[derive(Debug)]
 pub struct Lease {
     pub id: LeaseId,
     timers: Timers,
-    claims: BTreeMap<ClaimId, Claim>,
+    permits: BTreeMap<PermitId, Permit>,
     /// The calls that were made through the lease itself, and not through a hold.
-    own_calls: BTreeSet<ClaimId>,
+    own_calls: BTreeSet<PermitId>,
     unfinished_holds: Vec<String>,
     last_used: Instant,
     /// When and why it was released.
@@ -41,7 +41,7 @@ impl Lease {
         Self {
             id,
             timers,
-            claims: BTreeMap::new(),
+            permits: BTreeMap::new(),
             own_calls: BTreeSet::new(),
             unfinished_holds: Vec::new(),
             last_used: now,
@@ -54,46 +54,47 @@ impl Lease {
         self.released.is_some()
     }
 
-    pub fn has(&self, claim: ClaimId) -> bool {
-        self.claims.contains_key(&claim)
+    pub fn has(&self, permit: PermitId) -> bool {
+        self.permits.contains_key(&permit)
     }
 
     pub fn labels(&self) -> Vec<String> {
-        let label =
-            |claim: &Claim| if let Claim::Hold(label) = claim { Some(label.clone()) } else { None };
-        self.claims.values().filter_map(label).collect()
+        let label = |permit: &Permit| {
+            if let Permit::Hold(label) = permit { Some(label.clone()) } else { None }
+        };
+        self.permits.values().filter_map(label).collect()
     }
 
-    /// Adds a claim that was asked for through the hold `via`, or through the lease itself.
+    /// Adds a permit that was asked for through the hold `via`, or through the lease itself.
     pub fn add(
         &mut self,
-        id: ClaimId,
-        claim: Claim,
-        via: Option<ClaimId>,
+        id: PermitId,
+        permit: Permit,
+        via: Option<PermitId>,
         now: Instant,
     ) -> Result<(), Refusal> {
-        match (via, self.released, &claim) {
+        match (via, self.released, &permit) {
             (Some(hold), ..) if !self.has(hold) => {
                 return Err(Refusal::LeaseEnded(Ending::Released));
             }
-            (None, Some((_, reason)), Claim::Call) => return Err(Refusal::LeaseEnded(reason)),
-            _ if self.claims.len() >= MAX_CLAIMS => return Err(Refusal::TooManyHolds),
+            (None, Some((_, reason)), Permit::Call) => return Err(Refusal::LeaseEnded(reason)),
+            _ if self.permits.len() >= MAX_PERMITS => return Err(Refusal::TooManyHolds),
             _ => {}
         }
-        if (via, &claim) == (None, &Claim::Call) {
+        if (via, &permit) == (None, &Permit::Call) {
             self.own_calls.insert(id);
         }
-        self.claims.insert(id, claim);
+        self.permits.insert(id, permit);
         self.last_used = now;
         Ok(())
     }
 
-    pub fn remove(&mut self, id: ClaimId, completion: Completion, now: Instant) {
-        let Some(claim) = self.claims.remove(&id) else { return };
+    pub fn remove(&mut self, id: PermitId, completion: Completion, now: Instant) {
+        let Some(permit) = self.permits.remove(&id) else { return };
         self.own_calls.remove(&id);
         self.last_used = now;
-        if let (Claim::Hold(label), Completion::Dropped) = (claim, completion)
-            && self.unfinished_holds.len() < MAX_CLAIMS
+        if let (Permit::Hold(label), Completion::Dropped) = (permit, completion)
+            && self.unfinished_holds.len() < MAX_PERMITS
         {
             self.unfinished_holds.push(label);
         }
@@ -103,7 +104,7 @@ impl Lease {
     pub fn revoke(&mut self, now: Instant) -> bool {
         let first = self.release(Ending::Released, now);
         for call in std::mem::take(&mut self.own_calls) {
-            self.claims.remove(&call);
+            self.permits.remove(&call);
             self.released = self.released.map(|(at, _)| (at, Ending::Forced));
         }
         first
@@ -132,7 +133,7 @@ impl Lease {
     }
 
     fn expiry(&self) -> Option<Instant> {
-        let in_use = self.claims.values().any(|claim| *claim == Claim::Call);
+        let in_use = self.permits.values().any(|permit| *permit == Permit::Call);
         (!in_use).then(|| self.last_used + self.timers.lease_ttl)
     }
 
@@ -149,12 +150,12 @@ impl Lease {
     /// Whether there is nothing more to wait for.
     pub fn is_drained(&self, now: Instant) -> bool {
         self.is_released()
-            && (self.claims.is_empty() || self.deadline().is_some_and(|at| at <= now))
+            && (self.permits.is_empty() || self.deadline().is_some_and(|at| at <= now))
     }
 
     pub fn end(self, lost: bool, now: Instant) -> Ended {
         let (released_at, reason) = self.released.unwrap_or((now, Ending::Forced));
-        let forced = !self.claims.is_empty() || reason == Ending::Forced;
+        let forced = !self.permits.is_empty() || reason == Ending::Forced;
         let reason = match (lost, forced) {
             (true, _) => Ending::Lost,
             (false, true) => Ending::Forced,

@@ -25,10 +25,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::{Ending, Failure, Happening, Refusal};
-pub use lease::MAX_CLAIMS;
+pub use lease::MAX_PERMITS;
 use lease::{Ended, Lease};
 pub use types::{
-    Claim, ClaimId, Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Phase, Saved,
+    Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Permit, PermitId, Phase, Saved,
     Services, Started, Step, StepId, Timers, Turn,
 };
 
@@ -165,8 +165,8 @@ impl<E: Failure> Machine<E> {
                     self.effects.push(Effect::Revoked);
                 }
             }
-            Event::WriteDone(claim, completion) => {
-                self.lease.iter_mut().for_each(|lease| lease.remove(claim, completion, now))
+            Event::WriteDone(permit, completion) => {
+                self.lease.iter_mut().for_each(|lease| lease.remove(permit, completion, now))
             }
             Event::Doomed(doomed) => self.doomed = doomed,
             Event::StepEnded(id, result) => {
@@ -177,7 +177,7 @@ impl<E: Failure> Machine<E> {
             Event::Tick => {}
             Event::Wanted => self.wanted = true,
             Event::Deposed => self.deposed = true,
-            Event::Visited => self.idle_since = self.idle_since.map(|_| now),
+            Event::Traffic => self.idle_since = self.idle_since.map(|_| now),
             Event::Died => self.died(now),
             Event::Close(limit) => self.close(limit, now),
         }
@@ -190,20 +190,20 @@ impl<E: Failure> Machine<E> {
     pub fn hold(
         &mut self,
         lease: LeaseId,
-        via: Option<ClaimId>,
-        claim: Claim,
+        via: Option<PermitId>,
+        permit: Permit,
         now: Instant,
-    ) -> Result<ClaimId, Refusal> {
-        let id = ClaimId(self.next_id());
+    ) -> Result<PermitId, Refusal> {
+        let id = PermitId(self.next_id());
         match self.lease.as_mut().filter(|current| current.id == lease) {
-            Some(current) => current.add(id, claim, via, now).map(|()| id),
+            Some(current) => current.add(id, permit, via, now).map(|()| id),
             None => Err(self.too_late(lease)),
         }
     }
 
-    /// Checks that a claim of `lease` still stands, and so was not cut off.
-    pub fn check(&self, lease: LeaseId, claim: ClaimId) -> Result<(), Refusal> {
-        if self.lease.as_ref().is_some_and(|current| current.has(claim)) {
+    /// Checks that a permit of `lease` still stands, and so was not cut off.
+    pub fn check(&self, lease: LeaseId, permit: PermitId) -> Result<(), Refusal> {
+        if self.lease.as_ref().is_some_and(|current| current.has(permit)) {
             Ok(())
         } else {
             Err(self.too_late(lease))
@@ -226,7 +226,7 @@ impl<E: Failure> Machine<E> {
             (Some(Step::Stop(_)), ..) => Phase::Stopping,
             (Some(Step::Save), ..) => Phase::Snapshotting,
             (Some(Step::Maintain), ..) => Phase::Maintaining,
-            (Some(Step::Confirm | Step::Remove | Step::Park | Step::Disown), ..) => {
+            (Some(Step::Confirm | Step::Remove | Step::Halt | Step::Disown), ..) => {
                 Phase::ShuttingDown
             }
             (None, Some(lease), _) if lease.is_released() => Phase::Draining,
@@ -365,7 +365,7 @@ impl<E: Failure> Machine<E> {
         let id = lease.id;
         let ended = lease.end(lost, now);
         self.last_ending = Some((id, ended.reason));
-        self.effects.push(Effect::Fence(ended.reason));
+        self.effects.push(Effect::Seal(ended.reason));
         let Ended { reason, deferred, abandoned_holds, unfinished_holds, .. } = ended.clone();
         self.observe(Happening::LeaseEnded { reason, deferred, abandoned_holds, unfinished_holds });
         self.settling = Some(ended);

@@ -18,7 +18,7 @@ impl Step {
             Self::Save => ("saving the sandbox", 120),
             Self::Confirm => ("checking the last snapshot", 120),
             Self::Remove => ("removing the container", 10),
-            Self::Park => ("stopping the container", 10),
+            Self::Halt => ("stopping the container", 10),
             Self::Maintain => ("maintenance of the scope", 240),
             Self::Disown => ("giving up the scope", 60),
         };
@@ -107,7 +107,7 @@ impl<E: Failure> Machine<E> {
             _ => {
                 self.retiring = None;
                 match self.turn {
-                    Some((Turn::Evict, _)) => self.run(Step::Park, now),
+                    Some((Turn::Evict, _)) => self.run(Step::Halt, now),
                     Some((Turn::Job(Needs::Removed), _)) => self.fail_job(),
                     _ => {}
                 }

@@ -40,7 +40,7 @@ impl<E: Failure> Machine<E> {
                 self.report_failed_start();
             }
             (Step::Remove, result) => self.removed(result.map(drop)),
-            (Step::Park, result) => {
+            (Step::Halt, result) => {
                 result
                     .err()
                     .into_iter()

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use tokio::time::Instant;
 
-use super::*;
 use crate::testing::TestError;
 use crate::{Left, Receipt};
+
+use proptest::prelude::*;
+
+use super::*;
 
 #[derive(Debug, Clone, Copy)]
 enum Action {
@@ -33,7 +35,7 @@ enum Action {
     Drift(u64),
     Wanted,
     Deposed,
-    Visited,
+    Traffic,
     Died,
     Close,
 }
@@ -64,7 +66,7 @@ fn action() -> impl Strategy<Value = Action> {
         4 => (0..40u64).prop_map(Action::Drift),
         3 => Just(Action::Wanted),
         1 => Just(Action::Deposed),
-        3 => Just(Action::Visited),
+        3 => Just(Action::Traffic),
         3 => Just(Action::Died),
         1 => Just(Action::Close),
     ]
@@ -73,8 +75,8 @@ fn action() -> impl Strategy<Value = Action> {
 struct LeaseModel {
     id: LeaseId,
     released_at: Option<Instant>,
-    holds: Vec<(ClaimId, Option<String>)>,
-    own_calls: Vec<ClaimId>,
+    holds: Vec<(PermitId, Option<String>)>,
+    own_calls: Vec<PermitId>,
     unfinished: Vec<String>,
     fenced: bool,
     stops: u32,
@@ -99,7 +101,7 @@ struct World {
     step: Option<(StepId, Step)>,
     old_steps: Vec<StepId>,
     old_leases: Vec<LeaseId>,
-    old_claims: Vec<ClaimId>,
+    old_claims: Vec<PermitId>,
     snapshots: u64,
     left: Option<Left<TestError>>,
 }
@@ -190,7 +192,7 @@ impl World {
                     "a deposed owner takes writes"
                 );
             }
-            Action::Visited => self.feed(Event::Visited),
+            Action::Traffic => self.feed(Event::Traffic),
             Action::Died => self.feed(Event::Died),
             Action::Close => self.feed(Event::Close(self.now + Duration::from_secs(20))),
         }
@@ -213,10 +215,14 @@ impl World {
         }
     }
 
-    fn hold(&mut self, lease: LeaseId, via: Option<ClaimId>, call: bool) {
+    fn hold(&mut self, lease: LeaseId, via: Option<PermitId>, call: bool) {
         let label = (!call).then(|| format!("hold {}", self.old_claims.len()));
-        let granted =
-            self.machine.hold(lease, via, label.clone().map_or(Claim::Call, Claim::Hold), self.now);
+        let granted = self.machine.hold(
+            lease,
+            via,
+            label.clone().map_or(Permit::Call, Permit::Hold),
+            self.now,
+        );
         let model = self.lease.as_mut().filter(|model| model.id == lease && !model.fenced);
         let allowed = model.as_ref().is_some_and(|model| match via {
             Some(hold) => model.holds.iter().any(|(id, _)| *id == hold),
@@ -270,7 +276,7 @@ impl World {
                 (self.container, self.dirty) = (false, false);
                 Done::Finished
             }
-            Step::Confirm | Step::Maintain | Step::Park | Step::Disown => Done::Finished,
+            Step::Confirm | Step::Maintain | Step::Halt | Step::Disown => Done::Finished,
         };
         self.old_steps.push(id);
         self.feed(Event::StepEnded(id, Ok(done)));
@@ -336,7 +342,7 @@ impl World {
             Effect::Released => {
                 assert_eq!(self.lease.as_mut().unwrap().released_at.replace(self.now), None)
             }
-            Effect::Fence(reason) => {
+            Effect::Seal(reason) => {
                 let lease = self.lease.as_mut().unwrap();
                 assert!(!std::mem::replace(&mut lease.fenced, true), "a lease ended twice");
                 let had_its_time =
@@ -400,7 +406,7 @@ impl World {
                 turn => assert!(matches!(turn, Some(Turn::Job(_)))),
             },
             Step::Disown => (self.owned, self.wanted) = (false, None),
-            Step::Claim(_) | Step::Start { .. } | Step::Park => {}
+            Step::Claim(_) | Step::Start { .. } | Step::Halt => {}
         }
     }
 

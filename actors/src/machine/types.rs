@@ -129,8 +129,8 @@ pub enum Step {
     Confirm,
     /// See [`Driver::remove`](crate::Driver::remove).
     Remove,
-    /// See [`Driver::park`](crate::Driver::park).
-    Park,
+    /// See [`Driver::halt`](crate::Driver::park).
+    Halt,
     /// See [`Driver::maintain`](crate::Driver::maintain).
     Maintain,
     /// See [`Driver::disown`](crate::Driver::disown).
@@ -160,11 +160,11 @@ pub struct LeaseId(pub(super) u64);
 
 /// Names a hold, or a call in flight.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ClaimId(pub(super) u64);
+pub struct PermitId(pub(super) u64);
 
 /// A reason to keep the sandbox writable.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Claim {
+pub enum Permit {
     /// A hold, with its label.
     Hold(String),
     /// A command or file call in flight.
@@ -197,7 +197,7 @@ pub enum Event<E> {
     /// The lease was released for its holder, so its own calls get no time to finish.
     Revoke,
     /// A hold or a call ended.
-    WriteDone(ClaimId, Completion),
+    WriteDone(PermitId, Completion),
     /// Whether a turn that will dispose of the container is in the queue.
     Doomed(bool),
     /// A step ended.
@@ -209,7 +209,7 @@ pub enum Event<E> {
     /// Another process has been given the scope, because this one was out of touch.
     Deposed,
     /// Traffic has reached one of the sandbox's ports.
-    Visited,
+    Traffic,
     /// The container has stopped, or is gone.
     Died,
     /// Holdover is closing, and leases and holds must end by this time.
@@ -233,7 +233,7 @@ pub enum Effect<E> {
     /// The lease's own calls are to end now. Its holds' calls go on.
     Revoked,
     /// The lease and its holds are over. No further call may start.
-    Fence(Ending),
+    Seal(Ending),
     /// The lease's save has ended.
     Settle(Result<Receipt, E>),
     /// The current turn is over. An error is for a caller that is still waiting.

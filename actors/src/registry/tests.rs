@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 
-use crate::machine::{Claim, Needs, Phase};
+use crate::machine::{Needs, Permit, Phase};
 use crate::testing::{FakeBackend, Script, TIMERS, TestError};
 use crate::{Bounds, Ending, LeaseGuard, Left, Notice, Refusal, Registry, Scope};
 
@@ -183,11 +183,11 @@ fn an_unsaved_sandbox_is_retried_and_parked_but_never_removed() {
 fn a_late_hold_does_not_move_the_deadline() {
     with_room_for(1, async |rig| {
         let lease = rig.acquire("a").await;
-        let first = lease.link.claim(None, Claim::Hold("first".into())).await.unwrap();
+        let first = lease.link.permit(None, Permit::Hold("first".into())).await.unwrap();
         lease.link.release();
         let released = Instant::now();
         sleep(TIMERS.max_defer / 2).await;
-        let late = lease.link.claim(Some(first.id()), Claim::Hold("late".into())).await.unwrap();
+        let late = lease.link.permit(Some(first.id()), Permit::Hold("late".into())).await.unwrap();
         first.finish().await.unwrap();
         let receipt = lease.link.receipt().await.unwrap();
         assert_eq!(released.elapsed().as_secs(), TIMERS.max_defer.as_secs());
@@ -200,7 +200,7 @@ fn a_late_hold_does_not_move_the_deadline() {
 fn a_lease_does_not_expire_under_a_call() {
     with_room_for(1, async |rig| {
         let lease = rig.acquire("a").await;
-        let call = lease.link.claim(None, Claim::Call).await.unwrap();
+        let call = lease.link.permit(None, Permit::Call).await.unwrap();
         sleep(TIMERS.lease_ttl * 3).await;
         drop(call);
         let ended = Instant::now();

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 
 use holdover_guest::protocol::{Meta, Time};
 
-use crate::Error;
-use crate::archive::{self, Entry, EntryKind};
 use crate::cli::say;
+use crate::model::Error;
+use crate::store::archive::{self, Entry, EntryKind};
 
 /// Like `cp`, it names what it cannot read and goes on. It gives how many of those there were.
-pub fn pack(folder: &Path, out: impl Write) -> crate::Result<usize> {
+pub fn pack(folder: &Path, out: impl Write) -> crate::model::Result<usize> {
     let mut pack = Pack { folder, pending: vec![PathBuf::new()], first_names: HashMap::new() };
     let (mut tar, mut unreadable) = (archive::Writer::new(out), 0);
     while let Some(relative) = pack.pending.pop() {
@@ -81,7 +81,11 @@ fn meta(metadata: &Metadata) -> Meta {
     }
 }
 
-fn copy(path: &Path, mut content: io::Take<File>, out: &mut impl Write) -> crate::Result<()> {
+fn copy(
+    path: &Path,
+    mut content: io::Take<File>,
+    out: &mut impl Write,
+) -> crate::model::Result<()> {
     let why = match io::copy(&mut content, out) {
         Ok(_) if content.limit() == 0 => return Ok(()),
         Ok(_) => "it shrank while it was read; try again".into(),

@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use holdover_guest::protocol::{Meta, Time};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT, utimensat};
 
-use crate::archive::{self, Entry, EntryKind};
 use crate::cli::{Failure, Outcome};
+use crate::store::archive::{self, Entry, EntryKind};
 
 pub fn unpack(tar: impl Read, folder: &Path) -> Outcome {
     let mut unpack = Unpack { tar: archive::Reader::new(tar)?, folder, folders: BTreeMap::new() };
@@ -93,7 +93,8 @@ impl<R: Read> Unpack<'_, R> {
     fn file(&mut self, path: &Path, size: u64, meta: &Meta) -> Outcome {
         let failed = Failure::at(path);
         // Beside it, so that a download that breaks off leaves the old file.
-        let partial = path.with_file_name(format!(".holdover-{}", crate::runtime::random_id()));
+        let partial =
+            path.with_file_name(format!(".holdover-{}", crate::support::runtime::random_id()));
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&partial);
         let written = self.fill(&file.map_err(&failed)?, size, path).and_then(|()| {
             // Nothing from a sandbox becomes setuid or setgid here.

@@ -16,7 +16,7 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::fault::{Context, Result};
-use super::{Guest, lock, process, snapshot, sys, visitor};
+use super::{Guest, borrowed, lock, process, snapshot, sys};
 use crate::protocol::{Fault, FaultKind, ToHost};
 
 const MIB: u64 = 1024 * 1024;
@@ -114,7 +114,7 @@ fn max_file_size(excess: u64) -> u64 {
 /// Gives how far the sandbox is past its limit.
 fn admit(guest: &Guest, measure_if_near: impl FnOnce(&Watch) -> bool) -> u64 {
     let limit = guest.setup().disk;
-    if limit == 0 || visitor::is_visiting() {
+    if limit == 0 || borrowed::is_borrowed() {
         return 0;
     }
     let mut watch = lock(&WATCH);
@@ -161,7 +161,7 @@ pub fn run(guest: &Guest) -> io::Result<()> {
 /// A watch that cannot see must not keep anybody out.
 fn report(outcome: Result<()>) {
     if let Err(fault) = outcome {
-        eprintln!("holdover guest: watching the disk: {}", fault.message);
+        crate::program::warn(format_args!("watching the disk: {}", fault.message));
     }
 }
 

@@ -40,7 +40,7 @@ pub fn run(guest: &Guest) -> io::Result<()> {
         match sys::next_signal()? {
             Received::ChildEnded => guest.orphans.reap(),
             Received::TerminateFromOutside => return shut_down(guest, GRACE),
-            Received::Knock { .. } if super::visitor::is_visiting() => {}
+            Received::Knock { .. } if super::borrowed::is_borrowed() => {}
             Received::Knock { pid } => {
                 if let Err(error) = side_door::answer(pid) {
                     eprintln!("holdover guest: opening the side door: {error}");

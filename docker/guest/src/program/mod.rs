@@ -5,6 +5,7 @@
 //! stands by. So a sandbox that has used up its processes can still be read, stopped and saved.
 //! Every other call gets a thread of its own.
 
+mod borrowed;
 mod call;
 mod coverage;
 mod disk_watch;
@@ -22,12 +23,10 @@ mod sys;
 mod tenure;
 mod tunnel;
 mod users;
-mod visitor;
 
-use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use crate::protocol::{SIDE_DOOR, Setup, VANISH, VISIT};
 
@@ -68,13 +67,13 @@ impl Guest {
 
 pub fn run() -> io::Result<()> {
     sys::block_all_signals()?;
-    if !visitor::is_visiting() {
+    if !borrowed::is_borrowed() {
         sys::forbid_inspection()?;
     }
     match std::env::args().nth(1).as_deref() {
         Some(SIDE_DOOR) => return side_door::knock(),
-        Some(VANISH) => return visitor::remove_program(),
-        Some(VISIT) => visitor::arrive()?,
+        Some(VANISH) => return borrowed::remove_program(),
+        Some(VISIT) => borrowed::arrive()?,
         Some(control) => return process::supervise(control.parse().map_err(io::Error::other)?),
         None if std::process::id() == 1 => {}
         // It signals every process that it can see.
@@ -100,9 +99,9 @@ pub fn run() -> io::Result<()> {
     let (to_keeper, keeper_queue) = std::sync::mpsc::channel();
     spawn_essential(&guest, init::run)?;
     spawn_essential(&guest, move |guest| keeper::run(guest, keeper_queue))?;
-    if visitor::is_visiting() {
+    if borrowed::is_borrowed() {
         let threads = dispatcher::Threads::new(to_keeper, None);
-        return dispatcher::run(&guest, threads).and(visitor::leave(&guest));
+        return dispatcher::run(&guest, threads).and(borrowed::leave(&guest));
     }
     spawn_essential(&guest, disk_watch::run)?;
     spawn_essential(&guest, tenure::run)?;
@@ -140,4 +139,9 @@ fn spawn_essential(
 /// A call that panicked has failed, which is no reason to fail the calls after it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Reports a failure that no call can answer with.
+fn warn(text: std::fmt::Arguments) {
+    eprintln!("holdover guest: {text}");
 }

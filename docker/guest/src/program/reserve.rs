@@ -51,7 +51,7 @@ fn start_threads(guest: &Arc<Guest>, count: usize) -> io::Result<ToThread> {
                 serve(&shared, &call, request);
                 // Each file call assumes its own user, so none depends on this.
                 if let Err(error) = sys::use_file_identity(0, 0, &[]) {
-                    eprintln!("holdover guest: becoming root again: {error}");
+                    crate::program::warn(format_args!("becoming root again: {error}"));
                 }
             }
         })?;

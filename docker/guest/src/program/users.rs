@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::{Arc, Mutex};
 
 use super::fault::{Context, Result};
-use super::{lock, sys, visitor};
+use super::{borrowed, lock, sys};
 use crate::protocol::{Fault, FaultKind, MAX_LIST, WORKSPACE};
 
 const MAX_TABLE: u64 = 4 * 1024 * 1024;
@@ -60,7 +60,7 @@ impl User {
 
     /// Makes this thread's file calls this user's.
     pub fn assume(&self) -> Result<()> {
-        if visitor::is_already(self.uid) {
+        if borrowed::is_already(self.uid) {
             return Ok(());
         }
         sys::use_file_identity(self.uid, self.gid, &self.groups).context("switching user")
@@ -68,7 +68,7 @@ impl User {
 
     /// Runs `action` as root, on a thread that has assumed this user.
     pub fn as_root<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<T> {
-        if visitor::is_already(self.uid) {
+        if borrowed::is_already(self.uid) {
             return action();
         }
         sys::use_file_identity(0, 0, &[]).context("switching user")?;

@@ -6,6 +6,14 @@ use super::wire::wire_struct;
 /// Unlike a file, it outlasts any `rm -rf`. No snapshot keeps it.
 pub const FILLED_MARK: &[u8] = b"user.holdover.filled";
 
+/// The extended attribute on the workspace that holds the latest epoch that has connected.
+pub const EPOCH_MARK: &[u8] = b"user.holdover.epoch";
+
+/// Whether an extended attribute on the top of a filesystem is Holdover's own.
+pub fn is_mark(name: &[u8]) -> bool {
+    name == FILLED_MARK || name == EPOCH_MARK
+}
+
 wire_struct! {
     /// Which run of which sandbox the guest is in.
     #[derive(Default)]

@@ -18,7 +18,7 @@ mod wire;
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use capabilities::{Capabilities, capability_number};
 pub use files::{FileInfo, FileKind, FileRequest, WriteMode};
-pub use identity::{FILLED_MARK, Identity};
+pub use identity::{EPOCH_MARK, FILLED_MARK, Identity, is_mark};
 pub use processes::{
     Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,
     TerminalSize,

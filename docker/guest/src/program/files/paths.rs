@@ -6,9 +6,9 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::program::borrowed;
 use crate::program::fault::{Context, Result};
 use crate::program::users::User;
-use crate::program::visitor;
 use crate::protocol::{Fault, FaultKind, Setup};
 
 const MAX_SYMLINKS: usize = 40;
@@ -35,7 +35,7 @@ pub fn absolute(path: &[u8], setup: &Setup, user: &User) -> PathBuf {
         _ => None,
     };
     let expanded = home.map(|home| [home.as_bytes(), rest].concat());
-    visitor::home().join(OsStr::from_bytes(expanded.as_deref().unwrap_or(path)))
+    borrowed::home().join(OsStr::from_bytes(expanded.as_deref().unwrap_or(path)))
 }
 
 /// Whether a path's spelling says that it is a directory. `Path` drops these endings.

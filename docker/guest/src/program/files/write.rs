@@ -17,7 +17,7 @@ use crate::program::call::Call;
 use crate::program::disk_watch::Allowance;
 use crate::program::fault::{Context, Result};
 use crate::program::users::User;
-use crate::program::{Guest, sys, visitor};
+use crate::program::{Guest, borrowed, sys};
 use crate::protocol::{CHUNK, Fault, FaultKind, PAGE, WriteMode};
 
 const PRIVATE: u32 = 0o600;
@@ -153,7 +153,7 @@ impl<'a> Upload<'a> {
             let temporary = Temporary::inside(self.guest, directory);
             Some(Staged { file: temporary.create(PRIVATE).ok()?, temporary, is_beside: false })
         };
-        let directories = [visitor::home(), Path::new("/tmp"), Path::new("/dev/shm")];
+        let directories = [borrowed::home(), Path::new("/tmp"), Path::new("/dev/shm")];
         directories.into_iter().find_map(elsewhere).ok_or(refusal)
     }
 

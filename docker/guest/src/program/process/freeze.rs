@@ -112,7 +112,7 @@ impl Drop for Frozen {
     fn drop(&mut self) {
         for pid in self.stopped.iter().rev() {
             if let Err(error) = thaw(*pid) {
-                eprintln!("holdover guest: thawing process {pid}: {error}");
+                crate::program::warn(format_args!("thawing process {pid}: {error}"));
             }
         }
     }

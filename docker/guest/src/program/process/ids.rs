@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use crate::program::{sys, visitor};
+use crate::program::{borrowed, sys};
 
 /// Each takes about ten microseconds.
 const SKIPPED: std::ops::Range<u64> = 256..256 + 4096;
@@ -19,7 +19,7 @@ const TIME_LIMIT: Duration = Duration::from_millis(500);
 /// Begun when the guest starts, and waited for by the first command.
 pub fn skip_used_ids() {
     static DONE: Once = Once::new();
-    if visitor::is_visiting() {
+    if borrowed::is_borrowed() {
         return;
     }
     DONE.call_once(|| {
@@ -27,7 +27,7 @@ pub fn skip_used_ids() {
         let began = Instant::now();
         let mut in_time = (0..SKIPPED.start + random).take_while(|_| began.elapsed() < TIME_LIMIT);
         if let Err(error) = in_time.try_for_each(|_| sys::skip_process_id()) {
-            eprintln!("holdover guest: skipping process ids: {error}");
+            crate::program::warn(format_args!("skipping process ids: {error}"));
         }
     });
 }

@@ -8,7 +8,7 @@ use super::freeze::{Frozen, thaw};
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, SIGKILL, SIGTERM};
-use crate::program::{Guest, side_door, visitor};
+use crate::program::{Guest, borrowed, side_door};
 use crate::protocol::{Fault, FaultKind};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -17,7 +17,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
     let is_supervisor = |process: &Process| supervisors.contains(&process.pid);
     // No fork can outrun a signal to everything. Where some must live, that signal is SIGSTOP.
-    let _frozen = if visitor::is_visiting() {
+    let _frozen = if borrowed::is_borrowed() {
         None
     } else if supervisors.is_empty() && side_door::doorman().is_none() {
         sys::signal(-1, SIGKILL).map(|()| None).context("killing processes")?

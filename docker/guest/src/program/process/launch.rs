@@ -20,7 +20,7 @@ use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Interest, SIGCONT, SIGKILL, SIGXFSZ};
 use crate::program::users::User;
-use crate::program::{Guest, disk_watch, files, visitor};
+use crate::program::{Guest, borrowed, disk_watch, files};
 use crate::protocol::{Command, Exit, Fault, FaultKind, Launch, Setup, Wire};
 
 const STARTING: &str = "starting a command";
@@ -66,7 +66,7 @@ impl Family {
 
     pub fn signal(&self, signal: i32) -> Result<()> {
         // Once its group has ended, the number may be that of one of the container's own.
-        let is_anothers = visitor::is_visiting()
+        let is_anothers = borrowed::is_borrowed()
             && table::processes()?.iter().all(|process| process.group != self.leader);
         if self.leader <= 1 || is_anothers {
             return Ok(());

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use crate::program::sys::{self, Interest, SIGCONT};
 use crate::program::users::User;
-use crate::program::{lock, visitor};
+use crate::program::{borrowed, lock};
 use crate::protocol::{TerminalSize, VISIT};
 
 /// What a command's standard streams are.
@@ -65,9 +65,9 @@ impl Spawner {
         let (control, their_control) = UnixStream::pair()?;
         sys::keep_across_exec(&their_control)?;
         // The init thread reaps it.
-        let supervisor = process::Command::new(visitor::own_program())
+        let supervisor = process::Command::new(borrowed::own_program())
             .arg(their_control.as_raw_fd().to_string())
-            .args(visitor::is_visiting().then_some(VISIT))
+            .args(borrowed::is_borrowed().then_some(VISIT))
             .env_clear()
             .stdin(stdin)
             .stdout(stdout)

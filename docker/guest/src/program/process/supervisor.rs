@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::process;
 use std::sync::Arc;
 
-use crate::program::{sys, visitor};
+use crate::program::{borrowed, sys};
 use crate::protocol::{Capabilities, Command, Malformed, Program, Wire};
 
 /// What the guest tells a supervisor.
@@ -192,8 +192,8 @@ fn prepare(
         if terminal {
             sys::take_terminal()?;
         }
-        match visitor::is_visiting() {
-            true if visitor::is_already(uid) => Ok(()),
+        match borrowed::is_borrowed() {
+            true if borrowed::is_already(uid) => Ok(()),
             true => sys::become_user(uid, gid, &groups),
             false => confine((uid, gid), &groups, sudo, &capabilities),
         }

@@ -1,12 +1,11 @@
 //! What `/proc` says about the sandbox's processes.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
 use crate::program::fault::{Context, Result};
-use crate::program::{side_door, sys, visitor};
+use crate::program::{borrowed, side_door, sys};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
@@ -64,7 +63,7 @@ pub fn processes() -> Result<Vec<Process>> {
     {
         all.extend(Process::parse(&read(&format!("/proc/{pid}/stat"))?).filter(Process::is_alive));
     }
-    if visitor::is_visiting() {
+    if borrowed::is_borrowed() {
         let own = families(&all, |process| process.parent as u32 == std::process::id());
         // What has become another user, as through sudo, is beyond its reach.
         all.retain(|process| own.contains(&process.pid) && sys::signal(process.pid, 0).is_ok());

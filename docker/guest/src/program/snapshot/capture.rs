@@ -14,7 +14,7 @@ use super::xattrs;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Dir, Kind, Stat, Xattrs};
-use crate::protocol::{BLOCK, Batch, FILLED_MARK, Item, Leaf, Listing, Meta, Output};
+use crate::protocol::{BLOCK, Batch, Item, Leaf, Listing, Meta, Output, is_mark};
 
 /// Sends how `new` differs from `old`, and fills in `new`'s block hashes and skipped attributes.
 pub fn send_changes(
@@ -82,7 +82,7 @@ impl Capture<'_> {
         };
         let opened = dir.and_then(|dir| Ok((xattrs::read(Xattrs::Of(dir.file()))?, dir)));
         let (mut xattrs, dir) = opened.or_else(|error| Err(error).at(&place.path()))?;
-        xattrs.kept.retain(|(name, _)| place.parent.is_some() || name != FILLED_MARK);
+        xattrs.kept.retain(|(name, _)| place.parent.is_some() || !is_mark(name));
         place.skipped_xattrs.set(xattrs.skipped);
         let meta = meta(&place.stat, xattrs.kept);
         self.push(Item::Enter {

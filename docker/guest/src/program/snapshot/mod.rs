@@ -104,11 +104,11 @@ fn flush_in_background() {
         if let Err(error) = std::fs::File::open(WORKSPACE)
             .and_then(|workspace| super::sys::sync_filesystem(&workspace))
         {
-            eprintln!("holdover guest: flushing the workspace: {error}");
+            crate::program::warn(format_args!("flushing the workspace: {error}"));
         }
     };
     if let Err(error) = std::thread::Builder::new().spawn(flush) {
-        eprintln!("holdover guest: flushing the workspace: {error}");
+        crate::program::warn(format_args!("flushing the workspace: {error}"));
     }
 }
 

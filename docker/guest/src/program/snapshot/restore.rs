@@ -20,7 +20,7 @@ use crate::program::sys::{self, Dir, Kind, Xattrs};
 use crate::program::users::User;
 use crate::program::{Guest, files};
 use crate::protocol::{
-    BLOCK, FILLED_MARK, Input, Item, Leaf, Listing, Meta, WORKSPACE, WORKSPACE_ROOT, data_runs,
+    BLOCK, Input, Item, Leaf, Listing, Meta, WORKSPACE, WORKSPACE_ROOT, data_runs, is_mark,
 };
 
 #[derive(Default)]
@@ -188,7 +188,7 @@ impl Restore<'_> {
             let (c_path, path) = index::root_path(&name);
             self.path = path.to_owned();
             self.written.roots.push(name.into_bytes());
-            meta.xattrs.retain(|(name, _)| name != FILLED_MARK);
+            meta.xattrs.retain(|(name, _)| !is_mark(name));
             (Dir::open(c_path)?, true)
         } else {
             let mut existed = self.claim(&name)?;

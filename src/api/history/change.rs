@@ -1,0 +1,187 @@
+//! Makes new snapshots out of old ones. Each takes its turn in the scope's queue.
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{Stream, TryStreamExt};
+use holdover_actors::Scope;
+use holdover_actors::machine::Needs;
+use holdover_guest::protocol::WORKSPACE_ROOT;
+use tokio::sync::OwnedMutexGuard;
+
+use crate::api::Holdover;
+use crate::model::{Error, Origin, Result, Snapshot, SnapshotRef};
+use crate::scope::Owner;
+use crate::scope::pinned::Pinned;
+use crate::store::catalog::NewSnapshot;
+use crate::store::snapshot::{self, Reached, Reader, Root, Writer};
+use crate::support::runtime::{Bridge, relay};
+
+impl Holdover {
+    /// Makes an old snapshot current again, as a *new* snapshot, so that it can be undone. Unsaved
+    /// work is saved first. The old one is checked in full, so that the head never becomes unreadable.
+    pub async fn rollback(
+        &self,
+        scope: &Scope,
+        snapshot: impl Into<SnapshotRef>,
+    ) -> Result<Snapshot> {
+        let wanted = snapshot.into();
+        // Resolved first, so that a mistake stops no service, and `latest` is what the caller saw.
+        let pinned = self.pin(scope, wanted).await?;
+        self.maintain(scope, Needs::Removed, async move |mut owner| {
+            let target = pinned.snapshot.content.clone();
+            let rolled_back = match owner.fence()?.scope_id == pinned.pin.scope.id {
+                true => {
+                    let (root, content) =
+                        (target.root, NewSnapshot { origin: Origin::Rollback, ..target });
+                    rewrite(&mut owner, content, move |_, reader, _, _| {
+                        snapshot::verify(reader, &mut Reached::default(), root)
+                            .and_then(|()| reader.root(root))
+                    })
+                    .await
+                }
+                false => Err(Error::SnapshotNotFound(pinned.snapshot.number.to_string())),
+            };
+            pinned.pin.close().await;
+            rolled_back
+        })
+        .await
+    }
+
+    async fn pin(&self, scope: &Scope, snapshot: SnapshotRef) -> Result<Pinned> {
+        let scope = scope.clone();
+        self.with_core(async move |core| Pinned::open(&core, &scope, &snapshot).await).await
+    }
+
+    /// Copies a snapshot into a new scope of the same tenant, named `to`. The copy shares nothing
+    /// with its source, and outlives it. Services are not copied.
+    pub async fn fork(
+        &self,
+        scope: &Scope,
+        snapshot: impl Into<SnapshotRef>,
+        to: &str,
+    ) -> Result<Snapshot> {
+        let (to, snapshot) = (to.parse::<Scope>()?.in_tenant(scope.tenant()), snapshot.into());
+        let pinned = self
+            .maintain(scope, Needs::Saved, async move |owner| {
+                owner.spare_unsaved_elsewhere().await?;
+                Pinned::open(&owner.core, &owner.scope, &snapshot).await
+            })
+            .await?;
+        self.maintain(&to, Needs::Saved, async move |mut owner| {
+            let forked = match owner.head().await {
+                Ok(None) => owner.copy_in(&pinned, &pinned.pin.scope.template, Origin::Fork).await,
+                Ok(Some(_)) => Err(Error::ScopeExists(owner.scope.to_string())),
+                Err(error) => Err(error),
+            };
+            pinned.pin.close().await;
+            forked.map(Into::into)
+        })
+        .await
+    }
+
+    /// Moves a scope to the image that its template names now. It keeps its workspace, and gets
+    /// the rest as a new scope would, from the template's seeds and set-up commands. If any of that
+    /// fails, the scope is as it was.
+    ///
+    /// Its own files outside the workspace are dropped, which [`Upgrade::drop_changes`] must allow.
+    pub fn upgrade(&self, scope: &Scope) -> Upgrade {
+        Upgrade { holdover: self.clone(), scope: scope.clone(), drop_changes: false }
+    }
+
+    /// Replaces a scope's workspace with a tar or tar.gz, as a new snapshot. A scope that does not
+    /// exist is made, with `template`.
+    ///
+    /// The sandbox's user gets the files. Root gets only those of whoever packed the archive.
+    /// An entry that escapes the root is refused by name, and then nothing changes.
+    pub async fn import(
+        &self,
+        scope: &Scope,
+        template: Option<&str>,
+        tar: impl Stream<Item = std::io::Result<Bytes>>,
+    ) -> Result<Snapshot> {
+        let (chunks, moving) = relay(tar.map_err(Error::from_io));
+        let asked = template.map(str::to_owned);
+        let import = self.maintain(scope, Needs::Removed, async move |mut owner| {
+            let core = owner.core.clone();
+            let has = owner.record().ok().map(|record| record.template.clone());
+            let (name, template) = core.settings.choose_template(
+                owner.scope.tenant(),
+                has.as_deref(),
+                asked.as_deref(),
+            )?;
+            owner.ensure_record(name).await?;
+            let (image, limits, patience) = (
+                owner.head().await?.and_then(|head| head.content.image),
+                template.limits(),
+                template.lease_ttl,
+            );
+            // A sender that stalls keeps the scope no longer than an unused lease would.
+            let chunks =
+                Box::pin(futures_util::stream::try_unfold(chunks, move |mut chunks| async move {
+                    Ok(crate::support::runtime::within(
+                        patience,
+                        "waiting for the archive",
+                        chunks.try_next(),
+                    )
+                    .await?
+                    .map(|chunk| (chunk, chunks)))
+                }));
+            let content =
+                NewSnapshot { image, imported: true, ..NewSnapshot::blank(Origin::Import) };
+            rewrite(&mut owner, content, move |bridge, _, writer, head| {
+                let mut root = head.clone();
+                root.0.insert(
+                    WORKSPACE_ROOT.to_vec(),
+                    snapshot::import(writer, bridge.reader(chunks), limits)?,
+                );
+                Ok(root)
+            })
+            .await
+        });
+        tokio::select! {
+            imported = import => imported,
+            failed = moving => failed,
+        }
+    }
+}
+
+/// A request to move a scope to its template's image. Await it.
+#[must_use = "it does nothing until it is awaited"]
+pub struct Upgrade {
+    holdover: Holdover,
+    scope: Scope,
+    drop_changes: bool,
+}
+
+impl Upgrade {
+    /// Goes ahead even if files outside the workspace are dropped. They remain in the snapshots
+    /// before. Without this, the upgrade fails with [`Error::WouldDropFiles`], which lists them.
+    pub fn drop_changes(self) -> Self {
+        Self { drop_changes: true, ..self }
+    }
+}
+
+impl IntoFuture for Upgrade {
+    type Output = Result<Snapshot>;
+    type IntoFuture = BoxFuture<'static, Result<Snapshot>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { holdover, scope, drop_changes } = self;
+        let upgrade =
+            async move |mut owner: OwnedMutexGuard<Owner>| owner.upgrade(drop_changes).await;
+        Box::pin(
+            async move { holdover.maintain(&scope, Needs::Removed, upgrade).await.map(Into::into) },
+        )
+    }
+}
+
+/// Commits the tree that `make` gives, with the rest of its description from `content`.
+async fn rewrite(
+    owner: &mut Owner,
+    content: NewSnapshot,
+    make: impl FnOnce(&Bridge, &mut Reader, &mut Writer, &Root) -> Result<Root> + Send + 'static,
+) -> Result<Snapshot> {
+    // A container that is left would later be saved over the new head.
+    owner.remove_container().await?;
+    owner.commit_tree(content, Default::default(), make).await.map(Into::into)
+}

@@ -1,0 +1,202 @@
+//! The calls that a lease or a hold can make.
+//!
+//! Each call first asks the scope's actor for permit, which is what makes it count as a hold. Its
+//! bytes then go straight to the channel.
+
+mod exec;
+mod files;
+mod folders;
+
+mod processes;
+mod search;
+mod terminal;
+mod text;
+
+use std::sync::{Arc, Weak};
+
+use holdover_actors::machine::{Permit, PermitId};
+use holdover_actors::{Ending, LeaseRef, PermitGuard, Receipt, Scope};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+use tracing::{Instrument, Span};
+
+use crate::api::{Hold, Holdover};
+use crate::guest::Client;
+use crate::instance::Sandboxes;
+use crate::model::{Error, Result};
+use crate::scope::Owner;
+use crate::settings::Template;
+pub use exec::{ExecEvent, Execution, Signaller, Stdin};
+pub use files::FileReader;
+
+pub use processes::{Lifetime, Process, ProcessInfo, ProcessOutput, ProcessState};
+
+pub use search::{Found, Match, Search};
+pub use terminal::{Keyboard, Terminal, TerminalEvent};
+pub use text::Lines;
+
+const MAX_LABEL_BYTES: usize = 256;
+
+/// A scope's sandbox, as one lease or hold sees it.
+///
+/// [`Lease`](crate::Lease) and [`Hold`] dereference to this. A clone does not keep either of them:
+/// once that has ended, its calls fail with [`Error::LeaseEnded`].
+///
+/// Paths are absolute, or relative to `/workspace`. A call in flight counts as a hold.
+#[derive(Clone)]
+pub struct Sandbox {
+    pub(crate) lease: Arc<Leased>,
+    pub(crate) client: Client,
+    /// The hold that calls go through, if not the lease itself.
+    pub(crate) via: Option<PermitId>,
+}
+
+/// What all the handles of one lease share.
+pub(crate) struct Leased {
+    pub holdover: Holdover,
+    pub id: String,
+    pub scope: Scope,
+    pub template: String,
+    pub env: Vec<(String, String)>,
+    pub link: LeaseRef<Sandboxes>,
+    pub owner: Weak<Mutex<Owner>>,
+    /// Whether the container is the caller's own, and so has no owner.
+    pub is_borrowed: bool,
+    pub tenure: crate::support::tenure::Tenure,
+    pub span: Span,
+}
+
+type CallPermit = PermitGuard<Sandboxes>;
+
+/// Keeps a lease from expiring until it is dropped, and is no hold.
+pub(crate) type Watching = tokio_util::task::AbortOnDropHandle<()>;
+
+impl std::fmt::Debug for Sandbox {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Sandbox").field("scope", &self.lease.scope).finish_non_exhaustive()
+    }
+}
+
+impl Sandbox {
+    /// The scope whose sandbox this is.
+    pub fn scope(&self) -> &Scope {
+        &self.lease.scope
+    }
+
+    /// Keeps the sandbox writable after the lease is released, until the hold is done or
+    /// dropped, or `max_defer` has passed. The label names it in the receipt unless it was done.
+    ///
+    /// A task of your own ends with its runtime. [`Self::spawn`] runs one that does not.
+    pub async fn hold(&self, label: impl Into<String>) -> Result<Hold> {
+        let label = checked_name("a hold's label", label.into())?;
+        let permit = self.lease.link.permit(self.via, Permit::Hold(label.clone())).await;
+        let permit = permit.map_err(|refusal| self.explain(refusal.into()))?;
+        Ok(Hold::new(
+            Self { via: Some(permit.id()), client: self.client.for_hold(), ..self.clone() },
+            permit,
+            label,
+        ))
+    }
+
+    /// The same sandbox, with file calls allowed on paths that no snapshot covers.
+    #[must_use]
+    pub fn ephemeral(&self) -> Self {
+        Self { client: self.client.ephemeral(), ..self.clone() }
+    }
+
+    /// Saves the files now, without ending the lease. Processes are frozen meanwhile.
+    pub async fn checkpoint(&self) -> Result<Receipt> {
+        let turn = self.client.turn();
+        self.call(self.as_owner(async move |mut owner| owner.checkpoint(turn).await)).await
+    }
+
+    /// Counts as a use of the lease, which puts its expiry off. Every other call does too.
+    pub async fn renew(&self) -> Result<()> {
+        self.permit().await.map(drop)
+    }
+
+    fn template(&self) -> Result<&Template> {
+        self.lease.holdover.settings().template(&self.lease.template)
+    }
+
+    async fn permit(&self) -> Result<CallPermit> {
+        let permit = self
+            .lease
+            .link
+            .permit(self.via, Permit::Call)
+            .await
+            .map_err(|refusal| self.explain(refusal.into()))?;
+        self.lease.tenure.check().map(|()| permit)
+    }
+
+    /// Makes a call that is over when `work` is.
+    async fn call<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.begin(work).await.map(|(value, _)| value)
+    }
+
+    /// Makes a call that lasts until the guard is dropped.
+    async fn begin<T>(&self, work: impl Future<Output = Result<T>>) -> Result<(T, CallPermit)> {
+        let permit = self.permit().await?;
+        let value =
+            work.instrument(self.lease.span.clone()).await.map_err(|error| self.explain(error))?;
+        self.lease.tenure.check().map(|()| (value, permit))
+    }
+
+    /// Begins a call that changes no file itself, and so need not delay a release.
+    pub(crate) async fn watch<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(T, Watching)> {
+        let ((value, permit), lease) = (self.begin(work).await?, self.lease.link.clone());
+        let until_release = async move {
+            lease.released().await;
+            drop(permit);
+        };
+        Ok((value, self.lease.holdover.io().spawn(until_release)))
+    }
+
+    async fn as_owner<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+        &self,
+        work: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
+    ) -> Result<T> {
+        if self.lease.is_borrowed {
+            return Err(Error::InvalidRequest("a container of your own has no snapshots and no services; acquire a scope for those".into()));
+        }
+        let (owner, client) = (
+            self.lease.owner.upgrade().ok_or(Error::LeaseEnded(Ending::Forced))?,
+            self.client.clone(),
+        );
+        let locked = async move {
+            let owner = owner.lock_owned().await;
+            client.check_turn()?;
+            work(owner).await
+        };
+        self.lease.holdover.io().run(locked).await
+    }
+
+    /// The channel knows only that a call was cut off. The lease knows why.
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        match (error, self.lease.link.status().ending()) {
+            (Error::LeaseEnded(_), Some(Ending::Lost)) if self.lease.tenure.check().is_err() => {
+                Error::LeaseEnded(Ending::Lost)
+            }
+            (Error::LeaseEnded(_), Some(Ending::Lost)) => {
+                self.client.link().death().unwrap_or(Error::SandboxLost {
+                    reason: "its container stopped".into(),
+                    removed: false,
+                })
+            }
+            (Error::LeaseEnded(_), Some(reason)) => Error::LeaseEnded(reason),
+            (other, _) => other,
+        }
+    }
+}
+
+/// Names go into receipts, events and listings.
+fn checked_name(what: &str, name: String) -> Result<String> {
+    if name.is_empty() || name.len() > MAX_LABEL_BYTES || name.contains(char::is_control) {
+        return Err(Error::InvalidRequest(format!(
+            "{what} needs 1 to {MAX_LABEL_BYTES} bytes, with no control characters"
+        )));
+    }
+    Ok(name)
+}

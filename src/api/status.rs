@@ -1,0 +1,156 @@
+//! Answers questions about scopes, health and metrics.
+
+use std::collections::BTreeMap;
+
+use holdover_actors::machine::Phase;
+use holdover_actors::{Left, Scope, ScopeView};
+
+use crate::api::Holdover;
+use crate::model::{Error, Health, Result, ScopeState, ScopeStatus};
+use crate::store::catalog::ScopeSummary;
+
+fn combine(
+    scope: Scope,
+    view: Option<ScopeView<Error>>,
+    stored: Option<ScopeSummary>,
+) -> ScopeStatus {
+    let (status, waiting, left) =
+        view.map(|view| (view.status, view.waiting, view.left)).unwrap_or_default();
+    let container = stored.as_ref().and_then(|stored| stored.container.clone());
+    let left_unsaved =
+        if let Some(Left::Unsaved(error)) = left { Some(error.to_string()) } else { None };
+    let save_error = match status.phase {
+        Phase::Gone => stored
+            .as_ref()
+            .and_then(|stored| stored.save_error.clone())
+            .or(left_unsaved)
+            .filter(|_| container.is_some()),
+        _ => status.save_error,
+    };
+    let state = match status.phase {
+        Phase::Starting => ScopeState::Starting,
+        Phase::Leased => ScopeState::Leased,
+        Phase::Draining => ScopeState::Draining,
+        Phase::Stopping => ScopeState::Stopping,
+        Phase::Snapshotting => ScopeState::Snapshotting,
+        Phase::Idle => ScopeState::Idle,
+        Phase::Unsaved => ScopeState::Unsaved,
+        Phase::Maintaining => ScopeState::Maintaining,
+        Phase::ShuttingDown => ScopeState::ShuttingDown,
+        Phase::Gone if save_error.is_some() => ScopeState::Unsaved,
+        Phase::Gone if container.is_some() => ScopeState::Detached,
+        Phase::Gone => ScopeState::Gone,
+    };
+    ScopeStatus {
+        scope,
+        state,
+        container,
+        holds: status.holds,
+        waiting,
+        save_error,
+        snapshot: stored.as_ref().and_then(|stored| stored.head),
+        stored_bytes: stored.as_ref().map_or(0, |stored| stored.stored_bytes),
+        used_at: stored.as_ref().map(|stored| stored.used_at),
+        template: stored.map(|stored| stored.template),
+    }
+}
+
+/// A scope that the catalog lacks exists only while somebody is waiting for its first lease.
+fn is_about_to_exist(view: &ScopeView<Error>) -> bool {
+    view.waiting > 0 || view.status.phase == Phase::Starting
+}
+
+impl Holdover {
+    /// One scope's status. This answers even while the engine does not.
+    pub async fn status(&self, scope: &Scope) -> Result<ScopeStatus> {
+        scope.validate()?;
+        let view = self.instance.registry.inspect(Some(scope.clone())).await?.pop();
+        let wanted = scope.clone();
+        let stored = self.with_core(async move |core| core.catalog.scope(&wanted).await).await?;
+        match stored {
+            None if !view.as_ref().is_some_and(is_about_to_exist) => {
+                Err(Error::ScopeNotFound(scope.to_string()))
+            }
+            stored => Ok(combine(scope.clone(), view, stored)),
+        }
+    }
+
+    /// At most `limit` of a tenant's scopes, in order of name, from the first one past `after`.
+    pub async fn scopes(
+        &self,
+        tenant: &str,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<ScopeStatus>> {
+        let views = self.instance.registry.inspect(None).await?;
+        let page = (tenant.to_owned(), after.to_owned());
+        let stored = self
+            .with_core(async move |core| core.catalog.scopes(&page.0, &page.1, limit).await)
+            .await?;
+        let mut all: BTreeMap<Scope, _> =
+            stored.into_iter().map(|stored| (stored.scope.clone(), (None, Some(stored)))).collect();
+        for view in views
+            .into_iter()
+            .filter(|view| view.scope.tenant() == tenant && view.scope.name() > after)
+        {
+            if all.contains_key(&view.scope) || is_about_to_exist(&view) {
+                let scope = view.scope.clone();
+                all.entry(scope).or_default().0 = Some(view);
+            }
+        }
+        Ok(all
+            .into_iter()
+            .take(limit)
+            .map(|(scope, (view, stored))| combine(scope, view, stored))
+            .collect())
+    }
+
+    /// Tries the engine, the store and the catalog, for at most `patience` each.
+    pub async fn health(&self, patience: std::time::Duration) -> Health {
+        use crate::support::runtime::within;
+        let engine = self.with_core(async move |core| {
+            within(patience, "checking on Docker", core.engine.ping()).await?;
+            core.engine.info().await.cloned()
+        });
+        // To its end, so that the probe's file is always taken away again.
+        let store = self.with_core(async move |core| {
+            within(
+                patience,
+                "checking on the store",
+                core.io.clone().run_to_end(async move { core.store.probe().await }),
+            )
+            .await
+        });
+        let catalog = self.with_core(async move |core| {
+            within(patience, "checking on the catalog", core.catalog.check()).await
+        });
+        let (engine, store, catalog) = tokio::join!(engine, store, catalog);
+        Health { engine, store, catalog }
+    }
+
+    /// In a cluster: for each replica whose templates differ from this one's, a sentence that
+    /// names the keys.
+    pub async fn disagreements(&self) -> Result<Vec<String>> {
+        self.with_core(async |core| {
+            let peers = crate::scope::peers::Peers::read(&core).await?;
+            Ok(peers.disagreements(&core.settings).into_iter().collect())
+        })
+        .await
+    }
+
+    /// The metrics, in the OpenMetrics text format that Prometheus reads.
+    pub async fn metrics(&self) -> Result<String> {
+        let (views, core) = (self.instance.registry.inspect(None).await?, &self.instance.core);
+        let count =
+            |amount: fn(&ScopeView<Error>) -> usize| views.iter().map(amount).sum::<usize>() as i64;
+        core.metrics.sandboxes.set(count(|view| view.status.live.into()));
+        core.metrics.unsaved.set(count(|view| {
+            (view.status.save_error.is_some()
+                || (!view.status.live && matches!(view.left, Some(Left::Unsaved(_)))))
+            .into()
+        }));
+        core.metrics.waiting.set(count(|view| view.waiting));
+        core.metrics.pooled.set(core.pool.size() as i64);
+        core.metrics.encode()
+    }
+}

@@ -1,0 +1,314 @@
+//! Makes, starts and removes containers.
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use bollard::models::{
+    ContainerCreateBody, ContainerStateStatusEnum, ContainerSummary, ContainerSummaryStateEnum,
+    HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType, MountVolumeOptions,
+    NetworkCreateRequest,
+};
+use bollard::query_parameters::{
+    CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions,
+    RemoveVolumeOptions, StopContainerOptions,
+};
+use holdover_actors::Scope;
+use holdover_guest::protocol::{Capabilities, GUEST_PATH, WORKSPACE};
+
+use super::{CONTAINER_LABEL, Engine};
+use crate::model::{Image, Result};
+use crate::settings::{Network, Template};
+use crate::support::runtime::{random_id, within};
+
+const HOSTNAME: &str = "sandbox";
+
+/// Shared memory outlives the processes that filled it. This much of the sandbox's memory is kept
+/// from it, for the guest and for the command that clears it.
+const NEVER_SHARED: u64 = 32 << 20;
+
+const NOT_FOUND: u16 = 404;
+const CONFLICT: u16 = 409;
+
+pub struct Blueprint<'a> {
+    pub name: &'a str,
+    pub image: &'a Image,
+    pub template: &'a Template,
+    /// `None` for a container of the pool.
+    pub scope: Option<&'a Scope>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ContainerState {
+    Running { created: Option<SystemTime> },
+    Stopped { reason: String, status: i64 },
+    Gone,
+}
+
+impl Engine {
+    pub fn new_container_name(&self) -> String {
+        format!("{}-{}", self.prefix(), &random_id()[20..])
+    }
+
+    pub async fn create(&self, blueprint: Blueprint<'_>) -> Result<()> {
+        let Blueprint { name, image, template, scope } = blueprint;
+        let mut labels = self.labels();
+        if let Some(scope) = scope {
+            labels.insert("holdover.scope".into(), scope.name().into());
+            labels.insert("holdover.tenant".into(), scope.tenant().into());
+        }
+        let capabilities = Capabilities::of_container(template.sudo, &template.capabilities);
+        let host_config = HostConfig {
+            mounts: Some(self.mounts(name, image, template)),
+            network_mode: Some(self.network(template.network).await?),
+            runtime: template.runtime.clone(),
+            cap_drop: Some(vec!["ALL".into()]),
+            cap_add: Some(capabilities.names().map(String::from).collect()),
+            security_opt: Some(vec![format!("no-new-privileges={}", !template.sudo)]),
+            extra_hosts: Some(vec![format!("{HOSTNAME}:127.0.0.1")]),
+            shm_size: Some((template.memory - NEVER_SHARED.min(template.memory / 2)) as i64),
+            memory: Some(template.memory as i64),
+            memory_swap: Some(template.memory as i64),
+            nano_cpus: template.cpus.map(|cpus| (cpus * 1e9) as i64),
+            pids_limit: Some(template.pids.into()),
+            // The guest's output is the channel, which carries users' files.
+            log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+            init: Some(false),
+            ..HostConfig::default()
+        };
+        let body = ContainerCreateBody {
+            image: Some(image.reference.id.clone()),
+            entrypoint: Some(vec![GUEST_PATH.into()]),
+            cmd: Some(Vec::new()),
+            user: Some("0:0".into()),
+            working_dir: Some("/".into()),
+            hostname: Some(HOSTNAME.into()),
+            open_stdin: Some(true),
+            stdin_once: Some(false),
+            tty: Some(false),
+            healthcheck: Some(HealthConfig {
+                test: Some(vec!["NONE".into()]),
+                ..HealthConfig::default()
+            }),
+            stop_signal: Some("SIGTERM".into()),
+            labels: Some(labels),
+            host_config: Some(host_config),
+            ..ContainerCreateBody::default()
+        };
+        self.create_from(name, body).await
+    }
+
+    pub(super) async fn create_from(&self, name: &str, body: ContainerCreateBody) -> Result<()> {
+        let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
+        self.ask(
+            "creating the container",
+            self.docker().await?.create_container(Some(options), body),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// The workspace is a volume, so that it is a plain directory of the host's filesystem whatever
+    /// the storage driver. It and the image's own volumes are labelled, so that they can be found
+    /// after somebody removes the container without them.
+    fn mounts(&self, name: &str, image: &Image, template: &Template) -> Vec<Mount> {
+        let mut labels = self.labels();
+        labels.insert(CONTAINER_LABEL.into(), name.into());
+        let volumes =
+            template.saved_volumes(image).into_iter().chain([WORKSPACE.to_owned()]).map(|target| {
+                Mount {
+                    typ: Some(MountType::VOLUME),
+                    target: Some(target),
+                    volume_options: Some(MountVolumeOptions {
+                        labels: Some(labels.clone()),
+                        ..Default::default()
+                    }),
+                    ..Mount::default()
+                }
+            });
+        let binds = template.mounts.iter().map(|mount| Mount {
+            typ: Some(MountType::BIND),
+            source: Some(mount.from.to_string_lossy().into_owned()),
+            target: Some(mount.to.clone()),
+            read_only: Some(!mount.writable),
+            ..Mount::default()
+        });
+        volumes
+            .chain(binds)
+            .chain([Mount { read_only: Some(true), ..self.guest_mount() }])
+            .collect()
+    }
+
+    /// An open network is a bridge of this store's own, on which containers cannot reach each other.
+    async fn network(&self, network: Network) -> Result<String> {
+        if network != Network::Open {
+            return Ok("none".into());
+        }
+        let (docker, name, doing) =
+            (self.docker().await?, self.prefix(), "making the sandboxes' network");
+        let _one_at_a_time = self.network_creation.lock().await;
+        // By id, since an old engine lets two processes each make a network of the same name.
+        let options = bollard::query_parameters::ListNetworksOptions { filters: self.filter(None) };
+        if let Some(id) = self
+            .ask(doing, docker.list_networks(Some(options)))
+            .await?
+            .into_iter()
+            .find_map(|network| network.id)
+        {
+            return Ok(id);
+        }
+        let isolated = HashMap::from([(
+            "com.docker.network.bridge.enable_icc".to_owned(),
+            "false".to_owned(),
+        )]);
+        let request = NetworkCreateRequest {
+            name: name.clone(),
+            options: Some(isolated),
+            labels: Some(self.labels()),
+            ..Default::default()
+        };
+        Ok(self
+            .ask_unless(&[CONFLICT], doing, docker.create_network(request))
+            .await?
+            .map_or(name, |created| created.id))
+    }
+
+    pub async fn start(&self, name: &str) -> Result<()> {
+        self.ask("starting the container", self.docker().await?.start_container(name, None))
+            .await
+            .map(drop)
+    }
+
+    /// Stops the container, and keeps it.
+    pub async fn stop(&self, name: &str) -> Result<()> {
+        let options = StopContainerOptions { t: Some(0), signal: None };
+        let docker = self.docker().await?;
+        self.ask_unless(
+            &[NOT_FOUND],
+            "stopping the container",
+            docker.stop_container(name, Some(options)),
+        )
+        .await
+        .map(drop)
+    }
+
+    pub async fn state(&self, name: &str) -> Result<ContainerState> {
+        let docker = self.docker().await?;
+        let Some(container) = self
+            .ask_unless(
+                &[NOT_FOUND],
+                "inspecting the container",
+                docker.inspect_container(name, None),
+            )
+            .await?
+        else {
+            return Ok(ContainerState::Gone);
+        };
+        let state = container.state.unwrap_or_default();
+        Ok(match (state.status, state.exit_code) {
+            (Some(ContainerStateStatusEnum::REMOVING | ContainerStateStatusEnum::DEAD), _) => {
+                ContainerState::Gone
+            }
+            _ if state.running == Some(true) => ContainerState::Running {
+                created: container.created.and_then(|time| humantime::parse_rfc3339(&time).ok()),
+            },
+            (_, code) => {
+                let status = code.unwrap_or_default();
+                let reason = match status {
+                    137 if state.oom_killed == Some(true) => {
+                        "its container was killed, or ran out of memory".into()
+                    }
+                    137 => "its container was killed".into(),
+                    code => format!("its container stopped with status {code}"),
+                };
+                ContainerState::Stopped { reason, status }
+            }
+        })
+    }
+
+    /// Removes the container and its volumes, or what is left of them.
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        let (docker, doing) = (self.docker().await?, "removing the container");
+        let options = RemoveContainerOptions { v: true, force: true, link: false };
+        // Deleting a large workspace takes the engine a while.
+        let removal = within(self.timeout * 4, doing, async {
+            match docker.remove_container(name, Some(options)).await {
+                Err(bollard::errors::Error::DockerResponseServerError {
+                    status_code: NOT_FOUND | CONFLICT,
+                    ..
+                }) => {}
+                removed => {
+                    return removed.map(|()| true).map_err(|error| self.explain(doing, error));
+                }
+            }
+            // Somebody else has removed it, or is doing so, and perhaps not its volumes.
+            while self
+                .ask_unless(&[NOT_FOUND], doing, docker.inspect_container(name, None))
+                .await?
+                .is_some()
+            {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            Ok(false)
+        });
+        if !removal.await? {
+            let options = ListVolumesOptions {
+                filters: self.filter(Some(format!("{CONTAINER_LABEL}={name}"))),
+            };
+            for volume in self
+                .ask(doing, docker.list_volumes(Some(options)))
+                .await?
+                .volumes
+                .unwrap_or_default()
+            {
+                self.remove_volume(&volume.name).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn remove_volume(&self, name: &str) -> Result<()> {
+        let docker = self.docker().await?;
+        self.ask_unless(
+            &[NOT_FOUND],
+            "removing a volume",
+            docker.remove_volume(name, None::<RemoveVolumeOptions>),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// The names of this store's containers, each with whether it has ever been started.
+    pub async fn containers(&self) -> Result<Vec<(String, bool)>> {
+        let options =
+            ListContainersOptions { all: true, filters: self.filter(None), ..Default::default() };
+        let containers = self
+            .ask("listing containers", self.docker().await?.list_containers(Some(options)))
+            .await?;
+        let describe = |container: ContainerSummary| {
+            let name = container.names?.first()?.trim_start_matches('/').to_owned();
+            Some((name, container.state != Some(ContainerSummaryStateEnum::CREATED)))
+        };
+        Ok(containers.into_iter().filter_map(describe).collect())
+    }
+
+    /// This store's volumes that no container uses, each with the container that it was made for.
+    /// The current guest's is left out.
+    pub async fn unused_volumes(&self) -> Result<Vec<(String, Option<String>)>> {
+        let mut filters = self.filter(None);
+        filters
+            .iter_mut()
+            .for_each(|filters| drop(filters.insert("dangling".into(), vec!["true".into()])));
+        let listed = self
+            .ask(
+                "listing volumes",
+                self.docker().await?.list_volumes(Some(ListVolumesOptions { filters })),
+            )
+            .await?;
+        let others = listed
+            .volumes
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|volume| volume.name != self.guest_volume());
+        Ok(others.map(|mut volume| (volume.name, volume.labels.remove(CONTAINER_LABEL))).collect())
+    }
+}

@@ -1,0 +1,105 @@
+//! Decides which engine to use and how to reach it, as the `docker` command does.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use bollard::errors::Error as DockerError;
+use bollard::{API_DEFAULT_VERSION, Docker, context};
+
+use crate::model::{Error, Result, root_cause};
+use crate::settings::LONGEST;
+
+const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
+
+#[derive(Default)]
+pub struct Endpoint {
+    pub host: String,
+    /// The folder of `ca.pem`, `cert.pem` and `key.pem`, if the engine speaks TLS.
+    pub certificates: Option<PathBuf>,
+}
+
+impl Endpoint {
+    pub fn find(configured: Option<&str>) -> Result<Self> {
+        let host = configured.map_or_else(|| context::resolve_host(DEFAULT_HOST), |host| Ok(host.into())).map_err(|error| {
+            Error::EngineUnavailable(format!("cannot tell which Docker engine to use: {}; check `docker context ls`, or set DOCKER_HOST", root_cause(&error)).into())
+        })?;
+        if !["tcp://", "http://", "https://"].iter().any(|scheme| host.starts_with(scheme)) {
+            return Ok(Self { host, certificates: None });
+        }
+        let follows_context = configured.is_none() && variable("DOCKER_HOST").is_none();
+        // The server is always verified, also where DOCKER_TLS alone would let `docker` skip that.
+        let wants_tls = host.starts_with("https://")
+            || variable("DOCKER_TLS_VERIFY").or_else(|| variable("DOCKER_TLS")).is_some();
+        let certificates = follows_context.then(context_certificates).flatten().or_else(|| {
+            wants_tls.then(|| variable("DOCKER_CERT_PATH").map_or_else(config_dir, PathBuf::from))
+        });
+        Ok(Self { host, certificates })
+    }
+
+    /// Every request has a timeout of ours, which says what was being done, so the client has none.
+    pub fn client(&self) -> Result<Docker, DockerError> {
+        let timeout = LONGEST.as_secs();
+        match (&self.certificates, self.host.split_once("://")) {
+            #[cfg(feature = "tls")]
+            (Some(folder), _) => {
+                crate::support::tls::prepare();
+                let [key, certificate, root] =
+                    ["key.pem", "cert.pem", "ca.pem"].map(|name| folder.join(name));
+                let address = self.address(2376);
+                Docker::connect_with_ssl(
+                    &address,
+                    &key,
+                    &certificate,
+                    &root,
+                    timeout,
+                    API_DEFAULT_VERSION,
+                )
+            }
+            (None, Some(("tcp" | "http", _))) => {
+                Docker::connect_with_http(&self.address(2375), timeout, API_DEFAULT_VERSION)
+            }
+            (None, Some(("unix", _))) => {
+                Docker::connect_with_unix(&self.host, timeout, API_DEFAULT_VERSION)
+            }
+            _ => Err(DockerError::UnsupportedURISchemeError { uri: self.host.clone() }),
+        }
+    }
+
+    /// The host without its scheme. Under `tcp://`, a port may be left out.
+    fn address(&self, default_port: u16) -> String {
+        let (scheme, address) = self.host.split_once("://").unwrap_or_default();
+        let address = address.trim_end_matches('/');
+        if scheme == "tcp" && (address.ends_with(']') || !address.contains([':', '/'])) {
+            format!("{address}:{default_port}")
+        } else {
+            address.to_owned()
+        }
+    }
+}
+
+/// Where the `docker` command keeps its settings.
+pub fn config_dir() -> PathBuf {
+    variable("DOCKER_CONFIG").map_or_else(
+        || dirs::home_dir().unwrap_or_else(|| "/".into()).join(".docker"),
+        PathBuf::from,
+    )
+}
+
+/// The files that `docker context create` stored for the current context, if it has any.
+fn context_certificates() -> Option<PathBuf> {
+    let (name, contexts) = (context::current_context_name()?, config_dir().join("contexts"));
+    let is_current = |folder: &Path| {
+        let meta = std::fs::read(folder.join("meta.json")).unwrap_or_default();
+        serde_json::from_slice::<serde_json::Value>(&meta).is_ok_and(|meta| meta["Name"] == name)
+    };
+    let entry = std::fs::read_dir(contexts.join("meta"))
+        .ok()?
+        .flatten()
+        .find(|entry| is_current(&entry.path()))?;
+    Some(contexts.join("tls").join(entry.file_name()).join("docker"))
+        .filter(|folder| folder.is_dir())
+}
+
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,205 @@
+//! Finds the engine, agrees on an API version, and explains its errors.
+
+mod endpoint;
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use bollard::Docker;
+use bollard::errors::Error as DockerError;
+use tokio::sync::{Mutex, OnceCell};
+
+use super::STORE_LABEL;
+use crate::model::{EngineInfo, Error, Result, printable, root_cause};
+use crate::support::runtime::within;
+use endpoint::Endpoint;
+pub(super) use endpoint::config_dir;
+
+/// One engine, as one store sees it. It connects on first use, and again after a failure.
+pub struct Engine {
+    configured_host: Option<String>,
+    pub(super) store_id: String,
+    pub timeout: Duration,
+    connected: OnceCell<(Docker, EngineInfo)>,
+    /// Set once the default image's registry has proved unreachable.
+    pub(super) starter: Mutex<Option<String>>,
+    pub(super) network_creation: Mutex<()>,
+    /// Held for writing while the guest's volume may exist and be empty.
+    pub(super) guest_volume_creation: tokio::sync::RwLock<()>,
+}
+
+impl Engine {
+    pub fn new(configured_host: Option<String>, store_id: String, timeout: Duration) -> Self {
+        Self {
+            configured_host,
+            store_id,
+            timeout,
+            connected: OnceCell::new(),
+            starter: Mutex::default(),
+            network_creation: Mutex::default(),
+            guest_volume_creation: Default::default(),
+        }
+    }
+
+    pub async fn info(&self) -> Result<&EngineInfo> {
+        Ok(&self.connection().await?.1)
+    }
+
+    pub(super) async fn docker(&self) -> Result<&Docker> {
+        Ok(&self.connection().await?.0)
+    }
+
+    async fn connection(&self) -> Result<&(Docker, EngineInfo)> {
+        // Around the whole wait, so that callers do not queue up behind each other's timeouts.
+        within(
+            self.timeout,
+            "connecting to Docker",
+            self.connected.get_or_try_init(|| self.connect()),
+        )
+        .await
+    }
+
+    pub async fn ping(&self) -> Result<()> {
+        self.ask("checking on the engine", self.docker().await?.ping()).await.map(drop)
+    }
+
+    fn endpoint(&self) -> Result<Endpoint> {
+        Endpoint::find(self.configured_host.as_deref())
+    }
+
+    async fn connect(&self) -> Result<(Docker, EngineInfo)> {
+        let endpoint = self.endpoint()?;
+        if endpoint.certificates.is_some() && !cfg!(feature = "tls") {
+            return Err(Error::EngineUnavailable(
+                format!(
+                    "the engine at {:?} needs TLS; build Holdover with `--features tls`",
+                    endpoint.host
+                )
+                .into(),
+            ));
+        }
+        let connecting = "connecting";
+        let docker = endpoint.client().map_err(|error| self.explain(connecting, error))?;
+        let docker = self.ask(connecting, docker.negotiate_version()).await?;
+        let info = self.ask(connecting, docker.info()).await?;
+
+        let (system, architecture) =
+            (info.os_type.unwrap_or_default(), info.architecture.unwrap_or_default());
+        if system != "linux" {
+            return Err(Error::EngineUnavailable(
+                format!("the engine runs {system:?} containers; switch it to Linux containers")
+                    .into(),
+            ));
+        } else if !is_guests_architecture(&architecture) {
+            return Err(Error::EngineUnavailable(format!(
+                "the engine runs on {architecture:?} and this build's guest on {}; build Holdover again with HOLDOVER_GUEST_ARCH={}",
+                holdover_guest::ARCH,
+                printable(&architecture)
+            ).into()));
+        }
+        let info = EngineInfo {
+            host: endpoint.host,
+            id: info.id.unwrap_or_default(),
+            version: info.server_version.unwrap_or_default(),
+            storage_driver: info.driver.unwrap_or_default(),
+            enforces_limits: info.memory_limit == Some(true) && info.pids_limit == Some(true),
+        };
+        Ok((docker, info))
+    }
+
+    pub(super) async fn ask<T>(
+        &self,
+        doing: &'static str,
+        request: impl Future<Output = Result<T, DockerError>>,
+    ) -> Result<T> {
+        within(self.timeout, doing, async {
+            request.await.map_err(|error| self.explain(doing, error))
+        })
+        .await
+    }
+
+    /// Like [`Self::ask`], with `None` for an answer that has one of the `expected` statuses.
+    pub(super) async fn ask_unless<T>(
+        &self,
+        expected: &[u16],
+        doing: &'static str,
+        request: impl Future<Output = Result<T, DockerError>>,
+    ) -> Result<Option<T>> {
+        let request = async {
+            match request.await {
+                Err(DockerError::DockerResponseServerError { status_code, .. })
+                    if expected.contains(&status_code) =>
+                {
+                    Ok(None)
+                }
+                other => other.map(Some),
+            }
+        };
+        self.ask(doing, request).await
+    }
+
+    pub(super) fn explain(&self, doing: &'static str, error: DockerError) -> Error {
+        let Endpoint { host, certificates } = self.endpoint().unwrap_or_default();
+        let mut causes =
+            std::iter::successors(Some(&error as &(dyn std::error::Error + 'static)), |error| {
+                error.source()
+            });
+        let denied = causes.any(|cause| {
+            cause
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|io| io.kind() == ErrorKind::PermissionDenied)
+        });
+        let unreachable = |cause: &str| {
+            let advice = match &certificates {
+                Some(folder) => {
+                    format!("check that it is up, and ca.pem, cert.pem and key.pem in {folder:?}")
+                }
+                None => "start Docker, or set DOCKER_HOST".into(),
+            };
+            Error::EngineUnavailable(
+                format!("cannot reach Docker at {host:?}: {cause}; {advice}").into(),
+            )
+        };
+        match &error {
+            DockerError::DockerResponseServerError { message: cause, .. }
+            | DockerError::DockerStreamError { error: cause } => {
+                Error::Engine { doing, cause: printable(cause.trim()).into() }
+            }
+            _ if denied => Error::EngineUnavailable(format!(
+                "no permission to use Docker at {host:?}; add your user to the `docker` group and log in again, or use rootless Docker"
+            ).into()),
+            DockerError::SocketNotFoundError(_) => unreachable("there is no such socket"),
+            DockerError::UnsupportedURISchemeError { .. } => {
+                unreachable("only unix://, tcp:// and https:// are supported")
+            }
+            DockerError::JsonDataError { .. } | DockerError::JsonSerdeError { .. } => {
+                Error::Engine { doing, cause: root_cause(&error).into() }
+            }
+            _ => unreachable(&root_cause(&error)),
+        }
+    }
+
+    pub(super) fn labels(&self) -> HashMap<String, String> {
+        HashMap::from([(STORE_LABEL.to_owned(), self.store_id.clone())])
+    }
+
+    /// Selects what carries this store's label, and `more` besides.
+    pub(super) fn filter(&self, more: Option<String>) -> Option<HashMap<String, Vec<String>>> {
+        let labels = [format!("{STORE_LABEL}={}", self.store_id)].into_iter().chain(more);
+        Some(HashMap::from([("label".to_owned(), labels.collect())]))
+    }
+
+    /// How the names of this store's containers, volumes and tags begin.
+    pub(super) fn prefix(&self) -> String {
+        format!("holdover-{}", self.store_id.get(..12).unwrap_or(&self.store_id))
+    }
+}
+
+/// Engines say `x86_64` and images say `amd64`.
+pub(super) fn is_guests_architecture(name: &str) -> bool {
+    matches!(
+        (holdover_guest::ARCH, name),
+        ("x86_64", "x86_64" | "amd64") | ("aarch64", "aarch64" | "arm64")
+    )
+}

@@ -1,0 +1,155 @@
+//! The read-only volume through which the guest reaches containers.
+
+use std::io::{self, Read};
+
+use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, MountVolumeOptions};
+use bollard::query_parameters::{
+    DownloadFromContainerOptions, StopContainerOptions, UploadToContainerOptions,
+};
+use futures_util::TryStreamExt;
+use holdover_guest::protocol::{GUEST_DIR, GUEST_PATH};
+
+use super::Engine;
+use crate::model::{Error, Image, Result, guest_hash};
+
+/// Added to a container's name for the helper through which its guest is replaced.
+pub const HELPER_SUFFIX: &str = "-helper";
+
+impl Engine {
+    pub(super) fn guest_volume(&self) -> String {
+        format!("{}-guest-{}", self.prefix(), guest_hash())
+    }
+
+    /// The engine makes the volume, empty, the first time that a container names it.
+    pub(super) fn guest_mount(&self) -> Mount {
+        Mount {
+            typ: Some(MountType::VOLUME),
+            source: Some(self.guest_volume()),
+            target: Some(GUEST_DIR.into()),
+            volume_options: Some(MountVolumeOptions {
+                labels: Some(self.labels()),
+                no_copy: Some(true),
+                ..Default::default()
+            }),
+            ..Mount::default()
+        }
+    }
+
+    /// Runs `make` if there is no guest volume. Other callers wait for it to end.
+    pub async fn unless_guest_volume_exists(
+        &self,
+        make: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let (docker, name) = (self.docker().await?, self.guest_volume());
+        let exists = async || {
+            let inspect = docker.inspect_volume(&name);
+            Ok::<_, Error>(
+                self.ask_unless(&[404], "looking for the guest", inspect).await?.is_some(),
+            )
+        };
+        let looking = self.guest_volume_creation.read().await;
+        if exists().await? {
+            return Ok(());
+        }
+        drop(looking);
+        let _making = self.guest_volume_creation.write().await;
+        if exists().await? { Ok(()) } else { make.await }
+    }
+
+    /// Puts the guest in its volume unless it is there. Only one process may do so at a time.
+    pub async fn fill_guest_volume(&self, image: &Image) -> Result<()> {
+        self.install_guest(&self.new_container_name(), &image.reference.id, self.guest_mount())
+            .await
+    }
+
+    /// Stops a container whose guest is another version's, or was damaged by a power cut, and puts
+    /// this build's in its place. The container keeps its files.
+    pub async fn replace_guest(&self, container: &str) -> Result<()> {
+        let (docker, doing) = (self.docker().await?, "replacing the guest");
+        let inspect = docker.inspect_container(container, None);
+        let Some(found) = self.ask_unless(&[404], doing, inspect).await? else { return Ok(()) };
+        let mut mounts = found.mounts.into_iter().flatten();
+        let volume = mounts.find(|mount| mount.destination.as_deref() == Some(GUEST_DIR));
+        let mount = Mount { source: volume.and_then(|mount| mount.name), ..self.guest_mount() };
+        // With time for the guest to end the services.
+        let options = StopContainerOptions { t: Some(10), signal: None };
+        self.ask_unless(&[404], doing, docker.stop_container(container, Some(options))).await?;
+        let helper = format!("{container}{HELPER_SUFFIX}");
+        self.remove(&helper).await?;
+        self.install_guest(&helper, &found.image.unwrap_or_default(), mount).await
+    }
+
+    /// The engine writes to a volume only through a container. This helper never starts.
+    async fn install_guest(&self, helper: &str, image: &str, volume: Mount) -> Result<()> {
+        let body = ContainerCreateBody {
+            image: Some(image.into()),
+            entrypoint: Some(vec![GUEST_PATH.into()]),
+            user: Some("0:0".into()),
+            labels: Some(self.labels()),
+            host_config: Some(HostConfig {
+                mounts: Some(vec![volume]),
+                network_mode: Some("none".into()),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let _one_at_a_time = self.network_creation.lock().await;
+        self.create_from(helper, body).await?;
+        let filled = self.fill_through(helper).await;
+        filled.and(self.remove(helper).await)
+    }
+
+    async fn fill_through(&self, helper: &str) -> Result<()> {
+        let (docker, doing) = (self.docker().await?, "installing the guest");
+        let options = DownloadFromContainerOptions { path: GUEST_DIR.into() };
+        let chunks = docker.download_from_container(helper, Some(options)).map_ok(Vec::from);
+        let existing = self.ask(doing, chunks.try_concat()).await?;
+        if has_this_guest(&existing).unwrap_or(false) {
+            return Ok(());
+        }
+        // The path that containers run is a symlink, and comes last, so nobody runs half a program.
+        let archive = archive(guest_hash(), Some("guest"))?;
+        let options = UploadToContainerOptions { path: GUEST_DIR.into(), ..Default::default() };
+        self.ask(
+            doing,
+            docker.upload_to_container(helper, Some(options), bollard::body_full(archive.into())),
+        )
+        .await
+    }
+}
+
+/// Whether the tar of a guest volume has the whole program, and the symlink to it.
+fn has_this_guest(volume: &[u8]) -> io::Result<bool> {
+    let (mut is_whole, mut is_linked) = (false, false);
+    for entry in tar::Archive::new(volume).entries()? {
+        let mut entry = entry?;
+        is_linked |= entry.link_name()?.is_some_and(|target| target.ends_with(guest_hash()));
+        if entry.path()?.ends_with(guest_hash()) {
+            let mut program = Vec::new();
+            entry.read_to_end(&mut program)?;
+            is_whole = program == holdover_guest::PROGRAM;
+        }
+    }
+    Ok(is_whole && is_linked)
+}
+
+/// The guest as a tar, under `name`, and then a symlink to it.
+pub(super) fn archive(name: &str, link: Option<&str>) -> Result<Vec<u8>> {
+    let header = |kind, size: usize| {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(kind);
+        header.set_size(size as u64);
+        header.set_mode(0o755);
+        header
+    };
+    let mut archive = tar::Builder::new(Vec::new());
+    let program = holdover_guest::PROGRAM;
+    let pack = || -> io::Result<Vec<u8>> {
+        archive.append_data(&mut header(tar::EntryType::Regular, program.len()), name, program)?;
+        if let Some(link) = link {
+            archive.append_link(&mut header(tar::EntryType::Symlink, 0), link, name)?;
+        }
+        archive.into_inner()
+    };
+    pack().map_err(|error| Error::Internal(format!("packing the guest: {error}")))
+}

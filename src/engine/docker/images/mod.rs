@@ -1,0 +1,173 @@
+//! Finds, pulls and keeps the images that scopes need.
+
+mod credentials;
+mod failure;
+mod pull;
+
+use std::collections::HashMap;
+
+use bollard::query_parameters::{
+    InspectImageOptions, ListImagesOptions, RemoveImageOptions, TagImageOptions,
+};
+
+use super::Engine;
+use super::engine::is_guests_architecture;
+use crate::model::{Error, EventKind, Image, ImageRef, Result};
+use crate::settings::Template;
+use failure::Failure;
+use pull::PullError;
+
+const DEFAULT_IMAGE: &str = "debian:stable-slim";
+
+/// Hears of a pull's progress, and of the starter image.
+pub type Tell<'a> = &'a (dyn Fn(EventKind) + Send + Sync);
+
+impl Engine {
+    /// The image that a template names now.
+    pub async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
+        match &template.image {
+            Some(name) => self.find_or_pull(name, tell).await.map_err(|error| error.explain(name)),
+            None => self.default_image(tell).await,
+        }
+    }
+
+    /// The exact image that a snapshot was taken on.
+    pub async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
+        let lost = |cause: &str| {
+            Error::Image(format!(
+                "the scope was saved on an image that the engine no longer has and cannot pull ({}, {}: {cause}); load that image again, or run `holdover upgrade SCOPE`, which keeps the workspace and moves it to the template's image",
+                reference.name, reference.id
+            ))
+        };
+        let image = match (self.find(&reference.id).await?, &reference.digest) {
+            (Some(image), _) => image,
+            (None, None) => return Err(lost("it came from no registry")),
+            (None, Some(digest)) => {
+                self.find_or_pull(digest, tell).await.map_err(|error| match error {
+                    PullError::Registry {
+                        failure: Failure::Refused | Failure::Unreachable,
+                        cause,
+                    } => lost(&cause),
+                    PullError::Other(Error::Image(cause)) => lost(&cause),
+                    // An upgrade drops files, so it is no advice for what will pass.
+                    passing => passing.explain(digest),
+                })?
+            }
+        };
+        Ok(Image { reference: ImageRef { id: image.reference.id, ..reference.clone() }, ..image })
+    }
+
+    async fn default_image(&self, tell: Tell<'_>) -> Result<Image> {
+        let mut starter = self.starter.lock().await;
+        for name in [DEFAULT_IMAGE].into_iter().chain(starter.as_deref()) {
+            if let Some(image) = self.find(name).await? {
+                return Ok(image);
+            }
+        }
+        match self.find_or_pull(DEFAULT_IMAGE, tell).await {
+            // A scope stays on its first image, so a passing failure must not choose that.
+            Err(PullError::Registry { failure: Failure::Unreachable, cause })
+                if cfg!(target_os = "linux") =>
+            {
+                let name = starter.insert(self.build_starter().await?);
+                tracing::info!(
+                    image = name.as_str(),
+                    cause,
+                    "{DEFAULT_IMAGE} cannot be pulled, so an image was made from this host's tools"
+                );
+                tell(EventKind::StarterImage {
+                    image: name.clone(),
+                    instead_of: DEFAULT_IMAGE.into(),
+                });
+                self.find(name).await?.ok_or_else(|| {
+                    Error::Image(format!("the starter image {name} has vanished; try again"))
+                })
+            }
+            other => other.map_err(|error| error.explain(DEFAULT_IMAGE)),
+        }
+    }
+
+    pub(super) async fn find(&self, name: &str) -> Result<Option<Image>> {
+        let docker = self.docker().await?;
+        let inspect = docker.inspect_image(name, None::<InspectImageOptions>);
+        let Some(image) = self.ask_unless(&[400, 404], "inspecting the image", inspect).await?
+        else {
+            return Ok(None);
+        };
+        let (system, architecture) =
+            (image.os.unwrap_or_default(), image.architecture.unwrap_or_default());
+        if system != "linux" || !is_guests_architecture(&architecture) {
+            return Err(Error::Image(format!(
+                "the image {name:?} is for the architecture {system}/{architecture}, and the engine runs linux/{}; pull or build it for that platform",
+                holdover_guest::ARCH
+            )));
+        }
+        let config = image.config.unwrap_or_default();
+        let variable = |line: &String| {
+            line.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()))
+        };
+        let mut volumes = config.volumes.unwrap_or_default();
+        volumes.sort();
+        Ok(Some(Image {
+            reference: ImageRef {
+                id: image.id.unwrap_or_default(),
+                name: name.to_owned(),
+                digest: image.repo_digests.and_then(|digests| digests.into_iter().next()),
+            },
+            user: config.user.unwrap_or_default(),
+            env: config.env.unwrap_or_default().iter().filter_map(variable).collect(),
+            volumes,
+        }))
+    }
+
+    async fn find_or_pull(&self, name: &str, tell: Tell<'_>) -> Result<Image, PullError> {
+        if let Some(image) = self.find(name).await? {
+            return Ok(image);
+        }
+        self.pull(name, tell).await?;
+        self.find(name).await?.ok_or_else(|| PullError::Registry {
+            failure: Failure::Refused,
+            cause: "the pull gave another image".into(),
+        })
+    }
+
+    /// Tags an image, so that a moved tag or `docker image prune` cannot strand a scope.
+    pub async fn keep_image(&self, id: &str) -> Result<()> {
+        let options = TagImageOptions {
+            repo: Some(self.prefix()),
+            tag: Some(id.trim_start_matches("sha256:").chars().take(32).collect()),
+        };
+        self.ask("tagging the image", self.docker().await?.tag_image(id, Some(options))).await
+    }
+
+    /// The tags that [`Self::keep_image`] made, each with its image's id.
+    pub async fn kept_images(&self) -> Result<Vec<(String, String)>> {
+        let filters = Some(HashMap::from([("reference".to_owned(), vec![self.prefix()])]));
+        let images = self
+            .ask(
+                "listing images",
+                self.docker()
+                    .await?
+                    .list_images(Some(ListImagesOptions { filters, ..Default::default() })),
+            )
+            .await?;
+        let ours = format!("{}:", self.prefix());
+        let tags = images
+            .into_iter()
+            .flat_map(|image| image.repo_tags.into_iter().map(move |tag| (tag, image.id.clone())));
+        Ok(tags.filter(|(tag, _)| tag.starts_with(&ours)).collect())
+    }
+
+    /// Removes a tag. An image that somebody's container uses is left as it is.
+    pub async fn release_image(&self, tag: &str) -> Result<()> {
+        let docker = self.docker().await?;
+        let options = RemoveImageOptions { noprune: true, ..Default::default() };
+        self.ask_unless(
+            &[404, 409],
+            "removing an image's tag",
+            docker.remove_image(tag, Some(options), None),
+        )
+        .await
+        .map(drop)
+    }
+}

@@ -1,0 +1,3 @@
+//! Engines, which run containers.
+
+pub mod docker;

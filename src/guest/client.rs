@@ -1,0 +1,189 @@
+//! The guest's calls, typed. It asks the actors for nothing, so starting a sandbox can use it too.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{Stream, stream};
+use holdover_guest::protocol::{
+    self, FileRequest, ProcessRequest, Reply, Request, WriteMode, is_valid_name,
+};
+
+use crate::guest::{Call, Incoming, Link, Turn};
+use crate::model::{Command, Error, FileInfo, Input, Output, Result, WriteOptions, bytes_of};
+use crate::settings::Template;
+
+/// The most entries that one listing returns.
+const MAX_LISTED: usize = 1_000_000;
+
+/// Makes calls to one container, until its current turn is fenced.
+#[derive(Clone)]
+pub struct Client {
+    link: Arc<Link>,
+    turn: Turn,
+    ephemeral: bool,
+}
+
+impl Client {
+    pub fn new(link: Arc<Link>) -> Self {
+        Self { turn: link.turn(), link, ephemeral: false }
+    }
+
+    pub fn link(&self) -> &Arc<Link> {
+        &self.link
+    }
+
+    pub fn turn(&self) -> Turn {
+        self.turn
+    }
+
+    pub fn check_turn(&self) -> Result<()> {
+        self.link.check_turn(self.turn)
+    }
+
+    /// The same port, for calls that go on when the lease's own are revoked.
+    pub fn for_hold(&self) -> Self {
+        Self { turn: self.turn.for_hold(), ..self.clone() }
+    }
+
+    pub fn ephemeral(&self) -> Self {
+        Self { ephemeral: true, ..self.clone() }
+    }
+
+    pub async fn open(&self, request: Request) -> Result<Call> {
+        self.link.open_in(self.turn, request).await
+    }
+
+    pub async fn run(&self, command: &Command, template: &Template) -> Result<Call> {
+        let launch = command.launch()?;
+        if launch.terminal.is_some() {
+            return Err(Error::InvalidRequest(
+                "a command with a terminal is a background process; use `open_terminal`".into(),
+            ));
+        }
+        let timeout = command.timeout.unwrap_or(Some(template.exec_timeout));
+        let timeout_ms = timeout.map(|limit| u64::try_from(limit.as_millis()).unwrap_or(u64::MAX));
+        self.open(Request::Run { launch, timeout_ms, output_limit: command.max_output }).await
+    }
+
+    pub async fn exec(&self, command: Command, template: &Template) -> Result<Output> {
+        let limit = command.max_output.unwrap_or(template.max_output);
+        let command = command.max_output(limit);
+        let mut call = self.run(&command, template).await?;
+        let input = call.input();
+        let feed = async {
+            match command.input {
+                Some(Input::Bytes(bytes)) => input.send_all(stream::iter([Ok(bytes)])).await,
+                Some(Input::Piped) => input.send_all(stream::empty()).await,
+                None => Ok(()),
+            }
+        };
+        let collect = async {
+            let mut output = Output::default();
+            loop {
+                let (buffer, bytes) = match call.next().await? {
+                    Incoming::Output(protocol::Output::Data { bytes }) => {
+                        (&mut output.stdout, bytes)
+                    }
+                    Incoming::Output(protocol::Output::Stderr { bytes }) => {
+                        (&mut output.stderr, bytes)
+                    }
+                    Incoming::Reply(Reply::Exited { exit }) => {
+                        return Ok(Output { status: exit.into(), ..output });
+                    }
+                    _ => return Err(Error::unexpected_answer()),
+                };
+                if (buffer.len() + bytes.len()) as u64 > limit {
+                    return Err(Error::unexpected_answer());
+                }
+                buffer.extend(bytes);
+            }
+        };
+        Ok(tokio::try_join!(feed, collect)?.1)
+    }
+
+    pub async fn file(&self, request: FileRequest) -> Result<Call> {
+        self.open(Request::File { request, ephemeral: self.ephemeral }).await
+    }
+
+    pub async fn change(&self, request: FileRequest) -> Result<()> {
+        self.file(request).await?.done().await
+    }
+
+    pub async fn write(
+        &self,
+        path: &Path,
+        content: impl Stream<Item = Result<Bytes>>,
+        options: WriteOptions,
+    ) -> Result<()> {
+        let how = if options.append { WriteMode::Append } else { WriteMode::Replace };
+        if options.mode.is_some_and(|mode| mode > 0o7777) {
+            return Err(Error::InvalidRequest("a mode is at most 7777, in octal".into()));
+        }
+        let request = FileRequest::Write {
+            path: bytes_of(path)?,
+            how,
+            mode: options.mode,
+            modified: options.modified.map(Into::into),
+        };
+        if self.file(request).await?.feed(content).await? == Reply::Done {
+            Ok(())
+        } else {
+            Err(Error::unexpected_answer())
+        }
+    }
+
+    /// The file's description, and the call on which its bytes follow.
+    pub async fn read(
+        &self,
+        path: &Path,
+        offset: u64,
+        length: Option<u64>,
+    ) -> Result<(FileInfo, Call)> {
+        let mut call =
+            self.file(FileRequest::Read { path: bytes_of(path)?, offset, length }).await?;
+        match call.next().await? {
+            Incoming::Output(protocol::Output::Files { mut files }) => {
+                Ok((files.pop().ok_or_else(Error::unexpected_answer)?.into(), call))
+            }
+            _ => Err(Error::unexpected_answer()),
+        }
+    }
+
+    pub async fn stat(&self, path: &Path) -> Result<FileInfo> {
+        match self.file(FileRequest::Stat { path: bytes_of(path)? }).await?.reply().await? {
+            Reply::File { file } => Ok(file.into()),
+            _ => Err(Error::unexpected_answer()),
+        }
+    }
+
+    pub async fn list(&self, path: &Path) -> Result<Vec<FileInfo>> {
+        let mut call = self.file(FileRequest::List { path: bytes_of(path)? }).await?;
+        let mut all = Vec::new();
+        while let Incoming::Output(output) = call.next().await? {
+            let is_sound = |file: &protocol::FileInfo| {
+                is_valid_name(&file.name)
+                    && file.target.as_ref().is_none_or(|target| target.len() < 4096)
+            };
+            match output {
+                protocol::Output::Files { files } if files.iter().all(is_sound) => {
+                    all.extend(files.into_iter().map(FileInfo::from))
+                }
+                _ => return Err(Error::unexpected_answer()),
+            }
+            if all.len() > MAX_LISTED {
+                return Err(Error::InvalidRequest(format!(
+                    "{path:?} has more than {MAX_LISTED} entries; list it with a command"
+                )));
+            }
+        }
+        Ok(all)
+    }
+
+    pub async fn processes(&self, request: ProcessRequest) -> Result<Vec<protocol::ProcessInfo>> {
+        match self.open(Request::Process { request }).await?.reply().await? {
+            Reply::Processes { processes } => Ok(processes),
+            _ => Err(Error::unexpected_answer()),
+        }
+    }
+}

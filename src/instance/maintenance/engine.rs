@@ -1,0 +1,116 @@
+//! Removes this store's containers, volumes and image tags that nothing needs.
+
+use std::collections::HashSet;
+
+use tokio::time::Instant;
+
+use super::Mode;
+use crate::engine::docker::HELPER_SUFFIX;
+use crate::model::{GarbageKind, GcReport, Result};
+use crate::scope::{
+    Core, GUEST_LOCK, discard_unused, ownership_key, pool_key, reconcile, unknown_container,
+};
+use crate::store::catalog::ContainerRecord;
+
+/// What cannot be removed is noted in the report, and holds up nothing else.
+pub(super) struct Sweep<'a> {
+    pub core: &'a Core,
+    pub mode: Mode,
+    pub report: &'a mut GcReport,
+}
+
+impl Sweep<'_> {
+    pub async fn everything(&mut self) -> Result<()> {
+        let (engine, catalog) = (&self.core.engine, &self.core.catalog);
+        // The engine is read before the catalog, in which everything is recorded before it is made.
+        let (volumes, tags) = (engine.unused_volumes().await?, engine.kept_images().await?);
+        let (recorded, mut needed) = (self.recorded_names().await?, catalog.images_in_use().await?);
+        if tags.iter().any(|(_, image)| !needed.contains(image)) {
+            // Snapshots that the catalog has forgotten may need it.
+            reconcile::reconcile_all(self.core).await?;
+            needed = catalog.images_in_use().await?;
+        }
+        self.containers().await?;
+        for (volume, container) in &volumes {
+            if container.as_ref().is_none_or(|name| !recorded.contains(name)) {
+                self.remove(GarbageKind::Volume, volume, engine.remove_volume(volume)).await;
+            }
+        }
+        for (tag, _) in tags.iter().filter(|(_, image)| !needed.contains(image)) {
+            self.remove(GarbageKind::ImageTag, tag, engine.release_image(tag)).await;
+        }
+        Ok(())
+    }
+
+    pub async fn containers(&mut self) -> Result<()> {
+        let core = self.core;
+        for record in core.catalog.containers().await? {
+            if self.is_unwanted(&record).await? {
+                let name = &record.name;
+                self.remove(GarbageKind::Container, name, discard_unused(core, &record)).await;
+            }
+        }
+        if !self.unrecorded().await?.is_empty()
+            && let Some(_no_helper) =
+                core.catalog.ownership.claim(GUEST_LOCK, Instant::now()).await?
+        {
+            for (name, has_run) in self.unrecorded().await? {
+                if has_run {
+                    self.report.add(None, Err(unknown_container(&name)));
+                } else {
+                    self.remove(GarbageKind::Container, &name, core.engine.remove(&name)).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove(
+        &mut self,
+        kind: GarbageKind,
+        name: &str,
+        removal: impl Future<Output = Result<()>>,
+    ) {
+        let removed = if self.mode == Mode::Remove { removal.await } else { Ok(()) };
+        self.report.add(None, removed.map(|()| vec![kind.named(None, name, 0)]));
+    }
+
+    /// Once that is so it stays so, since a new owner adopts only containers that hold work.
+    async fn is_unwanted(&self, record: &ContainerRecord) -> Result<bool> {
+        let catalog = &self.core.catalog;
+        if record.holds_work() {
+            return Ok(false);
+        }
+        let Some(key) = guardian(record) else { return Ok(true) };
+        let Some(_owned) = catalog.ownership.claim(&key, Instant::now()).await? else {
+            return Ok(false);
+        };
+        // Its owner may have put it to use just before letting go.
+        Ok(catalog.containers().await?.iter().any(|now| {
+            now.name == record.name && !now.holds_work() && guardian(now).as_ref() == Some(&key)
+        }))
+    }
+
+    async fn recorded_names(&self) -> Result<HashSet<String>> {
+        let records = self.core.catalog.all_containers().await?;
+        Ok(records.into_iter().map(|record| record.name).collect())
+    }
+
+    async fn unrecorded(&self) -> Result<Vec<(String, bool)>> {
+        // The catalog is read on both sides, for those that are made or removed meanwhile.
+        let before = self.recorded_names().await?;
+        let mut containers = self.core.engine.containers().await?;
+        let after = self.recorded_names().await?;
+        containers.retain(|(name, _)| {
+            let name = name.trim_end_matches(HELPER_SUFFIX);
+            !before.contains(name) && !after.contains(name)
+        });
+        containers.sort();
+        Ok(containers)
+    }
+}
+
+/// The key whose owner may still have a use for a container.
+fn guardian(record: &ContainerRecord) -> Option<String> {
+    record.scope.as_ref().map(ownership_key).or_else(|| record.holder.as_deref().map(pool_key))
+}

@@ -1,0 +1,96 @@
+//! Reads everything that is stored, and checks it against its hashes.
+
+use std::sync::Arc;
+
+use holdover_actors::Scope;
+use holdover_actors::machine::Needs;
+
+use super::ScopePages;
+use crate::instance::Instance;
+use crate::model::{Damage, Error, Result, Skipped, VerifyReport};
+use crate::scope::pinned::Pin;
+use crate::scope::{Core, reconcile};
+use crate::store::snapshot::{self, Access, Index, Reached, Reader};
+
+pub async fn verify(instance: Arc<Instance>, scope: Option<Scope>) -> Result<VerifyReport> {
+    let mut report = VerifyReport::default();
+    if let Some(scope) = scope {
+        return report.check(&instance, &scope).await.map(|()| report);
+    }
+    report.skipped = reconcile::reconcile_all(&instance.core).await?;
+    let mut pages = ScopePages::default();
+    while let Some(page) = pages.next(&instance.core).await? {
+        for summary in page {
+            match report.check(&instance, &summary.scope).await {
+                Ok(()) | Err(Error::ScopeNotFound(_)) => {}
+                Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
+            }
+        }
+    }
+    Ok(report)
+}
+
+impl VerifyReport {
+    async fn check(&mut self, instance: &Instance, scope: &Scope) -> Result<()> {
+        let pin = Pin::open(&instance.core, scope).await?;
+        let head = pin.scope.head;
+        let (has_container, checked) =
+            (pin.scope.container.is_some(), problems(&instance.core, &pin).await);
+        let scope_id = pin.scope.id.clone();
+        pin.close().await;
+        let checked = checked?;
+        if checked.iter().any(|(_, problem)| problem.is_some()) {
+            instance.core.catalog.distrust_packs(&scope_id).await?;
+        }
+        let head_is_damaged =
+            checked.iter().any(|(number, problem)| Some(*number) == head && problem.is_some());
+        self.scopes += 1;
+        self.snapshots += checked.len() as u64;
+        self.damaged.extend(checked.into_iter().filter_map(|(snapshot, problem)| {
+            Some(Damage { scope: scope.clone(), snapshot, problem: problem? })
+        }));
+
+        if head_is_damaged && has_container {
+            let save_afresh =
+                async |mut owner: tokio::sync::OwnedMutexGuard<crate::scope::Owner>| {
+                    owner.mend().await?;
+                    owner.head_is_suspect().await
+                };
+            match instance
+                .maintain(
+                    scope,
+                    Needs::SaveTried,
+                    instance.core.settings.acquire_timeout,
+                    save_afresh,
+                )
+                .await
+            {
+                Ok(is_suspect) => self.repaired.extend((!is_suspect).then(|| scope.clone())),
+                Err(error) => self.skipped.push(Skipped { scope: Some(scope.clone()), error }),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Each snapshot's number, newest first, with what is wrong with it.
+async fn problems(core: &Arc<Core>, pin: &Pin) -> Result<Vec<(u64, Option<String>)>> {
+    let snapshots = pin.snapshots().await?;
+    let space = core.store.space(&pin.scope.id).uncached();
+    let index = Index::load(&space, core.catalog.packs(&pin.scope.id).await?).await?;
+    let check = move |bridge: &_| {
+        let (mut reader, mut reached) =
+            (Reader::new(&space, &index, bridge, Access::Bulk), Reached::default());
+        let check_one = |snapshot: &crate::store::catalog::SnapshotRecord| match snapshot::verify(
+            &mut reader,
+            &mut reached,
+            snapshot.content.root,
+        ) {
+            Ok(()) => Ok((snapshot.number, None)),
+            Err(Error::Corrupt(problem)) => Ok((snapshot.number, Some(problem))),
+            Err(other) => Err(other),
+        };
+        snapshots.iter().map(check_one).collect()
+    };
+    core.io.blocking(check).await
+}

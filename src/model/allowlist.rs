@@ -1,0 +1,201 @@
+//! Decides what a sandbox may connect to. Nothing here does any I/O.
+
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use super::addresses::is_public;
+use crate::model::Error;
+
+/// An entry of a template's `allow`. It parses from `HOST` or `HOST:PORT`.
+///
+/// `HOST` is a name, `*.NAME` for every name under it, an address, or `*` for anything public.
+/// `PORT` is a number or `*`. Without it, ports 80 and 443 are meant.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Allowed {
+    hosts: Hosts,
+    ports: Ports,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Hosts {
+    Any,
+    /// With its leading dot.
+    Under(String),
+    One(Host),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Ports {
+    Any,
+    Web,
+    One(u16),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Host {
+    /// In lower case, with no final dot.
+    Name(String),
+    Address(IpAddr),
+}
+
+impl Host {
+    /// Reads a host as a URL has it.
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Some(inner) = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+            return Some(Self::Address(IpAddr::V6(inner.parse().ok()?).to_canonical()));
+        } else if let Ok(address) = text.parse() {
+            return Some(Self::Address(IpAddr::V4(address)));
+        }
+        let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+        let is_label = |label: &str| {
+            (1..64).contains(&label.len())
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        // Resolvers take such a name, like 127.1, for an address.
+        let is_numeric = name.rsplit('.').next().is_some_and(|last| {
+            last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit())
+        });
+        (name.len() < 254 && name.split('.').all(is_label) && !is_numeric)
+            .then_some(Self::Name(name))
+    }
+}
+
+impl FromStr for Allowed {
+    type Err = Error;
+
+    fn from_str(entry: &str) -> Result<Self, Error> {
+        let malformed =
+            |why: &str| Error::Settings(format!("the allowlist entry {entry:.300?} {why}").into());
+        let text = entry.trim();
+        if text.contains('/') {
+            return Err(malformed(
+                "has a `/`; give only a host, such as example.org, with no scheme, path or range",
+            ));
+        }
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) if !text.ends_with(']') => (host, Some(port)),
+            _ => (text, None),
+        };
+        let hosts = match (host, host.strip_prefix("*.").map(Host::parse)) {
+            ("*", _) => Some(Hosts::Any),
+            (_, Some(Some(Host::Name(name)))) => Some(Hosts::Under(format!(".{name}"))),
+            (_, Some(_)) => None,
+            (_, None) => Host::parse(host).map(Hosts::One),
+        };
+        let hosts = hosts.ok_or_else(|| {
+            malformed("needs a host such as example.org, *.github.com, 10.0.0.5 or [fd00::5]")
+        })?;
+        let ports = match port.map(|port| (port, port.parse())) {
+            None => Ports::Web,
+            Some(("*", _)) => Ports::Any,
+            Some((_, Ok(port @ 1..))) => Ports::One(port),
+            Some(_) => return Err(malformed("needs a port from 1 to 65535, or `*`")),
+        };
+        Ok(Self { hosts, ports })
+    }
+}
+
+impl Allowed {
+    fn has_port(&self, port: u16) -> bool {
+        match self.ports {
+            Ports::Any => true,
+            Ports::Web => port == 80 || port == 443,
+            Ports::One(one) => port == one,
+        }
+    }
+
+    pub(crate) fn names(&self, host: &Host) -> bool {
+        matches!(&self.hosts, Hosts::One(one) if one == host)
+    }
+}
+
+/// Asked before a name is resolved, since even a lookup can carry data out.
+pub fn allows_host(list: &[Allowed], host: &Host, port: u16) -> bool {
+    list.iter().filter(|entry| entry.has_port(port)).any(|entry| match (&entry.hosts, host) {
+        (Hosts::Any, _) => true,
+        (Hosts::Under(suffix), Host::Name(name)) => name.ends_with(suffix),
+        _ => entry.names(host),
+    })
+}
+
+/// Asked of each address that an allowed host turns out to have.
+pub fn allows_address(list: &[Allowed], address: SocketAddr) -> bool {
+    let itself = Host::Address(address.ip().to_canonical());
+    is_public(address.ip())
+        || list.iter().any(|entry| entry.has_port(address.port()) && entry.names(&itself))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn list(entries: &str) -> Vec<Allowed> {
+        entries.split(' ').map(|entry| entry.parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn a_host_matches_by_whole_labels_and_by_port() {
+        let list =
+            list("Example.org *.github.com db.example:5432 any.example:* [::ffff:10.0.0.5]:22");
+        let allows =
+            |host, port| Host::parse(host).is_some_and(|host| allows_host(&list, &host, port));
+        for (host, port) in [
+            ("example.org", 443),
+            ("EXAMPLE.ORG.", 80),
+            ("a.b.github.com", 443),
+            ("db.example", 5432),
+            ("any.example", 9),
+            ("10.0.0.5", 22),
+        ] {
+            assert!(allows(host, port), "{host}:{port}");
+        }
+        for (host, port) in [
+            ("example.org", 22),
+            ("a.example.org", 443),
+            ("example.org.evil.test", 443),
+            ("github.com", 443),
+            ("notgithub.com", 443),
+            ("db.example", 443),
+            ("10.0.0.5", 80),
+            ("10.5", 22),
+        ] {
+            assert!(!allows(host, port), "{host}:{port}");
+        }
+    }
+
+    #[test]
+    fn an_inner_address_needs_an_entry_of_its_own() {
+        let list = list("*:* localhost:* 10.0.0.5:5432 [::1]");
+        let allows = |address: &str| allows_address(&list, address.parse().unwrap());
+        for address in ["1.1.1.1:22", "10.0.0.5:5432", "[::ffff:10.0.0.5]:5432", "[::1]:80"] {
+            assert!(allows(address), "{address}");
+        }
+        for address in
+            ["127.0.0.1:80", "10.0.0.5:22", "10.0.0.6:5432", "169.254.169.254:80", "[::1]:22"]
+        {
+            assert!(!allows(address), "{address}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_entry_is_named() {
+        for entry in [
+            "",
+            "https://example.org",
+            "10.0.0.0/8",
+            "a b",
+            "*example.org",
+            "a.*.org",
+            "*.10.0.0.1",
+            "::1",
+            "a:0",
+            "a:65536",
+            "a:",
+            "127.1",
+            "é.org",
+        ] {
+            let error = entry.parse::<Allowed>().unwrap_err().to_string();
+            assert!(error.contains(&format!("{entry:?}")), "{error}");
+        }
+    }
+}

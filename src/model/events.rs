@@ -1,0 +1,119 @@
+//! The events that tell what happens to scopes.
+
+use std::time::SystemTime;
+
+use holdover_actors::{Ending, Receipt, Scope};
+
+use crate::model::{Error, Start};
+
+/// Something that happened. It never holds command text, environment values or file contents.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Event {
+    /// When it happened.
+    pub at: SystemTime,
+    /// The scope that it happened to. Only [`EventKind::Lagged`] has none.
+    pub scope: Option<Scope>,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// The kinds of [`Event`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// A lease began.
+    LeaseStarted {
+        /// How its sandbox came to be.
+        start: Start,
+    },
+    /// A lease and all its holds are over, and its save begins.
+    LeaseEnded {
+        /// Why: released, expired, forced or lost.
+        reason: Ending,
+        /// The holds that were cut off.
+        abandoned_holds: Vec<String>,
+    },
+    /// The files were saved.
+    Saved(Receipt),
+    /// The files could not be saved.
+    SaveFailed(Error),
+    /// A sandbox could not be started.
+    StartFailed(Error),
+    /// The container stopped or was removed, though Holdover did not ask for it.
+    ContainerDied(Error),
+    /// Holdover no longer has a container for the scope.
+    SandboxEnded {
+        /// Why.
+        reason: Ending,
+    },
+    /// The sandbox kept filling the disk, so its processes were killed.
+    DiskFilled {
+        /// The bytes that it had used.
+        used: u64,
+    },
+    /// A service failed, or could not be started again. It is restarted after a delay.
+    ServiceFailed {
+        /// Its name.
+        name: String,
+        /// What went wrong.
+        error: Error,
+    },
+    /// The sandbox asked the proxy for something that its allowlist does not name.
+    EgressRefused {
+        /// The name or address that it asked for.
+        host: String,
+        /// The port.
+        port: u16,
+        /// What the command was told.
+        reason: String,
+    },
+    /// This replica went on from the last snapshot, because the one with the container was out of touch.
+    TookOver,
+    /// Work that was unsaved when another replica took over, or when the power was cut, is now a
+    /// named side snapshot.
+    Rescued {
+        /// Its number.
+        snapshot: u64,
+    },
+    /// The catalog had gone back in time, and what it lacked was found again in the store.
+    CaughtUp {
+        /// The latest snapshot now.
+        snapshot: u64,
+    },
+    /// The scope and all its data were deleted.
+    Deleted,
+    /// The default image could not be pulled, so one was made from the host's own tools.
+    StarterImage {
+        /// The image that was made.
+        image: String,
+        /// The image that could not be pulled.
+        instead_of: String,
+    },
+    /// Long work is under way.
+    Progress {
+        /// What it is.
+        work: Work,
+        /// The bytes done.
+        done: u64,
+        /// The bytes in all, where that is known.
+        total: Option<u64>,
+    },
+    /// This listener was too slow, and has missed events.
+    Lagged {
+        /// How many.
+        missed: u64,
+    },
+}
+
+/// Work that reports its progress.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Work {
+    /// Pulling an image.
+    Pull,
+    /// Saving a sandbox.
+    Save,
+    /// Restoring a snapshot.
+    Restore,
+}

@@ -1,0 +1,107 @@
+//! Descriptions of files, and options for writing them.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use holdover_guest::protocol;
+
+use super::{Error, Result};
+
+/// How [`Sandbox::write_stream`] writes. The default replaces the file.
+#[derive(Debug, Clone, Copy, Default)]
+#[must_use]
+pub struct WriteOptions {
+    pub(crate) append: bool,
+    pub(crate) mode: Option<u32>,
+    pub(crate) modified: Option<SystemTime>,
+}
+
+impl WriteOptions {
+    /// Adds to the file instead.
+    pub fn append(self) -> Self {
+        Self { append: true, ..self }
+    }
+
+    /// Sets its permission bits, which only its owner and root may.
+    pub fn mode(self, mode: u32) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    /// Sets its time of modification.
+    pub fn modified(self, time: SystemTime) -> Self {
+        Self { modified: Some(time), ..self }
+    }
+}
+
+/// What a path is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FileKind {
+    /// A regular file.
+    File,
+    /// A directory.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A FIFO, socket or device.
+    Other,
+}
+
+/// The description of a path.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileInfo {
+    /// Its last component.
+    pub name: OsString,
+    /// What it is.
+    pub kind: FileKind,
+    /// Its length in bytes.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// Its owner.
+    pub uid: u32,
+    /// Its group.
+    pub gid: u32,
+    /// When its content last changed.
+    pub modified: SystemTime,
+    /// Where a symlink points.
+    pub target: Option<PathBuf>,
+}
+
+impl From<protocol::FileInfo> for FileInfo {
+    fn from(file: protocol::FileInfo) -> Self {
+        let protocol::FileInfo { name, kind, size, mode, uid, gid, modified, target, .. } = file;
+        let kind = match kind {
+            protocol::FileKind::File => FileKind::File,
+            protocol::FileKind::Directory => FileKind::Directory,
+            protocol::FileKind::Symlink => FileKind::Symlink,
+            protocol::FileKind::Fifo | protocol::FileKind::Other => FileKind::Other,
+        };
+        let target = target.map(|target| OsString::from_vec(target).into());
+        Self {
+            name: OsString::from_vec(name),
+            kind,
+            size,
+            mode,
+            uid,
+            gid,
+            modified: modified.to_system_time(),
+            target,
+        }
+    }
+}
+
+/// A path as the guest takes it.
+pub(crate) fn bytes_of(path: impl AsRef<Path>) -> Result<Vec<u8>> {
+    match path.as_ref().as_os_str().as_bytes() {
+        bytes if bytes.len() >= 4096 => {
+            Err(Error::InvalidRequest("a path has fewer than 4096 bytes".into()))
+        }
+        bytes if bytes.contains(&0) => {
+            Err(Error::InvalidRequest("a path cannot hold a NUL byte".into()))
+        }
+        bytes => Ok(bytes.to_vec()),
+    }
+}

@@ -1,0 +1,31 @@
+//! Images, as snapshots and container records remember them. These types are a stored format.
+
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+/// Names one exact image, and says how to get it again. Stored with each snapshot.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageRef {
+    pub id: String,
+    /// The name that it was asked for by.
+    pub name: String,
+    /// `repository@sha256:…`, if it came from a registry.
+    pub digest: Option<String>,
+}
+
+/// An image that the engine has. Stored with each container.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    pub reference: ImageRef,
+    pub user: String,
+    pub env: Vec<(String, String)>,
+    pub volumes: Vec<String>,
+}
+
+/// Names this build's guest.
+pub fn guest_hash() -> &'static str {
+    static HASH: LazyLock<String> =
+        LazyLock::new(|| blake3::hash(holdover_guest::PROGRAM).to_hex()[..16].to_owned());
+    &HASH
+}

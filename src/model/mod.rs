@@ -1,0 +1,30 @@
+//! Plain data that every other layer shares: errors, events, status, reports, commands, images and
+//! allowlists. Nothing here does I/O.
+
+mod addresses;
+pub mod allowlist;
+mod command;
+mod error;
+mod events;
+mod files;
+mod history;
+mod image;
+mod reports;
+mod status;
+
+pub use allowlist::Allowed;
+pub use command::{Command, ExitStatus, Output, TerminalSize};
+pub(crate) use command::{Input, is_valid_variable};
+pub use error::{Cause, Error, FileErrorKind, Result};
+pub(crate) use error::{printable, root_cause};
+pub use events::{Event, EventKind, Work};
+pub(crate) use files::bytes_of;
+pub use files::{FileInfo, FileKind, WriteOptions};
+pub(crate) use history::check_name;
+pub use history::{Origin, Snapshot, SnapshotRef};
+pub use image::{Image, ImageRef, guest_hash};
+pub use reports::{
+    BackupReport, CloseReport, Damage, Garbage, GarbageKind, GcReport, MigrationReport, Skipped,
+    VerifyReport,
+};
+pub use status::{EngineInfo, Health, ScopeState, ScopeStatus, Start};

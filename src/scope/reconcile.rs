@@ -1,0 +1,142 @@
+//! Brings the catalog up to date from the store's records.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use holdover_actors::Scope;
+use object_store::path::Path;
+
+use crate::model::{EventKind, Result, Skipped};
+use crate::scope::Core;
+use crate::store::records;
+
+const PARALLEL_SCOPES: usize = 8;
+
+/// A catalog that goes back further than this brings deleted scopes back, as damaged ones.
+const DELETIONS_KEPT: Duration = Duration::from_secs(90 * 24 * 60 * 60);
+
+fn tombstone(scope_id: &str) -> Path {
+    Path::from_iter(["deleted", scope_id])
+}
+
+/// What comparing a scope with its records found.
+#[derive(Default, Clone, Copy)]
+pub struct Reconciled {
+    /// The latest revision that the store has.
+    pub published: u64,
+    /// Whether the catalog was behind.
+    pub has_changed: bool,
+    /// Whether the catalog now has the scope, with a snapshot.
+    has_head: bool,
+    /// Whether the catalog has changes that the store lacks.
+    is_unpublished: bool,
+}
+
+/// Makes sure that the catalog has all that the store knows of the scope with this name.
+pub async fn reconcile(core: &Core, scope: &Scope) -> Result<Reconciled> {
+    let known = core.catalog.scope_id(scope).await?;
+    let mut reconciled = Reconciled::default();
+    if let Some(scope_id) = &known {
+        reconciled = reconcile_id(core, scope_id).await?;
+    }
+    if reconciled.has_head {
+        return Ok(reconciled);
+    }
+    match core.store.read(&records::name_path(&core.catalog.store_id, scope)).await? {
+        Some(scope_id) if known.as_deref().map(str::as_bytes) != Some(&scope_id) => {
+            let found = reconcile_id(core, &String::from_utf8_lossy(&scope_id)).await?;
+            Ok(if found.has_changed { found } else { reconciled })
+        }
+        Some(_) => Ok(reconciled),
+        None => core.store.require_marker().await.map(|()| reconciled),
+    }
+}
+
+pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
+    let (catalog, space) = (&core.catalog, core.store.space(scope_id));
+    // The store first, since a record is written only after its change to the catalog.
+    let published = records::newest(&space.files().await?);
+    let standing = catalog.standing(scope_id).await?;
+    let (revision, head) = standing.as_ref().map_or((0, 0), |now| (now.fence.revision, now.head));
+    let as_it_is = Reconciled {
+        published,
+        has_changed: false,
+        has_head: head > 0,
+        is_unpublished: head > 0 && published < revision.max(1),
+    };
+    if published == 0 && head > 0 && core.store.has(&tombstone(scope_id)).await? {
+        catalog.forget_scope(scope_id).await?;
+        core.catalog_went_back.notify_one();
+        return Ok(Reconciled { has_changed: true, ..Reconciled::default() });
+    } else if published <= revision {
+        return Ok(as_it_is);
+    }
+    let record = records::read(&space, published).await;
+    // In this order, since the tombstone is written before the catalog forgets the delete.
+    if standing.is_none()
+        && (catalog.deleted_scopes().await?.iter().any(|deleted| deleted == scope_id)
+            || core.store.has(&tombstone(scope_id)).await?)
+    {
+        return space.erase().await.map(|()| Reconciled::default());
+    }
+    let record = record?;
+    if record.store_id != catalog.store_id {
+        return Ok(as_it_is);
+    } else if catalog.catch_up(scope_id, &record).await? {
+        let (scope, snapshot) = (record.scope(), record.head);
+        tracing::warn!(%scope, tenant = scope.tenant(), snapshot, "the catalog had gone back in time, and has caught up from the store");
+        core.events.publish(&scope, EventKind::CaughtUp { snapshot });
+        core.catalog_went_back.notify_one();
+    }
+    Ok(Reconciled {
+        published,
+        has_changed: true,
+        has_head: record.head > 0,
+        is_unpublished: false,
+    })
+}
+
+/// Reconciles every scope of the catalog and of the store, and writes the records that the store
+/// lacks. Gives what went wrong with single scopes.
+pub async fn reconcile_all(core: &Core) -> Result<Vec<Skipped>> {
+    core.store.require_marker().await?;
+    let known: BTreeSet<String> = core.catalog.scope_ids().await?.into_iter().collect();
+    let mut unknown = records::scope_ids(&core.store).await?;
+    unknown.retain(|scope_id| !known.contains(scope_id));
+    let mut failures = Vec::new();
+    // The known ones first, since one that was deleted may have left its name to another.
+    for scope_ids in [Vec::from_iter(known), unknown] {
+        let each = stream::iter(scope_ids).map(|scope_id| reconcile_and_publish(core, scope_id));
+        let outcomes: Vec<_> = each.buffer_unordered(PARALLEL_SCOPES).collect().await;
+        failures.extend(outcomes.into_iter().filter_map(Result::err));
+    }
+    Ok(failures.into_iter().map(|error| Skipped { scope: None, error }).collect())
+}
+
+async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> {
+    if reconcile_id(core, &scope_id).await?.is_unpublished {
+        records::publish(&core.catalog, &core.store.space(&scope_id)).await?;
+    }
+    Ok(())
+}
+
+/// Erases a deleted scope from the store, and leaves word of that for any earlier catalog. With
+/// `scope`, the caller owns that name.
+pub async fn erase(core: &Core, scope_id: &str, scope: Option<&Scope>) -> Result<()> {
+    let space = core.store.space(scope_id);
+    let was_saved = scope.is_none() || !space.files().await?.is_empty();
+    space.erase().await?;
+    if was_saved {
+        core.store.put(&tombstone(scope_id), Bytes::new()).await?;
+    }
+    if let Some(scope) = scope.filter(|_| was_saved) {
+        core.store.delete(&records::name_path(&core.catalog.store_id, scope)).await?;
+    }
+    core.catalog.mark_erased(scope_id).await
+}
+
+pub async fn forget_old_deletions(core: &Core) -> Result<()> {
+    core.store.delete_older(&"deleted".into(), DELETIONS_KEPT).await
+}

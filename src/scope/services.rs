@@ -1,0 +1,98 @@
+//! Remembers a scope's services, and starts them again in a new or restarted container.
+
+use holdover_guest::protocol::{
+    Command, Launch, ProcessRequest, ProcessState, Program, TerminalSize,
+};
+use serde::{Deserialize, Serialize};
+
+use super::Owner;
+use crate::guest::Client;
+use crate::model::{Error, Result};
+
+/// A service's definition, as the catalog stores it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Service {
+    shell: Option<Vec<u8>>,
+    /// What runs `shell`, if not the template's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    interpreter: Option<String>,
+    argv: Vec<Vec<u8>>,
+    cwd: Vec<u8>,
+    env: Vec<(String, String)>,
+    user: Option<String>,
+    /// Its columns and rows.
+    terminal: Option<(u16, u16)>,
+}
+
+impl From<Launch> for Service {
+    fn from(Launch { command: Command { program, cwd, env, user }, terminal, .. }: Launch) -> Self {
+        let (shell, interpreter, argv) = match program {
+            Program::Shell { text, shell } => (Some(text), shell, Vec::new()),
+            Program::Argv { argv } => (None, None, argv),
+        };
+        Self {
+            shell,
+            interpreter,
+            argv,
+            cwd,
+            env,
+            user,
+            terminal: terminal.map(|size| (size.columns, size.rows)),
+        }
+    }
+}
+
+impl From<Service> for Launch {
+    fn from(Service { shell, interpreter, argv, cwd, env, user, terminal }: Service) -> Self {
+        let program = shell
+            .map_or(Program::Argv { argv }, |text| Program::Shell { text, shell: interpreter });
+        let terminal = terminal.map(|(columns, rows)| TerminalSize { columns, rows });
+        Self { command: Command { program, cwd, env, user }, stdin: true, terminal }
+    }
+}
+
+impl Owner {
+    /// Records a service, or with `None` forgets it.
+    pub async fn set_service(&mut self, name: &str, launch: Option<Launch>) -> Result<()> {
+        let service = launch.map(Service::from);
+        if service.is_some() || self.held.services.contains_key(name) {
+            self.core.catalog.set_service(&self.fence()?, name, service.as_ref()).await?;
+            match service {
+                Some(service) => self.held.services.insert(name.to_owned(), service),
+                None => self.held.services.remove(name),
+            };
+        }
+        Ok(())
+    }
+
+    /// Starts each service that the guest does not know of, or has suspended. From then on the guest
+    /// restarts it, and reports its failures.
+    pub(super) async fn start_services(&mut self) -> Result<()> {
+        if self.held.services.is_empty() {
+            return Ok(());
+        }
+        let client = Client::new(self.link()?);
+        let mut supervised = client.processes(ProcessRequest::List).await?;
+        supervised.retain(|process| process.state != ProcessState::Suspended);
+        for (name, service) in &self.held.services {
+            if supervised.iter().any(|process| process.name == *name) {
+                continue;
+            }
+            client.link().note_services_restarted();
+            let resume =
+                ProcessRequest::Resume { name: name.clone(), launch: service.clone().into() };
+            match client.processes(resume).await {
+                // Another service may have used up the processes, which must not lock the owner out.
+                Err(error @ Error::Exhausted(_)) => {
+                    tracing::warn!(service = name, %error, "a service could not be started again");
+                    self.core.events.publish(
+                        &self.scope,
+                        crate::model::EventKind::ServiceFailed { name: name.clone(), error },
+                    );
+                }
+                started => drop(started?),
+            }
+        }
+        Ok(())
+    }
+}

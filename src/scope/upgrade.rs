@@ -1,0 +1,80 @@
+//! Moves a scope to another image or template, and drops none of its files unasked.
+
+use std::path::Path;
+
+use super::Owner;
+use super::capture::Capture;
+use crate::model::{Error, Origin, Result};
+use crate::settings::Coverage;
+use crate::store::catalog::SnapshotRecord;
+use crate::store::snapshot::{self, Access, Reader, Root, Writer};
+use crate::support::runtime::Bridge;
+
+/// How many of the files that would be dropped an error names.
+const LISTED: usize = 50;
+
+impl Owner {
+    pub async fn set_template(&mut self, name: String) -> Result<()> {
+        self.spare_unsaved_elsewhere().await?;
+        self.require_saved_by(&name).await?;
+        self.core.catalog.set_template(&self.fence()?, &name).await?;
+        self.held.record.iter_mut().for_each(|record| record.template = name.clone());
+        self.publish().await.map(drop)
+    }
+
+    /// Fails if the head has a file where the template's snapshots do not look.
+    async fn require_saved_by(&mut self, name: &str) -> Result<()> {
+        let Some(head) = self.head().await? else { return Ok(()) };
+        let template = self.core.settings.template(name)?.clone();
+        let (space, index) = self.objects().await?;
+        let find = move |bridge: &Bridge| {
+            let mut reader = Reader::new(&space, &index, bridge, Access::Sparse);
+            let (root, mut first) = (reader.root(head.content.root)?, None);
+            let mut note = |path| first = first.take().or(Some(path));
+            if template.snapshot == Coverage::Workspace {
+                snapshot::dropped_files(&mut reader, &root, &Root::default(), &mut note)?;
+            }
+            for excluded in &template.exclude {
+                snapshot::files_at(&mut reader, &root, Path::new(excluded), &mut note)?;
+            }
+            Ok(first)
+        };
+        self.core.io.blocking(find).await?.map_or(Ok(()), |path| {
+            Err(Error::InvalidRequest(format!(
+                "the template {name:?} would not save files such as {path:?}; move or delete them first, or choose another template"
+            )))
+        })
+    }
+
+    /// All is tried in a new container before the head moves.
+    pub async fn upgrade(&mut self, drop_changes: bool) -> Result<SnapshotRecord> {
+        let (core, has) = (self.core.clone(), self.record()?.template.clone());
+        self.head().await?.ok_or_else(|| Error::SnapshotNotFound("yet".into()))?;
+        let (name, template) =
+            core.settings.choose_template(self.scope.tenant(), Some(&has), None)?;
+        self.spare_unsaved_elsewhere().await?;
+        self.remove_container().await?;
+        let upgrade = async {
+            self.provision(name, template, None).await?;
+            self.commit_upgrade(drop_changes).await
+        };
+        let upgraded = upgrade.await;
+        self.forget_lost_container().await.and(upgraded)
+    }
+
+    async fn commit_upgrade(&mut self, drop_changes: bool) -> Result<SnapshotRecord> {
+        let Capture { content, written, .. } = self.capture_in_full(Origin::Upgrade).await?;
+        let captured = content.root;
+        let check = move |_: &Bridge, reader: &mut Reader, _: &mut Writer, head: &Root| {
+            let (root, mut paths, mut count) = (reader.root(captured)?, Vec::new(), 0);
+            if !drop_changes {
+                snapshot::dropped_files(reader, head, &root, &mut |path| {
+                    count += 1;
+                    paths.extend((paths.len() < LISTED).then_some(path));
+                })?;
+            }
+            if count == 0 { Ok(root) } else { Err(Error::WouldDropFiles { paths, count }) }
+        };
+        self.commit_tree(content, written, check).await
+    }
+}

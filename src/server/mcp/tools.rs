@@ -1,0 +1,347 @@
+//! Does what each tool says. Each call is a whole turn, so its work is saved before it answers.
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use holdover_actors::Scope;
+use rmcp::model::JsonObject;
+use rmcp::schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use tokio_util::sync::CancellationToken;
+
+use super::arguments::{self, Action, parse};
+use super::clip::{self, Clip};
+use super::shell::Shell;
+use crate::api::{
+    Acquire, Holdover, Lease, Lifetime, ProcessInfo, ProcessState, Sandbox, Search, TerminalEvent,
+};
+use crate::model::{Command, Error, Result, printable};
+use crate::server::problem::Problem;
+use crate::server::rest::wire::ToolAnswer;
+use crate::support::runtime::random_id;
+
+const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
+const MAX_FOUND: usize = 500;
+/// How long the last of a command's processes get to end before they count as left running.
+const SETTLING: Duration = Duration::from_millis(100);
+/// A service that fails within this time is reported as failed, with its output.
+const STARTING: Duration = Duration::from_millis(500);
+
+/// The tools of one scope, which the operator chose.
+#[derive(Clone)]
+pub struct Tools {
+    pub holdover: Holdover,
+    pub scope: Scope,
+    pub template: Option<String>,
+}
+
+impl From<String> for ToolAnswer {
+    fn from(text: String) -> Self {
+        Self { text, is_error: false }
+    }
+}
+
+/// A call that took effect must not look as if it had not, or the model would repeat it.
+async fn once_saved(lease: &Lease, outcome: Result<ToolAnswer>) -> Result<ToolAnswer> {
+    let Err(unsaved) = lease.release().await else { return outcome };
+    let text = match outcome {
+        Ok(answer) => format!(
+            "{}\n[that was done, but the sandbox could not be saved: {unsaved}]",
+            answer.text
+        ),
+        Err(error) if error.code() == unsaved.code() => return Err(error),
+        Err(error) => {
+            format!("{}\n[also, the sandbox could not be saved: {unsaved}]", advised(error))
+        }
+    };
+    Ok(ToolAnswer { text, is_error: true })
+}
+
+/// The error, with a way out that a model can take, which has these tools and no command line.
+fn advised(error: Error) -> Problem {
+    let detail = match &error {
+        Error::SnapshotNotFound(which) => {
+            format!("there is no snapshot {which}; `history` lists them")
+        }
+        Error::ScopeNotFound(_) => {
+            "there are no snapshots yet; the first call that uses the sandbox makes one".into()
+        }
+        Error::PathNotSaved(path) => format!(
+            "no snapshot covers {path}; write under /workspace, or use `run` for a file that need not be kept"
+        ),
+        other => other.to_string(),
+    };
+    Problem { detail, ..error.into() }
+}
+
+fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy())
+}
+
+impl Tools {
+    pub async fn call(&self, name: &str, arguments: JsonObject) -> Result<ToolAnswer, Problem> {
+        let outcome = match name {
+            "run" => self.run(parse(arguments)?).await,
+            "read" => self.with(arguments, read).await,
+            "write" => self.with(arguments, write).await,
+            "edit" => self.with(arguments, edit).await,
+            "search" => self.with(arguments, search).await,
+            "services" => self.with(arguments, services).await,
+            "history" => self.history(parse(arguments)?).await.map(Into::into),
+            "rollback" => self.rollback(parse(arguments)?).await.map(Into::into),
+            _ => Err(Error::InvalidRequest(format!("there is no tool {name:.100?}"))),
+        };
+        outcome.map_err(advised)
+    }
+
+    fn acquire(&self) -> Acquire {
+        self.template.iter().fold(self.holdover.acquire(self.scope.clone()), Acquire::template)
+    }
+
+    async fn with<
+        A: DeserializeOwned + JsonSchema + 'static,
+        T: Into<ToolAnswer>,
+        F: Future<Output = Result<T>>,
+    >(
+        &self,
+        arguments: JsonObject,
+        tool: impl FnOnce(Sandbox, A) -> F,
+    ) -> Result<ToolAnswer> {
+        let arguments = parse(arguments)?;
+        let lease = self.acquire().await?;
+        let outcome = tool(Sandbox::clone(&lease), arguments).await;
+        once_saved(&lease, outcome.map(Into::into)).await
+    }
+
+    async fn run(&self, arguments: arguments::Run) -> Result<ToolAnswer> {
+        let seconds = arguments.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
+        if !(1..=86_400).contains(&seconds) {
+            return Err(Error::InvalidRequest(
+                "`timeout_seconds` must be between 1 and 86400".into(),
+            ));
+        }
+        Command::shell(&arguments.command).check()?;
+        let (lease, holdover, abandoned) =
+            (self.acquire().await?, self.holdover.clone(), CancellationToken::new());
+        let _abandon_on_drop = abandoned.clone().drop_guard();
+        // To its end, because no release kills this command, so an abandoned call has to.
+        let turn = async move {
+            let given_up = async {
+                tokio::select! {
+                    () = tokio::time::sleep(Duration::from_secs(seconds)) => format!("timed out after {seconds} s, and was killed"),
+                    () = abandoned.cancelled() => "was cancelled".into(),
+                    () = holdover.closing() => "was killed, because Holdover is closing".into(),
+                }
+            };
+            once_saved(&lease, run(&lease, arguments, given_up).await).await
+        };
+        self.holdover.io().run_to_end(turn).await
+    }
+
+    async fn history(&self, arguments: arguments::History) -> Result<String> {
+        if let Some(number) = arguments.snapshot {
+            let changes = self.holdover.diff(&self.scope, None, number).await?;
+            let lines =
+                changes.iter().map(|change| format!("{:?} {}", change.kind, shown(&change.path)));
+            return Ok(clip::list(lines, false, "It changed no file.", "more files changed"));
+        }
+        let snapshots = match self.holdover.snapshots(&self.scope).await {
+            Err(Error::ScopeNotFound(_)) => Vec::new(),
+            snapshots => snapshots?,
+        };
+        let lines = snapshots.iter().map(|snapshot| {
+            let (at, origin) =
+                (humantime::format_rfc3339_seconds(snapshot.created_at), snapshot.origin.as_str());
+            format!(
+                "snapshot {}: {at}, {origin}, {} changed file(s) {}",
+                snapshot.number,
+                snapshot.changed_files,
+                snapshot.names.join(" ")
+            )
+        });
+        Ok(clip::list(lines, false, "There are no snapshots yet.", "there are older ones"))
+    }
+
+    async fn rollback(
+        &self,
+        arguments::Rollback { snapshot }: arguments::Rollback,
+    ) -> Result<String> {
+        let made = self.holdover.rollback(&self.scope, snapshot).await?;
+        Ok(format!(
+            "The files are as they were in snapshot {snapshot}. This is snapshot {}.",
+            made.number
+        ))
+    }
+}
+
+async fn run(
+    sandbox: &Sandbox,
+    arguments: arguments::Run,
+    given_up: impl Future<Output = String>,
+) -> Result<ToolAnswer> {
+    let shell = Shell::of(sandbox).await?;
+    let command = shell.command(arguments.command, arguments.cwd);
+    let name = format!("run-{:.6}", random_id());
+    let (process, mut clip) = (sandbox.start_lingering(&name, command).await?, Clip::default());
+    let follow = async {
+        let mut attached = process.attach(0).await?;
+        while let Some(TerminalEvent::Output(output)) = attached.try_next().await? {
+            clip.push(&output);
+        }
+        process.wait(SETTLING).await
+    };
+    let ended = tokio::select! {
+        info = follow => info.map_err(|error| format!("was cut off: {error}")),
+        why = given_up => Err(why),
+    };
+    let mut status = match &ended {
+        Ok(info) => {
+            let status = info.status.unwrap_or_default();
+            format!("[the command {status}]{}", shell.note(status).unwrap_or_default())
+        }
+        Err(why) => format!("[the command {why}]"),
+    };
+    if ended.as_ref().is_ok_and(|info| info.running) {
+        status.push_str(&format!(
+            "\n[what it left running is in `services` as {name}, until the sandbox stops]"
+        ));
+    } else if let Err(error) = process.kill_lingering().await {
+        // The command's output is still worth more to the model than this error alone.
+        status.push_str(&format!("\n[its processes could not be cleared away: {error}]"));
+    }
+    let output = clip.text();
+    let gap = if output.is_empty() || output.ends_with('\n') { "" } else { "\n" };
+    Ok(ToolAnswer { text: format!("{output}{gap}{status}"), is_error: ended.is_err() })
+}
+
+async fn read(
+    sandbox: Sandbox,
+    arguments::Read { path, first_line, line_count }: arguments::Read,
+) -> Result<String> {
+    let first = first_line.unwrap_or(1);
+    let lines = sandbox.read_lines(&path, first, line_count.unwrap_or(2000)).await?;
+    if lines.text.contains('\0') {
+        return Err(Error::InvalidRequest(format!(
+            "{path:?} is not a text file; look at it with `run`"
+        )));
+    }
+    let numbered = lines
+        .text
+        .split_terminator('\n')
+        .zip(first..)
+        .map(|(line, number)| format!("{number}\t{line}"));
+    let is_last = lines.text.split_terminator('\n').nth(1).is_none() && !lines.more;
+    Ok(match clip::fit(numbered) {
+        (_, 0, _) => format!("[the file has no line {first}]"),
+        (text, 1, true) if text.len() > clip::MAX_TEXT => {
+            let next = if is_last {
+                String::new()
+            } else {
+                format!(", or read on with first_line = {}", first + 1)
+            };
+            format!(
+                "{text}[line {first} is truncated; see the rest of it with `run` and `cut -b`{next}]"
+            )
+        }
+        (text, count, was_cut) if was_cut || lines.more => {
+            format!("{text}[truncated; read on with first_line = {}]", first + count as u64)
+        }
+        (text, ..) => text,
+    })
+}
+
+async fn write(
+    sandbox: Sandbox,
+    arguments::Write { path, content, append }: arguments::Write,
+) -> Result<String> {
+    if append {
+        sandbox.append(&path, &content).await
+    } else {
+        sandbox.write(&path, &content).await
+    }?;
+    Ok(format!("Wrote {} bytes to {path}.", content.len()))
+}
+
+async fn edit(
+    sandbox: Sandbox,
+    arguments::Edit { path, old, new }: arguments::Edit,
+) -> Result<String> {
+    sandbox.edit(&path, old, new).await.map(|()| format!("Edited {path}."))
+}
+
+async fn search(
+    sandbox: Sandbox,
+    arguments::Search { pattern, glob, path, ignore_case }: arguments::Search,
+) -> Result<String> {
+    let (path, narrow) = (path.unwrap_or_default(), "narrow the search to see the rest");
+    let Some(pattern) = pattern else {
+        let glob =
+            glob.ok_or_else(|| Error::InvalidRequest("give `pattern`, `glob` or both".into()))?;
+        let glob = if glob.contains('/') { glob } else { format!("**/{glob}") };
+        let found = sandbox
+            .glob(&Path::new(&globset::escape(&path)).join(glob).to_string_lossy(), MAX_FOUND)
+            .await?;
+        return Ok(clip::list(
+            found.items.iter().map(|path| shown(path)),
+            found.truncated,
+            "No file matches.",
+            narrow,
+        ));
+    };
+    let search = Search::regex(pattern).path(path).ignore_case(ignore_case).limit(MAX_FOUND);
+    let found = sandbox.search(glob.into_iter().fold(search, Search::glob)).await?;
+    let lines = found
+        .items
+        .iter()
+        .map(|found| format!("{}:{}:{}", shown(&found.path), found.line, found.text));
+    Ok(clip::list(lines, found.truncated, "No line matches.", narrow))
+}
+
+fn state(process: &ProcessInfo) -> String {
+    let (name, status) = (&process.name, process.status.unwrap_or_default());
+    match process.state {
+        ProcessState::Running if process.restarts == 0 => format!("{name} is running"),
+        ProcessState::Running => {
+            format!("{name} is running, after {} restart(s)", process.restarts)
+        }
+        ProcessState::Restarting => {
+            format!("{name} {status}, and will be restarted until you stop it")
+        }
+        ProcessState::Suspended => format!("{name} {status}, and starts again with your next call"),
+        ProcessState::Ended => format!("{name} {status}"),
+    }
+}
+
+async fn services(
+    sandbox: Sandbox,
+    arguments::Services { action, name, command, cwd }: arguments::Services,
+) -> Result<ToolAnswer> {
+    let needed = |field: &str| Error::InvalidRequest(format!("this action needs `{field}`"));
+    let (name, mut is_error) = (name.ok_or_else(|| needed("name")), false);
+    let with_output = async |info: ProcessInfo| {
+        let mut clip = Clip::default();
+        clip.push(&sandbox.process(&info.name).output(0).await?);
+        Ok::<_, Error>(format!("[{}]\n{}", state(&info), clip.text()))
+    };
+    let text = match action {
+        Action::List => clip::list(
+            sandbox.processes().await?.iter().map(state),
+            false,
+            "There are no services.",
+            "there are more",
+        ),
+        Action::Logs => with_output(sandbox.process(name?).info().await?).await?,
+        Action::Stop => format!("Stopped {}.", sandbox.process(name?).stop().await?.name),
+        Action::Start => {
+            let command =
+                Shell::of(&sandbox).await?.command(command.ok_or_else(|| needed("command"))?, cwd);
+            let started = sandbox.start_process(name?, command, Lifetime::Workspace).await?;
+            let info = sandbox.process(started.name).wait(STARTING).await?;
+            let has_failed = !info.running && !info.status.is_some_and(|status| status.success());
+            is_error = has_failed || info.restarts > 0;
+            with_output(info).await?
+        }
+    };
+    Ok(ToolAnswer { text, is_error })
+}

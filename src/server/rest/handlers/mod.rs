@@ -1,0 +1,40 @@
+//! The handlers. Each reads its request, makes a call of the library, and shapes the answer.
+
+pub mod exec;
+pub mod files;
+pub mod history;
+pub mod leases;
+#[cfg(feature = "mcp")]
+pub mod mcp;
+pub mod operations;
+pub mod ports;
+pub mod processes;
+pub mod scopes;
+pub mod terminals;
+#[cfg(feature = "mcp")]
+pub mod tools;
+
+use actix_web::{HttpResponse, HttpResponseBuilder};
+use serde::Serialize;
+
+use super::extract::Answer;
+
+fn ok(body: impl Serialize) -> Answer {
+    Ok(HttpResponse::Ok().json(body))
+}
+
+/// Answers with a list of the library's values, each in its wire form `W`.
+fn ok_list<W: Serialize>(values: Vec<impl Into<W>>) -> Answer {
+    ok(values.into_iter().map(Into::into).collect::<Vec<W>>())
+}
+
+fn no_content(done: crate::model::Result<()>) -> Answer {
+    Ok(done.map(|()| HttpResponse::NoContent().finish())?)
+}
+
+/// A sandbox's bytes must never be taken for a page of this origin.
+fn download(content_type: &'static str) -> HttpResponseBuilder {
+    let mut response = HttpResponse::Ok();
+    response.content_type(content_type).insert_header(("x-content-type-options", "nosniff"));
+    response
+}

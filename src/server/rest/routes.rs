@@ -1,0 +1,171 @@
+//! The one table of routes, from which both the router and the OpenAPI document are made.
+
+use actix_web::dev::HttpServiceFactory;
+use actix_web::http::{Method, StatusCode, header};
+use actix_web::middleware::from_fn;
+use actix_web::{HttpRequest, ResponseError, Scope, web};
+
+use super::handlers::{
+    exec, files, history, leases, operations, ports, processes, scopes, terminals,
+};
+#[cfg(feature = "mcp")]
+use super::handlers::{mcp, tools};
+use super::openapi::Operation;
+use super::transfers::{self, Transfer};
+use super::wire::*;
+use crate::server::problem::Problem;
+
+macro_rules! route {
+    ($method:ident $path:expr, $module:ident::$handler:ident, $summary:literal) => {
+        Operation::new(
+            Method::$method,
+            $path,
+            stringify!($module),
+            stringify!($handler),
+            $summary,
+            || web::method(Method::$method).to($module::$handler),
+        )
+    };
+}
+
+#[rustfmt::skip]
+pub fn all() -> Vec<Operation> {
+    let mut table = vec![
+        route!(POST "/v1/leases", leases::acquire, "Take a scope's sandbox").idempotent().body::<AcquireRequest>().gives::<Lease>(201),
+        route!(POST "/v1/leases/{lease}/renew", leases::renew, "Put off a lease's expiry").gives::<Id>(200),
+        route!(POST "/v1/leases/{lease}/release", leases::release, "Release a lease").query::<ReleaseQuery>().gives::<Receipt>(200).gives::<Id>(202),
+        route!(DELETE "/v1/holds/{hold}", leases::write_done, "End a hold").gives_nothing(),
+        route!(POST "/v1/commands/{command}/stdin", exec::stdin, "Feed a streamed command").query::<StdinQuery>().raw_body().gives_nothing(),
+        route!(POST "/v1/commands/{command}/signal", exec::signal, "Signal a streamed command").body::<SignalRequest>().gives_nothing(),
+    ];
+    table.extend(["/v1/leases/{lease}", "/v1/holds/{hold}"].into_iter().flat_map(through));
+    table.extend([
+        route!(GET "/v1/scopes", scopes::list, "List scopes, in order of name").query::<ScopesQuery>().gives_list::<super::wire::Scope>(),
+        route!(GET "/v1/scopes/{scope}", scopes::get, "Get a scope's status").gives::<super::wire::Scope>(200),
+        route!(DELETE "/v1/scopes/{scope}", scopes::delete, "Delete a scope's container and all its data").gives_nothing(),
+        route!(POST "/v1/scopes/{scope}/exec", exec::turn, "Acquire, run a command, and save").idempotent().body::<TurnRequest>().gives::<TurnAnswer>(200).streams::<Chunk>(),
+        route!(POST "/v1/scopes/{scope}/release", scopes::release, "End a stuck lease").gives::<Released>(200),
+        route!(POST "/v1/scopes/{scope}/stop", scopes::stop, "Save a scope and remove its container").gives_nothing(),
+        route!(POST "/v1/scopes/{scope}/discard", scopes::discard, "Remove a scope's container without saving it").gives_nothing(),
+        route!(PUT "/v1/scopes/{scope}/template", scopes::set_template, "Give a scope another template").body::<TemplateRequest>().gives::<super::wire::Scope>(200),
+        route!(GET "/v1/scopes/{scope}/snapshots", history::log, "List snapshots, newest first").gives_list::<Snapshot>(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files", history::read, "Read a snapshot's file").limited(Transfer::History).query::<PathQuery>().gives_bytes(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").limited(Transfer::History).query::<FolderQuery>().gives_list::<File>(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/tar", history::export, "Export a snapshot's folder").limited(Transfer::Export).query::<FolderQuery>().gives_tar(),
+        route!(GET "/v1/scopes/{scope}/diff", history::diff, "List what differs between two snapshots").limited(Transfer::History).query::<DiffQuery>().gives_list::<Change>(),
+        route!(PUT "/v1/scopes/{scope}/names/{name}", history::name, "Name a snapshot, which keeps it").body::<SnapshotRequest>().gives::<SnapshotName>(200),
+        route!(DELETE "/v1/scopes/{scope}/names/{name}", history::remove_name, "Take a name off its snapshot").gives_nothing(),
+        route!(POST "/v1/scopes/{scope}/rollback", history::rollback, "Make an old snapshot current, as a new one").body::<SnapshotRequest>().gives::<Snapshot>(200),
+        route!(POST "/v1/scopes/{scope}/fork", history::fork, "Copy a snapshot into a new scope").body::<ForkRequest>().gives::<Snapshot>(201),
+        route!(POST "/v1/scopes/{scope}/upgrade", history::upgrade, "Move a scope to its template's image").optional_body::<UpgradeRequest>().gives::<Snapshot>(200),
+        route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").limited(Transfer::Import).query::<ImportQuery>().raw_body().gives::<Snapshot>(201),
+        route!(GET "/v1/events", operations::events, "Follow the lifecycle's events").query::<EventsQuery>().streams::<Event>(),
+        route!(POST "/v1/gc", operations::gc, "Remove what nothing needs").optional_body::<GcRequest>().gives::<GcReport>(200),
+        route!(POST "/v1/verify", operations::verify, "Check stored data").limited(Transfer::History).optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
+        route!(GET "/v1/doctor", operations::doctor, "Check the engine, the store and the catalog").gives::<Diagnosis>(200),
+        route!(GET "/metrics", operations::metrics, "Get the Prometheus metrics").gives_text("application/openmetrics-text"),
+        route!(GET "/openapi.json", operations::spec, "Get this document").gives_any_json(),
+    ]);
+    #[cfg(feature = "mcp")]
+    table.push(route!(POST "/v1/scopes/{scope}/tools/{tool}", tools::call, "Call one of the MCP tools, as a whole turn").query::<ToolQuery>().any_json_body().gives::<ToolAnswer>(200));
+    table
+}
+
+/// What can be done through a lease, and equally through a hold.
+#[rustfmt::skip]
+fn through(handle: &str) -> Vec<Operation> {
+    let at = |rest: &str| format!("{handle}/{rest}");
+    vec![
+        route!(POST at("holds"), leases::hold, "Keep the sandbox writable after the release").body::<HoldRequest>().gives::<Id>(201),
+        route!(POST at("checkpoint"), leases::checkpoint, "Save now, and go on").gives::<Receipt>(200),
+        route!(POST at("exec"), exec::exec, "Run a command").idempotent().body::<ExecRequest>().gives::<ExecAnswer>(200).streams::<Chunk>(),
+        route!(GET at("files"), files::read, "Read a file").limited(Transfer::File).query::<ReadQuery>().gives_bytes(),
+        route!(PUT at("files"), files::write, "Write a file atomically").limited(Transfer::File).query::<WriteQuery>().raw_body().gives_nothing(),
+        route!(DELETE at("files"), files::remove, "Remove a file or a folder").query::<RemoveQuery>().gives_nothing(),
+        route!(GET at("files/stat"), files::stat, "Describe a path").query::<PathQuery>().gives::<File>(200),
+        route!(GET at("files/list"), files::list, "List a folder").query::<FolderQuery>().gives_list::<File>(),
+        route!(POST at("files/mkdir"), files::mkdir, "Make a folder and its parents").query::<ChangeFolderQuery>().gives_nothing(),
+        route!(POST at("files/rename"), files::rename, "Move a file or a folder").body::<RenameRequest>().gives_nothing(),
+        route!(GET at("files/lines"), files::lines, "Read some of a file's lines").query::<LinesQuery>().gives::<Lines>(200),
+        route!(POST at("files/edit"), files::edit, "Replace text that a file has exactly once").body::<EditRequest>().gives_nothing(),
+        route!(GET at("files/glob"), files::glob, "Find paths").query::<GlobQuery>().gives::<Paths>(200),
+        route!(POST at("files/search"), files::search, "Find lines").body::<SearchRequest>().gives::<Matches>(200),
+        route!(GET at("tar"), files::get_tar, "Download a folder").limited(Transfer::Tar).query::<TarQuery>().gives_tar(),
+        route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").limited(Transfer::Tar).query::<ChangeFolderQuery>().raw_body().gives_nothing(),
+        route!(POST at("processes"), processes::start, "Start a background process").body::<ProcessRequest>().gives::<Process>(201),
+        route!(GET at("processes"), processes::list, "List background processes").gives_list::<Process>(),
+        route!(GET at("processes/{name}"), processes::get, "Get a process's state").gives::<Process>(200),
+        route!(DELETE at("processes/{name}"), processes::stop, "Stop a process and forget it").gives_nothing(),
+        route!(GET at("processes/{name}/output"), processes::output, "Read or follow a process's output").query::<OutputQuery>().gives::<ProcessOutput>(200).streams::<ProcessOutput>(),
+        route!(GET at("processes/{name}/attach"), terminals::attach, "Attach to a process, over a WebSocket").query::<AttachQuery>().upgrades(),
+        route!(POST at("processes/{name}/stdin"), processes::stdin, "Feed a process").query::<StdinQuery>().raw_body().gives_nothing(),
+        route!(POST at("processes/{name}/signal"), processes::signal, "Signal a process").body::<SignalRequest>().gives_nothing(),
+        route!(POST at("processes/{name}/wait"), processes::wait, "Wait for a process to end").optional_body::<WaitRequest>().gives::<Process>(200),
+    ]
+}
+
+/// The one route that needs no authentication.
+pub fn health() -> Operation {
+    route!(GET "/healthz", operations::healthz, "Say whether Holdover can work")
+        .unauthenticated()
+        .gives::<Health>(200)
+        .gives::<Health>(503)
+}
+
+pub fn open() -> impl HttpServiceFactory {
+    resource(&[health()])
+}
+
+/// These carry other protocols, which the OpenAPI document does not describe.
+pub fn register_ports(scope: Scope) -> Scope {
+    let proxied = ["/v1/scopes/{scope}/ports/{port}", "/v1/scopes/{scope}/ports/{port}/{rest:.*}"];
+    scope
+        .service(web::resource(proxied).to(ports::proxy))
+        .service(web::resource("/v1/scopes/{scope}/tunnels/{port}").get(ports::tunnel))
+}
+
+pub fn register(scope: Scope) -> Scope {
+    #[cfg(feature = "mcp")]
+    let scope = scope.service(web::resource("/mcp").to(mcp::serve));
+    let table = all();
+    let scope = table
+        .chunk_by(|a, b| a.path == b.path)
+        .fold(scope, |scope, operations| scope.service(resource(operations)));
+    scope.default_service(web::to(async || {
+        Problem::new(
+            StatusCode::NOT_FOUND,
+            "route_not_found",
+            "there is no such route; /openapi.json lists them, and a `/` in a name is written %2F",
+        )
+        .error_response()
+    }))
+}
+
+/// The operations of one path.
+fn resource(operations: &[Operation]) -> actix_web::Resource {
+    let allowed =
+        operations.iter().map(|operation| operation.method.as_str()).collect::<Vec<_>>().join(", ");
+    let refuse = move |request: HttpRequest| {
+        let detail = format!("this route takes {allowed}, not {:.20}", request.method().as_str());
+        let mut response =
+            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", detail)
+                .error_response();
+        allowed
+            .parse()
+            .into_iter()
+            .for_each(|allowed| drop(response.headers_mut().insert(header::ALLOW, allowed)));
+        std::future::ready(response)
+    };
+    let resource = web::resource(operations[0].path.as_str()).default_service(web::to(refuse));
+    operations.iter().fold(resource, |resource, operation| resource.route(route(operation)))
+}
+
+fn route(operation: &Operation) -> actix_web::Route {
+    let route = (operation.route)();
+    match operation.transfer {
+        Some(kind) => {
+            route.wrap(from_fn(move |request, next| transfers::limit(kind, request, next)))
+        }
+        None => route,
+    }
+}

@@ -1,0 +1,84 @@
+use std::collections::BTreeMap;
+
+use super::{answer, query, request};
+
+request! {
+    pub struct AcquireRequest {
+        /// Any text of up to 256 bytes without control characters, other than `.` and `..`.
+        #[schema(min_length = 1, max_length = 256, example = "user:alice")]
+        pub scope: Option<String>,
+        /// Instead of a scope: a running container that you manage. Only the operator may name one.
+        pub container: Option<String>,
+        /// The template of a new scope. A scope that has another is refused.
+        pub template: Option<String>,
+        /// How long to wait for the scope's turn. Starting the sandbox does not count.
+        #[schema(maximum = 86_400_000)]
+        pub wait_ms: Option<u64>,
+        /// How long the lease may go unused before it is released.
+        #[schema(minimum = 1, maximum = 86_400_000)]
+        pub ttl_ms: Option<u64>,
+        /// Variables for this lease's commands. They are never stored or logged.
+        pub env: Option<BTreeMap<String, String>>,
+    }
+
+    pub struct HoldRequest {
+        /// Names the hold in the receipt, should it be abandoned.
+        #[schema(min_length = 1, max_length = 256, example = "memory-flush")]
+        pub label: String,
+    }
+}
+
+query! {
+    pub struct ReleaseQuery {
+        /// Wait for the save, and answer with its receipt.
+        #[serde(default)]
+        pub wait: bool,
+    }
+}
+
+answer! {
+    pub struct Lease {
+        pub id: String,
+        pub scope: String,
+        /// `new`, `warm` or `restored`.
+        pub start: String,
+        /// The scope's latest snapshot, if it has one.
+        pub snapshot: Option<u64>,
+        /// Whether the sandbox has changes that an earlier release could not save.
+        pub unsaved: bool,
+        /// Whether it starts from the last snapshot because the replica with its container is out of touch.
+        pub took_over: bool,
+    }
+
+    pub struct Id {
+        pub id: String,
+    }
+
+    pub struct Receipt {
+        /// The snapshot that has every acknowledged write.
+        pub snapshot: u64,
+        /// Whether holds or calls were cut off.
+        pub forced: bool,
+        pub abandoned_holds: Vec<String>,
+        /// Holds that ended without saying that they were done.
+        pub unfinished_holds: Vec<String>,
+        pub changed_files: u64,
+        pub bytes_written: u64,
+        /// How many things a snapshot cannot keep, such as sockets and devices, were left out.
+        pub skipped: u64,
+    }
+}
+
+impl From<holdover_actors::Receipt> for Receipt {
+    fn from(receipt: holdover_actors::Receipt) -> Self {
+        Self {
+            snapshot: receipt.snapshot,
+            forced: receipt.forced,
+            abandoned_holds: receipt.abandoned_holds,
+            unfinished_holds: receipt.unfinished_holds,
+            changed_files: receipt.changed_files,
+            bytes_written: receipt.bytes_written,
+            skipped: receipt.skipped,
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Decides which process owns a scope.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::{Instant, sleep};
+
+use crate::model::Result;
+use crate::support::data_dir;
+use crate::support::tenure::Tenure;
+
+/// Gives each key to one process at a time. A process that dies owns nothing.
+pub trait Ownership: Send + Sync {
+    /// Waits for `key` until `deadline`, and asks its owner to give way meanwhile. With a deadline
+    /// that has passed, it tries once and disturbs nobody.
+    fn claim<'a>(
+        &'a self,
+        key: &'a str,
+        deadline: Instant,
+    ) -> BoxFuture<'a, Result<Option<Box<dyn Owned>>>>;
+}
+
+/// Ownership, which lasts until this is dropped.
+pub trait Owned: Send + Sync {
+    /// Ends when another process is waiting for the key.
+    fn wanted(&self) -> BoxFuture<'static, ()>;
+
+    /// Ends when the key is known to have been taken away, which a live process can suffer only
+    /// from being out of touch.
+    fn lost(&self) -> BoxFuture<'static, ()> {
+        std::future::pending().boxed()
+    }
+
+    fn tenure(&self) -> Tenure {
+        Tenure::default()
+    }
+}
+
+const CLAIM_POLL: Duration = Duration::from_millis(10);
+const WANTED_POLL: Duration = Duration::from_millis(100);
+
+/// Ownership among the processes of one machine.
+///
+/// A waiter first takes the key's turnstile, and holds it until it has the key. The owner sees a
+/// held turnstile as a request to give way, and cannot take the key back without passing it.
+pub struct FileLocks {
+    folder: PathBuf,
+}
+
+impl FileLocks {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder }
+    }
+
+    async fn wait_for(&self, key: &str, deadline: Instant) -> io::Result<Option<LockedFile>> {
+        let path = self.folder.join(&blake3::hash(key.as_bytes()).to_hex()[..32]);
+        let turnstile = turnstile_of(&path);
+        if !is_locked(&turnstile)
+            && let Some(owned) = LockedFile::try_lock(&path)?
+        {
+            return Ok(Some(owned));
+        }
+        let mut passing = None;
+        while Instant::now() < deadline {
+            if passing.is_none() {
+                passing = LockedFile::try_lock(&turnstile)?;
+            }
+            if passing.is_some()
+                && let Some(owned) = LockedFile::try_lock(&path)?
+            {
+                return Ok(Some(owned));
+            }
+            sleep(CLAIM_POLL).await;
+        }
+        Ok(None)
+    }
+}
+
+impl Ownership for FileLocks {
+    fn claim<'a>(
+        &'a self,
+        key: &'a str,
+        deadline: Instant,
+    ) -> BoxFuture<'a, Result<Option<Box<dyn Owned>>>> {
+        async move {
+            let owned = self
+                .wait_for(key, deadline)
+                .await
+                .map_err(|error| data_dir::unusable(&self.folder, error))?;
+            Ok(owned.map(|owned| Box::new(owned) as Box<dyn Owned>))
+        }
+        .boxed()
+    }
+}
+
+fn turnstile_of(path: &Path) -> PathBuf {
+    path.with_extension("wanted")
+}
+
+fn is_locked(path: &Path) -> bool {
+    File::open(path)
+        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// The file is removed on the way out, so that a million scopes leave no million files.
+struct LockedFile {
+    file: File,
+    path: PathBuf,
+}
+
+impl LockedFile {
+    fn try_lock(path: &Path) -> io::Result<Option<Self>> {
+        loop {
+            let file = data_dir::private_file(path)?;
+            match file.try_lock() {
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                locked => locked?,
+            }
+            // Its last owner may have removed it between our opening and our locking it.
+            match fs::metadata(path) {
+                Ok(named) if named.ino() == file.metadata()?.ino() => {
+                    return Ok(Some(Self { file, path: path.to_owned() }));
+                }
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Drop for LockedFile {
+    fn drop(&mut self) {
+        // Unlocked in so many words, since a child that is being forked shares the descriptor.
+        if let Err(error) = fs::remove_file(&self.path).and(self.file.unlock()) {
+            tracing::debug!(path = ?self.path, %error, "could not tidy a lock file away");
+        }
+    }
+}
+
+impl Owned for LockedFile {
+    fn wanted(&self) -> BoxFuture<'static, ()> {
+        let turnstile = turnstile_of(&self.path);
+        async move {
+            while !is_locked(&turnstile) {
+                sleep(WANTED_POLL).await;
+            }
+        }
+        .boxed()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_owner_that_gives_way_cannot_jump_the_waiter() {
+        let folder = tempfile::tempdir().unwrap();
+        let locks = FileLocks::new(folder.path().into());
+        let later = Instant::now() + Duration::from_secs(60);
+        let first = locks.claim("a", later).await.unwrap().unwrap();
+        assert!(locks.claim("a", Instant::now()).await.unwrap().is_none());
+        assert!(first.wanted().now_or_never().is_none(), "a single try disturbs nobody");
+
+        let give_way_and_come_back = async {
+            first.wanted().await;
+            drop(first);
+            locks.claim("a", later).await.unwrap()
+        };
+        let (again, waiter) = tokio::join!(give_way_and_come_back, locks.claim("a", later));
+        assert!(again.is_none() && waiter.as_ref().unwrap().is_some());
+        drop(waiter);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+}

@@ -1,0 +1,10 @@
+//! Plumbing for the layers below: threads, the data directory, TLS, metrics and event delivery.
+
+pub mod data_dir;
+pub mod events;
+pub mod metrics;
+pub mod reserve;
+pub mod runtime;
+pub mod tenure;
+#[cfg(any(feature = "s3", feature = "tls"))]
+pub mod tls;
