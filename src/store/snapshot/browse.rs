@@ -23,17 +23,12 @@ fn file_error(kind: FileErrorKind, path: &Path, what: &str) -> Error {
     Error::File { kind, message: format!("{path:?} {what}") }
 }
 
-/// What a directory holds. `/` holds the workspace, beside the differences from the image.
-fn entries(
-    reader: &mut Reader,
-    root: &Root,
-    path: &Path,
-    directory: &Directory,
-) -> Result<Entries> {
-    let mut entries = reader.entries(directory)?;
-    if path == Path::new("/") {
-        entries
-            .extend(root.workspace().map(|workspace| (WORKSPACE_ROOT.to_vec(), workspace.clone())));
+/// What the directory at `path` holds. `/` holds the workspace, beside the changes to the image.
+fn entries(reader: &mut Reader, root: &Root, path: &Path, node: &Node) -> Result<Entries> {
+    let wrong_kind = || file_error(FileErrorKind::WrongKind, path, "is not a directory");
+    let mut entries = reader.entries(node.as_directory().ok_or_else(wrong_kind)?)?;
+    if let Some(workspace) = root.workspace().filter(|_| path == Path::new("/")) {
+        entries.insert(WORKSPACE_ROOT.to_vec(), workspace.clone());
     }
     entries.retain(|_, node| *node != Node::Inherited);
     Ok(entries)
@@ -56,30 +51,23 @@ pub fn find(reader: &mut Reader, root: &Root, path: &Path) -> Result<(PathBuf, N
     let (mut pending, mut symlinks) = (steps(&path), 0);
     while let Some(step) = pending.pop() {
         let (here, node) = &trail[trail.len() - 1];
-        let directory = node
-            .as_directory()
-            .ok_or_else(|| file_error(FileErrorKind::WrongKind, here, "is not a directory"))?;
+        let mut entries = entries(reader, root, here, node)?;
         match step.components().next() {
             Some(Component::RootDir) => trail.truncate(1),
             Some(Component::ParentDir) => trail.truncate((trail.len() - 1).max(1)),
-            Some(Component::Normal(name)) => {
-                match entries(reader, root, here, directory)?.remove(name.as_bytes()) {
-                    Some(Node::Leaf(Leaf { content: Content::Symlink(target), .. }))
-                        if symlinks < MAX_SYMLINKS =>
-                    {
-                        symlinks += 1;
-                        pending.extend(steps(Path::new(OsStr::from_bytes(&target))));
-                    }
-                    Some(node) => trail.push((here.join(name), node)),
-                    None => {
-                        return Err(file_error(
-                            FileErrorKind::NotFound,
-                            &path,
-                            "is not in the snapshot, which leaves out what the image supplies",
-                        ));
-                    }
+            Some(Component::Normal(name)) => match entries.remove(name.as_bytes()) {
+                Some(Node::Leaf(Leaf { content: Content::Symlink(target), .. }))
+                    if symlinks < MAX_SYMLINKS =>
+                {
+                    symlinks += 1;
+                    pending.extend(steps(Path::new(OsStr::from_bytes(&target))));
                 }
-            }
+                Some(node) => trail.push((here.join(name), node)),
+                None => {
+                    let why = "is not in the snapshot, which leaves out what the image supplies";
+                    return Err(file_error(FileErrorKind::NotFound, &path, why));
+                }
+            },
             _ => {}
         }
     }
@@ -88,41 +76,35 @@ pub fn find(reader: &mut Reader, root: &Root, path: &Path) -> Result<(PathBuf, N
 
 pub fn list(reader: &mut Reader, root: &Root, path: &Path) -> Result<Vec<FileInfo>> {
     let (path, node) = find(reader, root, path)?;
-    let directory = node
-        .as_directory()
-        .ok_or_else(|| file_error(FileErrorKind::WrongKind, &path, "is not a directory"))?;
-    Ok(entries(reader, root, &path, directory)?
-        .into_iter()
-        .filter_map(|(name, node)| describe(name, node))
-        .collect())
+    let entries = entries(reader, root, &path, &node)?;
+    Ok(entries.into_iter().filter_map(|(name, node)| describe(name, node)).collect())
 }
 
 fn describe(name: Vec<u8>, node: Node) -> Option<FileInfo> {
-    let (meta, kind, size, target) = match node {
+    let (meta, content) = match node {
         Node::Inherited => return None,
-        Node::Directory(directory) => (directory.meta, FileKind::Directory, 0, None),
-        Node::Leaf(Leaf { meta, content: Content::File { size, .. }, .. }) => {
-            (meta, FileKind::File, size, None)
-        }
-        Node::Leaf(Leaf { meta, content: Content::Symlink(target), .. }) => {
-            (meta, FileKind::Symlink, target.len() as u64, Some(target))
-        }
-        Node::Leaf(Leaf { meta, content: Content::Fifo, .. }) => (meta, FileKind::Other, 0, None),
+        Node::Directory(directory) => (directory.meta, None),
+        Node::Leaf(leaf) => (leaf.meta, Some(leaf.content)),
     };
-    Some(
-        protocol::FileInfo {
-            name,
-            kind,
-            size,
-            mode: meta.mode,
-            uid: meta.uid,
-            gid: meta.gid,
-            modified: meta.modified(),
-            target,
-            ..Default::default()
-        }
-        .into(),
-    )
+    let (kind, size, target) = match content {
+        None => (FileKind::Directory, 0, None),
+        Some(Content::File { size, .. }) => (FileKind::File, size, None),
+        Some(Content::Symlink(target)) => (FileKind::Symlink, target.len() as u64, Some(target)),
+        Some(Content::Fifo) => (FileKind::Fifo, 0, None),
+    };
+    let protocol::Meta { mode, uid, gid, modified, .. } = meta.into();
+    let info = protocol::FileInfo {
+        name,
+        kind,
+        size,
+        mode,
+        uid,
+        gid,
+        modified,
+        target,
+        shared_inode: None,
+    };
+    Some(info.into())
 }
 
 /// Writes a file's content. Any other kind of entry has none.
@@ -178,7 +160,14 @@ impl<W: Write> Export<'_, '_, W> {
     fn node(&mut self, path: &Path, node: Node) -> Result<()> {
         let leaf = match &node {
             Node::Inherited => return Ok(()),
-            Node::Directory(directory) => return self.directory(path, directory),
+            Node::Directory(directory) => {
+                self.tar
+                    .add(&self.entry(path, &directory.meta, EntryKind::Directory), |_| Ok(()))?;
+                let mut entries = entries(self.reader, self.root, path, &node)?.into_iter();
+                return entries.try_for_each(|(name, node)| {
+                    self.node(&path.join(OsStr::from_bytes(&name)), node)
+                });
+            }
             Node::Leaf(leaf) => leaf,
         };
         let kind = match (self.earlier_name(path, leaf), &leaf.content) {
@@ -199,13 +188,6 @@ impl<W: Write> Export<'_, '_, W> {
             }
         }
         self.tar.add(&entry, |out| read_file(self.reader, &node, out))
-    }
-
-    fn directory(&mut self, path: &Path, directory: &Directory) -> Result<()> {
-        self.tar.add(&self.entry(path, &directory.meta, EntryKind::Directory), |_| Ok(()))?;
-        entries(self.reader, self.root, path, directory)?
-            .into_iter()
-            .try_for_each(|(name, node)| self.node(&path.join(OsStr::from_bytes(&name)), node))
     }
 
     /// The name under which the archive already has this file.

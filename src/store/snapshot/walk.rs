@@ -14,37 +14,28 @@ pub fn items(
     root: Root,
     sink: &mut impl FnMut(Item) -> Result<()>,
 ) -> Result<()> {
-    root.0.into_iter().try_for_each(|(name, node)| node_items(reader, name, node, sink))
+    root.0.into_iter().try_for_each(|entry| entry_items(reader, entry, sink))
 }
 
-fn node_items(
+fn entry_items(
     reader: &mut Reader,
-    name: Vec<u8>,
-    node: Node,
+    (name, node): (Vec<u8>, Node),
     sink: &mut impl FnMut(Item) -> Result<()>,
 ) -> Result<()> {
-    match node {
-        Node::Inherited => sink(Item::Inherited { name }),
+    let Leaf { meta, link, content } = match node {
+        Node::Inherited => return sink(Item::Inherited { name }),
         Node::Directory(directory) => {
             sink(Item::Enter { name, meta: directory.meta.into(), listing: Listing::Complete })?;
             for page in directory.pages {
                 reader
                     .page(page)?
                     .into_iter()
-                    .try_for_each(|(name, node)| node_items(reader, name, node, sink))?;
+                    .try_for_each(|entry| entry_items(reader, entry, sink))?;
             }
-            sink(Item::Leave)
+            return sink(Item::Leave);
         }
-        Node::Leaf(leaf) => leaf_items(reader, name, leaf, sink),
-    }
-}
-
-fn leaf_items(
-    reader: &mut Reader,
-    name: Vec<u8>,
-    Leaf { meta, link, content }: Leaf,
-    sink: &mut impl FnMut(Item) -> Result<()>,
-) -> Result<()> {
+        Node::Leaf(leaf) => leaf,
+    };
     let (leaf, file) = match content {
         // A link's content came with the file's first name.
         Content::File { size, blocks, .. } => {
@@ -55,14 +46,10 @@ fn leaf_items(
     };
     sink(Item::Leaf { name, meta: meta.into(), leaf, link })?;
     let Some((size, blocks)) = file else { return Ok(()) };
-    for block in reader.blocks(&blocks)? {
-        sink(Item::Block {
-            index: block.index,
-            pages: block.pages,
-            bytes: reader.block(&block, size)?,
-        })?;
-    }
-    Ok(())
+    reader.blocks(&blocks)?.into_iter().try_for_each(|block| {
+        let bytes = reader.block(&block, size)?;
+        sink(Item::Block { index: block.index, pages: block.pages, bytes })
+    })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
