@@ -1,4 +1,4 @@
-//! The guest's calls, typed. It asks the actors for nothing, so starting a sandbox can use it too.
+//! The typed calls to a guest. They take no permit, so starting a sandbox can use them too.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,12 +6,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use holdover_guest::protocol::{
-    self, FileRequest, ProcessRequest, Reply, Request, WriteMode, is_valid_name,
+    self, Batch, FileRequest, Item, ProcessRequest, Reply, Request, TreeSource, WriteMode,
+    is_valid_name,
 };
 
 use crate::guest::{Call, Incoming, Link, Turn};
 use crate::model::{Command, Error, FileInfo, Input, Output, Result, WriteOptions, bytes_of};
 use crate::settings::Template;
+use crate::support::runtime::{Bridge, Io};
 
 /// The most entries that one listing returns.
 const MAX_LISTED: usize = 1_000_000;
@@ -41,11 +43,12 @@ impl Client {
         self.link.check_turn(self.turn)
     }
 
-    /// The same port, for calls that go on when the lease's own are revoked.
+    /// The same client, for calls that go on when the lease's own are revoked.
     pub fn for_hold(&self) -> Self {
         Self { turn: self.turn.for_hold(), ..self.clone() }
     }
 
+    /// The same client, allowed to change paths that no snapshot covers.
     pub fn ephemeral(&self) -> Self {
         Self { ephemeral: true, ..self.clone() }
     }
@@ -133,6 +136,29 @@ impl Client {
         }
     }
 
+    /// Writes a tree at `path` in one call. `produce` runs on a blocking thread, and gives the items
+    /// that [`FileRequest::Unpack`] takes. If it fails, the entries that it completed are written.
+    pub async fn unpack(
+        &self,
+        io: &Io,
+        path: &Path,
+        source: TreeSource,
+        produce: impl FnOnce(&Bridge, &mut dyn FnMut(Item) -> Result<()>) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let mut call = self.file(FileRequest::Unpack { path: bytes_of(path)?, source }).await?;
+        let input = call.input();
+        let send = io.blocking(move |bridge| {
+            // If the call has ended, its reply says why, and dropping this work fails the next wait.
+            let send = |items| bridge.wait(input.send(protocol::Input::Items { items })).map(drop);
+            let mut batch = Batch::default();
+            let produced = produce(bridge, &mut |item| batch.push(item).map_or(Ok(()), send));
+            send(batch.finish())?;
+            input.end();
+            Ok(produced)
+        });
+        tokio::try_join!(call.done(), send)?.1
+    }
+
     /// The file's description, and the call on which its bytes follow.
     pub async fn read(
         &self,
@@ -142,35 +168,30 @@ impl Client {
     ) -> Result<(FileInfo, Call)> {
         let mut call =
             self.file(FileRequest::Read { path: bytes_of(path)?, offset, length }).await?;
-        match call.next().await? {
-            Incoming::Output(protocol::Output::Files { mut files }) => {
-                Ok((files.pop().ok_or_else(Error::unexpected_answer)?.into(), call))
-            }
+        let file = call.next_files().await?.and_then(|mut files| files.pop());
+        Ok((file.ok_or_else(Error::unexpected_answer)?.into(), call))
+    }
+
+    /// Makes a request whose reply describes one file.
+    pub async fn describe(&self, request: FileRequest) -> Result<protocol::FileInfo> {
+        match self.file(request).await?.reply().await? {
+            Reply::File { file } => Ok(file),
             _ => Err(Error::unexpected_answer()),
         }
     }
 
     pub async fn stat(&self, path: &Path) -> Result<FileInfo> {
-        match self.file(FileRequest::Stat { path: bytes_of(path)? }).await?.reply().await? {
-            Reply::File { file } => Ok(file.into()),
-            _ => Err(Error::unexpected_answer()),
-        }
+        Ok(self.describe(FileRequest::Stat { path: bytes_of(path)? }).await?.into())
     }
 
     pub async fn list(&self, path: &Path) -> Result<Vec<FileInfo>> {
         let mut call = self.file(FileRequest::List { path: bytes_of(path)? }).await?;
         let mut all = Vec::new();
-        while let Incoming::Output(output) = call.next().await? {
-            let is_sound = |file: &protocol::FileInfo| {
-                is_valid_name(&file.name)
-                    && file.target.as_ref().is_none_or(|target| target.len() < 4096)
-            };
-            match output {
-                protocol::Output::Files { files } if files.iter().all(is_sound) => {
-                    all.extend(files.into_iter().map(FileInfo::from))
-                }
-                _ => return Err(Error::unexpected_answer()),
+        while let Some(files) = call.next_files().await? {
+            if !files.iter().all(|file| is_valid_name(&file.name)) {
+                return Err(Error::unexpected_answer());
             }
+            all.extend(files.into_iter().map(FileInfo::from));
             if all.len() > MAX_LISTED {
                 return Err(Error::InvalidRequest(format!(
                     "{path:?} has more than {MAX_LISTED} entries; list it with a command"
@@ -184,6 +205,22 @@ impl Client {
         match self.open(Request::Process { request }).await?.reply().await? {
             Reply::Processes { processes } => Ok(processes),
             _ => Err(Error::unexpected_answer()),
+        }
+    }
+}
+
+impl Call {
+    /// The next entries of a listing or a walk, or `None` at its end.
+    pub async fn next_files(&mut self) -> Result<Option<Vec<protocol::FileInfo>>> {
+        let is_sound = |file: &protocol::FileInfo| {
+            file.name.len() < 4096 && file.target.as_ref().is_none_or(|target| target.len() < 4096)
+        };
+        match self.next().await? {
+            Incoming::Output(protocol::Output::Files { files }) if files.iter().all(is_sound) => {
+                Ok(Some(files))
+            }
+            Incoming::Reply(_) => Ok(None),
+            Incoming::Output(_) => Err(Error::unexpected_answer()),
         }
     }
 }

@@ -228,3 +228,31 @@ async fn folders_go_in_and_out_as_tar() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_tar_unpacks_in_any_order_and_a_broken_one_keeps_what_was_whole() {
+    as_each_user(DEBIAN, "", async |_, lease| {
+        let make = "mkdir -p from/sub; cd from; for n in 0 1 65535 65536 65537 131072; do head -c $n /dev/urandom > sub/$n; done
+            for page in 1 3 40; do echo x | dd of=sub/sparse bs=4096 seek=$page conv=notrunc 2>&1; done
+            truncate -s 9000001 sub/sparse; ln sub/1 same; chmod 555 sub
+            tar -S --no-recursion -cf ../order.tar sub/0 sub/1 same sub/6* sub/sparse sub sub/131072";
+        sh(&lease, make).await;
+        let tar = lease.read("order.tar").await.unwrap();
+        let look = |folder| format!(r"cd {folder}; find sub same -printf '%p %m %n %Ts\n' -type f -exec cksum {{}} + | sort");
+        let expected = sh(&lease, &look("from")).await;
+        lease.put_tar("to", once(tar.clone())).await.unwrap();
+        assert_eq!(sh(&lease, &look("to")).await, expected);
+        assert_eq!(sh(&lease, "stat -c %b to/sub/sparse").await, "24");
+        let packed = bytes_of(lease.get_tar("to").await).await;
+        lease.put_tar("again", once(packed)).await.unwrap();
+        assert_eq!(sh(&lease, &look("again")).await, expected);
+
+        let cut = tar[..tar.len() - 50_000].to_vec();
+        assert_eq!(code(lease.put_tar("cut", once(cut)).await), "invalid_request");
+        assert_eq!(
+            sh(&lease, "cd cut/sub; echo $(stat -c %a .; ls -A)").await,
+            "555 0 1 65535 65536 65537 sparse"
+        );
+    })
+    .await;
+}

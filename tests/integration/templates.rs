@@ -186,3 +186,21 @@ async fn on_an_open_network_sandboxes_cannot_reach_each_other() {
     drop((server, client));
     rig.close(holdover).await;
 }
+
+#[tokio::test]
+async fn sync_never_replaces_the_folder_that_holds_a_mount() {
+    let mut rig = Rig::new("").await;
+    for (folder, name) in [("skills", "holder"), ("shared", "file")] {
+        fs::create_dir_all(rig.path(folder)).unwrap();
+        fs::write(rig.path(folder).join(name), "host").unwrap();
+    }
+    rig.configure(&format!(
+        "sandbox.sync = [{{ from = {:?}, to = '/workspace/skills' }}]
+        sandbox.mounts = [{{ from = {:?}, to = '/workspace/skills/holder/data', writable = true }}]",
+        rig.path("skills"),
+        rig.path("shared"),
+    ));
+    let holdover = rig.start().await;
+    assert_eq!(turn(&holdover, "a", "cat skills/holder/data/file").await, "host");
+    rig.close(holdover).await;
+}

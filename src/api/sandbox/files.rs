@@ -1,14 +1,14 @@
 //! Reads and changes files, as the template's user.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt, stream};
-use holdover_guest::protocol::{CHUNK, FileRequest, Reply, Time, WriteMode};
+use holdover_guest::protocol::{CHUNK, FileRequest};
 
-use super::{CallPermit, Client, Sandbox};
+use super::{CallPermit, Sandbox};
 use crate::guest::Call;
 use crate::model::{Error, FileInfo, Result, WriteOptions, bytes_of};
 
@@ -116,8 +116,7 @@ impl Sandbox {
 
     /// Makes a directory and its parents. One that exists is no error.
     pub async fn mkdir(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.change(FileRequest::MakeDir { path: bytes_of(path)?, mode: None, modified: None })
-            .await
+        self.change(FileRequest::MakeDir { path: bytes_of(path)? }).await
     }
 
     /// Moves a file or a directory, replacing a file at `to` and making its parents. `/workspace`
@@ -138,47 +137,6 @@ impl Sandbox {
 
     async fn change(&self, request: FileRequest) -> Result<()> {
         self.call(self.client.change(request)).await
-    }
-}
-
-impl Client {
-    /// Puts a copy of a file in the place of any file or symlink, as `tar -x` does.
-    pub async fn unpack(
-        &self,
-        path: &Path,
-        content: impl Stream<Item = Result<Bytes>>,
-        how: WriteMode,
-        mode: u32,
-        modified: Time,
-    ) -> Result<()> {
-        let request = FileRequest::Write {
-            path: bytes_of(path)?,
-            how,
-            mode: Some(mode),
-            modified: Some(modified),
-        };
-        match self.file(request).await?.feed(content).await? {
-            Reply::Done => Ok(()),
-            _ => Err(Error::unexpected_answer()),
-        }
-    }
-
-    /// Makes a folder, or lets the user fill a read-only one of theirs. Describes what was there.
-    pub async fn open_up(&self, path: &Path) -> Result<Option<FileInfo>> {
-        match self.file(FileRequest::OpenUp { path: bytes_of(path)? }).await?.reply().await? {
-            Reply::File { file } => Ok(Some(file.into())),
-            Reply::Done => Ok(None),
-            _ => Err(Error::unexpected_answer()),
-        }
-    }
-}
-
-/// A path under `folder`, spelt so that a name that begins with `~` is not taken for a home.
-pub(super) fn under(folder: &Path, relative: &Path) -> PathBuf {
-    if folder.as_os_str().is_empty() && relative.as_os_str().as_encoded_bytes().starts_with(b"~") {
-        Path::new(".").join(relative)
-    } else {
-        folder.join(relative)
     }
 }
 

@@ -7,13 +7,11 @@ use std::path::Path;
 
 use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
-use holdover_guest::protocol::{FileRequest, Reply};
+use holdover_guest::protocol::{FileRequest, TreeSource};
 
 use super::Sandbox;
 use crate::model::{Error, Result, bytes_of};
-use crate::store::archive;
-use crate::support::runtime::ByteStream;
-use pack::Unreadable;
+use crate::support::runtime::{self, ByteStream};
 
 impl Sandbox {
     /// Unpacks a tar or tar.gz into a folder, making it if need be. As with `tar -x`, its files take
@@ -24,18 +22,17 @@ impl Sandbox {
         folder: impl AsRef<Path>,
         tar: impl Stream<Item = std::io::Result<Bytes>>,
     ) -> Result<()> {
-        let (client, folder, limits) =
-            (self.client.clone(), folder.as_ref().to_owned(), self.template()?.limits());
-        let unpack = async {
-            let (chunks, relay) = crate::support::runtime::relay(tar.map_err(Error::from_io));
-            let unpack = self.lease.holdover.io().blocking(move |bridge| {
-                let tar = archive::Reader::new(bridge.reader(chunks))?;
-                unpack::unpack(&client, bridge, &folder, tar, limits)
+        let (io, limits) = (self.lease.holdover.io(), self.template()?.limits());
+        let (chunks, relay) = runtime::relay(tar.map_err(Error::from_io));
+        let unpack =
+            self.client.unpack(io, folder.as_ref(), TreeSource::Tar, move |bridge, sink| {
+                unpack::items(bridge.reader(chunks), limits, sink)
             });
+        let unpack = async {
             tokio::select! {
                 unpacked = unpack => unpacked,
                 never = relay => never,
-                // Or a stalled sender would keep this call going after its lease.
+                // A stalled sender must not keep this call going after its lease.
                 ended = self.lease.link.ended() => Err(ended.into()),
             }
         };
@@ -45,37 +42,26 @@ impl Sandbox {
     /// Streams a folder as a tar, whose root is the folder. Sockets and devices are left out. If
     /// the user may not read some of its files, nothing is sent and the error names them.
     pub async fn get_tar(&self, folder: impl AsRef<Path>) -> Result<ByteStream> {
-        self.pack(folder.as_ref(), Unreadable::Refuse).await
+        self.pack(folder.as_ref(), false).await
     }
 
     /// Like [`Self::get_tar`], but leaves out the files that the user may not read.
     pub async fn get_readable_tar(&self, folder: impl AsRef<Path>) -> Result<ByteStream> {
-        self.pack(folder.as_ref(), Unreadable::Skip).await
+        self.pack(folder.as_ref(), true).await
     }
 
-    async fn pack(&self, folder: &Path, unreadable: Unreadable) -> Result<ByteStream> {
-        // The last step makes it follow a symlink, and fail for anything but a directory.
-        let folder = folder.join(".");
-        let describe = async {
-            let path = bytes_of(&folder)?;
-            // Once the stream has begun, HTTP has no way to say why it broke off.
-            if unreadable == Unreadable::Refuse {
-                self.client.change(FileRequest::CheckReadable { path: path.clone() }).await?;
-            }
-            match self.client.file(FileRequest::Stat { path }).await?.reply().await? {
-                Reply::File { file } => Ok(file),
-                _ => Err(Error::unexpected_answer()),
-            }
+    async fn pack(&self, folder: &Path, skip_unreadable: bool) -> Result<ByteStream> {
+        // Errors come before the first items if they can: HTTP cannot say why a stream broke off.
+        let start = async {
+            let request = FileRequest::Pack { path: bytes_of(folder)?, skip_unreadable };
+            let mut call = self.client.file(request).await?;
+            Ok((pack::next_items(&mut call).await?.ok_or_else(Error::unexpected_answer)?, call))
         };
-        let (root, permit) = self.begin(describe).await?;
+        let ((first, call), permit) = self.begin(start).await?;
         let (sandbox, io) = (self.clone(), self.lease.holdover.io().clone());
         Ok(io.clone().stream(|out| async move {
-            let client = sandbox.client.clone();
-            let packed = io
-                .blocking(move |bridge| {
-                    pack::pack(&client, bridge, &folder, root, unreadable, bridge.writer(out))
-                })
-                .await;
+            let packed =
+                io.blocking(|bridge| pack::tar(bridge, first, call, bridge.writer(out))).await;
             drop(permit);
             packed.map_err(|error| sandbox.explain(error))
         }))

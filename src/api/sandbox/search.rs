@@ -6,12 +6,11 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use holdover_guest::protocol::{self, FileKind, FileRequest, Output, Reply};
+use holdover_guest::protocol::{self, FileKind, FileRequest, Output};
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::files::under;
 use super::{Client, Sandbox};
-use crate::guest::{Call, Incoming};
+use crate::guest::Incoming;
 use crate::model::{Error, FileErrorKind, Result, bytes_of, printable};
 use crate::support::runtime::Bridge;
 use glob::Glob;
@@ -127,16 +126,12 @@ fn path_of(name: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(name))
 }
 
-/// The next entries of a walk, or `None` at its end.
-fn next_entries(bridge: &Bridge, walk: &mut Call) -> Result<Option<Vec<protocol::FileInfo>>> {
-    match bridge.wait(walk.next())? {
-        Incoming::Output(Output::Files { files })
-            if files.iter().all(|file| file.name.len() < 4096) =>
-        {
-            Ok(Some(files))
-        }
-        Incoming::Reply(_) => Ok(None),
-        Incoming::Output(_) => Err(Error::unexpected_answer()),
+/// A path under `folder`, spelt so that a name that begins with `~` is not taken for a home.
+fn under(folder: &Path, relative: &Path) -> PathBuf {
+    if folder.as_os_str().is_empty() && relative.as_os_str().as_encoded_bytes().starts_with(b"~") {
+        Path::new(".").join(relative)
+    } else {
+        folder.join(relative)
     }
 }
 
@@ -175,11 +170,7 @@ fn if_there<T>(result: Result<T>) -> Result<Option<T>> {
 
 /// What a path leads to. Its name is the real, absolute path.
 fn resolve(bridge: &Bridge, client: &Client, path: &Path) -> Result<protocol::FileInfo> {
-    let request = FileRequest::Resolve { path: bytes_of(path)? };
-    match bridge.wait(async { client.file(request).await?.reply().await })? {
-        Reply::File { file } => Ok(file),
-        _ => Err(Error::unexpected_answer()),
-    }
+    bridge.wait(client.describe(FileRequest::Resolve { path: bytes_of(path)? }))
 }
 
 fn glob(bridge: &Bridge, client: &Client, pattern: &str, limit: usize) -> Result<Found<PathBuf>> {
@@ -202,7 +193,7 @@ fn glob(bridge: &Bridge, client: &Client, pattern: &str, limit: usize) -> Result
         FileRequest::Walk { path: bytes_of(&glob.folder)?, depth: glob.depth, skip: Vec::new() };
     let mut walk = bridge.wait(client.file(request))?;
     while !found.truncated
-        && let Some(entries) = if_there(next_entries(bridge, &mut walk))?.flatten()
+        && let Some(entries) = if_there(bridge.wait(walk.next_files()))?.flatten()
     {
         for entry in entries.iter().filter(|entry| glob.matches(path_of(&entry.name))) {
             let path = under(&glob.folder, path_of(&entry.name));
@@ -257,7 +248,7 @@ impl Search {
         let shown = if within.as_os_str().is_empty() { &folder } else { &self.path };
         let mut walk = bridge.wait(client.file(request))?;
         while !scanner.found.truncated
-            && let Some(entries) = if_there(next_entries(bridge, &mut walk))?.flatten()
+            && let Some(entries) = if_there(bridge.wait(walk.next_files()))?.flatten()
         {
             let wanted = entries
                 .iter()

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use holdover_guest::protocol::Meta;
-pub use reader::{Piece, Reader};
+pub use reader::{Piece, Reader, inside, refused};
 pub use writer::Writer;
 
 const RECORD: usize = 512;

@@ -18,10 +18,12 @@ use crate::model::{Error, Result};
 /// The most that the extended headers of one entry may hold.
 const MAX_EXTENDED: u64 = 512 << 10;
 
-/// Part of a file. It never crosses a multiple of [`BLOCK`], and what no piece covers is a hole.
+/// One [`BLOCK`] of a file, or the shorter rest at its end. What no piece covers is a hole.
 pub struct Piece {
     pub offset: u64,
     pub bytes: Vec<u8>,
+    /// How many of the bytes the archive held. The others are a sparse file's holes.
+    pub stored: usize,
 }
 
 enum Source<R> {
@@ -42,7 +44,9 @@ pub struct Reader<R> {
     input: BufReader<Source<io::Chain<Cursor<Vec<u8>>, R>>>,
     /// The bytes of the current entry that have not been read, padding included.
     unread: u64,
-    /// Where in the file those bytes belong.
+    /// The size of the current file, holes included.
+    size: u64,
+    /// Where in the file the unread bytes belong.
     runs: VecDeque<Range<u64>>,
 }
 
@@ -60,11 +64,11 @@ fn failed(error: io::Error) -> Error {
     }
 }
 
-fn refused(name: &[u8], why: &str) -> Error {
-    Error::InvalidRequest(format!(
-        "the archive's entry {:?} {why}",
-        OsStr::from_bytes(&name[..name.len().min(1024)])
-    ))
+/// The error for one entry of an archive.
+pub fn refused(path: impl AsRef<OsStr>, why: &str) -> Error {
+    let name = path.as_ref().as_bytes();
+    let name = OsStr::from_bytes(&name[..name.len().min(1024)]);
+    Error::InvalidRequest(format!("the archive's entry {name:?} {why}"))
 }
 
 impl<R: Read> Reader<R> {
@@ -81,6 +85,7 @@ impl<R: Read> Reader<R> {
         Ok(Self {
             input: BufReader::with_capacity(BLOCK, source),
             unread: 0,
+            size: 0,
             runs: VecDeque::new(),
         })
     }
@@ -128,12 +133,21 @@ impl<R: Read> Reader<R> {
 
     /// The next part of the current file.
     pub fn next_piece(&mut self) -> Result<Option<Piece>> {
-        while self.runs.pop_front_if(|run| run.is_empty()).is_some() {}
-        let Some(run) = self.runs.front_mut() else { return Ok(None) };
-        let offset = run.start;
-        run.start = run.end.min((offset / BLOCK as u64 + 1) * BLOCK as u64);
-        let length = (run.start - offset) as usize;
-        Ok(Some(Piece { offset, bytes: self.take(length)? }))
+        let Some(run) = self.runs.front() else { return Ok(None) };
+        let offset = run.start - run.start % BLOCK as u64;
+        let end = self.size.min(offset + BLOCK as u64);
+        let (mut bytes, mut stored) = (Vec::new(), 0);
+        while let Some(run) = self.runs.pop_front_if(|run| run.start < end) {
+            if run.end > end {
+                self.runs.push_front(end..run.end);
+            }
+            let data = self.take((run.end.min(end) - run.start) as usize)?;
+            stored += data.len();
+            bytes.resize((run.start - offset) as usize, 0);
+            bytes.extend(data);
+        }
+        bytes.resize((end - offset) as usize, 0);
+        Ok(Some(Piece { offset, bytes, stored }))
     }
 
     fn take(&mut self, length: usize) -> Result<Vec<u8>> {
@@ -172,24 +186,26 @@ impl<R: Read> Reader<R> {
         let target = text("linkpath")
             .or_else(|| Some(header.link_name_bytes()?.into_owned()))
             .unwrap_or_default();
+        let shown = OsStr::from_bytes(&name);
         let path =
-            inside(&name).ok_or_else(|| refused(&name, "escapes the root, or is no valid path"))?;
+            inside(&name).ok_or_else(|| refused(shown, "escapes the root, or is no valid path"))?;
         let kind = match header.entry_type() {
             EntryType::Directory => EntryKind::Directory,
             EntryType::Regular if name.ends_with(b"/") => EntryKind::Directory,
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                EntryKind::File { size: self.map_file(header, records, &name, size)? }
+                self.size = self.map_file(header, records, shown, size)?;
+                EntryKind::File { size: self.size }
             }
             EntryType::Symlink if (1..4096).contains(&target.len()) && !target.contains(&0) => {
                 EntryKind::Symlink(target)
             }
             EntryType::Link => EntryKind::HardLink(
                 inside(&target)
-                    .ok_or_else(|| refused(&name, "is a hard link that escapes the root"))?,
+                    .ok_or_else(|| refused(shown, "is a hard link that escapes the root"))?,
             ),
             EntryType::Fifo => EntryKind::Fifo,
             EntryType::Char | EntryType::Block => return Ok(None),
-            _ => return Err(refused(&name, "is of a kind that cannot be unpacked")),
+            _ => return Err(refused(shown, "is of a kind that cannot be unpacked")),
         };
         let fields = header.as_old();
         let id = |key, field: &[u8], own: io::Result<u64>| {
@@ -197,11 +213,11 @@ impl<R: Read> Reader<R> {
             u32::try_from(id)
                 .ok()
                 .filter(|id| *id != u32::MAX)
-                .ok_or_else(|| refused(&name, "has an impossible owner"))
+                .ok_or_else(|| refused(shown, "has an impossible owner"))
         };
         let modified = match text("mtime") {
             Some(decimal) => {
-                parse_time(&decimal).ok_or_else(|| refused(&name, "has an impossible time"))?
+                parse_time(&decimal).ok_or_else(|| refused(shown, "has an impossible time"))?
             }
             None => {
                 Time { seconds: or_if_blank(&fields.mtime, header.mtime(), 0)? as i64, nanos: 0 }
@@ -228,7 +244,7 @@ impl<R: Read> Reader<R> {
         &mut self,
         header: &Header,
         records: &Records,
-        name: &[u8],
+        name: &OsStr,
         size: u64,
     ) -> Result<u64> {
         let (real_size, runs) = if let Some(gnu) =
@@ -251,7 +267,7 @@ impl<R: Read> Reader<R> {
                 offset >= end && *run_end <= real_size && real_size <= i64::MAX as u64
             });
             end = fits.ok_or_else(|| refused(name, "has an impossible size or sparse map"))?;
-            self.runs.push_back(offset..end);
+            self.runs.extend((length > 0).then_some(offset..end));
         }
         Ok(real_size.min(i64::MAX as u64))
     }
@@ -308,8 +324,8 @@ impl<R: Read> Reader<R> {
     }
 }
 
-/// The path without its `.` parts, unless it is absolute or has a `..`.
-fn inside(name: &[u8]) -> Option<PathBuf> {
+/// The path without its `.` parts. `None` if it is absolute, has a `..`, or is invalid.
+pub fn inside(name: &[u8]) -> Option<PathBuf> {
     let parts = name.split(|byte| *byte == b'/').filter(|part| !matches!(*part, b"" | b"."));
     parts
         .map(|part| is_valid_name(part).then(|| OsStr::from_bytes(part)))

@@ -12,8 +12,8 @@ use holdover_guest::protocol::{self, BLOCK, Limits, WORKSPACE, is_mark, pages_wi
 use super::Writer;
 use super::builder::{max_metadata, xattr_bytes};
 use super::tree::{Block, Content, Entries, Leaf, Meta, Node};
-use crate::model::{Error, Result};
-use crate::store::archive::{self, Entry, EntryKind, Piece};
+use crate::model::Result;
+use crate::store::archive::{self, Entry, EntryKind, Piece, refused};
 
 /// The largest file that ext4 holds. A sparse one takes no room in a tar, and must still restore.
 const MAX_FILE_SIZE: u64 = (1 << 44) - 4096;
@@ -74,10 +74,6 @@ struct Import<'a, 'w> {
     root: Draft,
     /// For directories that the tar does not list.
     implied: Meta,
-}
-
-fn refused(path: &Path, why: &str) -> Error {
-    Error::InvalidRequest(format!("the archive's entry {path:?} {why}"))
 }
 
 impl Import<'_, '_> {
@@ -182,29 +178,19 @@ impl Import<'_, '_> {
         tar: &mut archive::Reader<impl Read>,
     ) -> Result<Content> {
         let mut blocks = Vec::new();
-        let mut open: Option<(u64, Vec<u8>)> = None;
-        while let Some(Piece { offset, bytes }) = tar.next_piece()? {
-            self.bytes += bytes.len() as u64;
+
+        while let Some(Piece { offset, bytes, stored }) = tar.next_piece()? {
+            self.bytes += stored as u64;
             if self.bytes > self.limits.bytes {
                 return Err(refused(path, "takes the archive past `max_snapshot_bytes`"));
             }
-            let (index, within) = (offset / BLOCK as u64, (offset % BLOCK as u64) as usize);
-            if let Some(full) = open.take_if(|(open, _)| *open != index) {
-                blocks.extend(self.block(full)?);
+            // Most tars write holes as zeros, so pages of zeros become holes again.
+            let (index, pages) = (offset / BLOCK as u64, pages_with_data(&bytes));
+            if pages != 0 {
+                blocks.push(Block { index, pages, id: self.writer.put(&bytes)? });
             }
-            let (_, block) = open.get_or_insert_with(|| {
-                (index, vec![0; (size - index * BLOCK as u64).min(BLOCK as u64) as usize])
-            });
-            block[within..within + bytes.len()].copy_from_slice(&bytes);
         }
-        blocks.extend(open.map(|last| self.block(last)).transpose()?.flatten());
         self.writer.put_file(size, blocks)
-    }
-
-    /// Most tars write holes as zeros, so pages of zeros become holes again.
-    fn block(&mut self, (index, bytes): (u64, Vec<u8>)) -> Result<Option<Block>> {
-        let pages = pages_with_data(&bytes);
-        (pages != 0).then(|| Ok(Block { index, pages, id: self.writer.put(&bytes)? })).transpose()
     }
 }
 
@@ -242,7 +228,7 @@ impl Finish<'_, '_> {
         }
     }
 
-    /// Git refuses a repository that is another user's, even to root. Says whether it was given.
+    /// Git refuses a repository that is another user's, even to root. Says whether the owner changed.
     fn give_to_packer(&self, meta: &mut Meta) -> bool {
         let is_given = meta.uid != self.packer.0 && self.repository_owners.contains(&meta.uid);
         if is_given {

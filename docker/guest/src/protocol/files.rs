@@ -1,7 +1,13 @@
 //! File calls. Paths are bytes, absolute, or relative to the workspace or to `~`.
 
-use super::Time;
+use std::fs::{self, Metadata};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
 use super::wire::{wire_enum, wire_struct};
+use super::{Item, Leaf, Listing, Meta, Time};
 
 wire_enum! {
     /// One operation on the sandbox's files, done as its user.
@@ -15,15 +21,13 @@ wire_enum! {
         /// Describes a directory's entries, in order of name.
         3 => List { path: Vec<u8> },
         /// Makes a directory and its parents.
-        4 => MakeDir { path: Vec<u8>, mode: Option<u32>, modified: Option<Time> },
+        4 => MakeDir { path: Vec<u8> },
         /// Moves a path.
         5 => Rename { from: Vec<u8>, to: Vec<u8> },
         /// Removes a path.
         6 => Remove { path: Vec<u8>, recursive: bool },
-        /// Makes `path` a symlink to `target`, replacing any file there.
-        7 => Symlink { path: Vec<u8>, target: Vec<u8>, modified: Time },
         /// Describes all that is under a directory, each named by its relative path. It follows no
-        /// symlink, and enters no directory whose name is in `skip`.
+        /// symlink, and enters no directory whose name or absolute path is in `skip`.
         8 => Walk { path: Vec<u8>, depth: u32, skip: Vec<Vec<u8>> },
         /// Sends the description and the bytes of each path that is a readable text file.
         9 => ReadTexts { paths: Vec<Vec<u8>> },
@@ -31,18 +35,29 @@ wire_enum! {
         10 => Edit { path: Vec<u8>, old: Vec<u8>, new: Vec<u8> },
         /// Describes what a path leads to, and gives its real, absolute path as its name.
         11 => Resolve { path: Vec<u8> },
-        /// Fails, and names them, if a directory has files that the user cannot read.
-        12 => CheckReadable { path: Vec<u8> },
-        /// Makes a directory, or lets the user fill one that is theirs and read-only. It describes
-        /// the directory as it was, if it was there.
-        13 => OpenUp { path: Vec<u8> },
-        /// Empties a directory that is the user's, or removes an entry of one, whatever the modes
-        /// and owners further down. Mounts stay.
+        /// Leaves an empty directory that the user can reach and fill, whatever the modes and
+        /// owners of what was in it. Mounts stay.
         14 => Clear { path: Vec<u8> },
-        /// Makes `path` another name for `existing`, replacing any file there.
-        15 => HardLink { path: Vec<u8>, existing: Vec<u8> },
-        /// Makes a named pipe, replacing any file there.
-        16 => Fifo { path: Vec<u8>, mode: u32, modified: Time },
+        /// Writes the tree of [`Item`]s that is the input. Unlike in a snapshot, names and links
+        /// are paths relative to `path`, so entries come in any order and there is no `Leave`.
+        /// A file ends with its first block that is short, and is not written without one.
+        17 => Unpack { path: Vec<u8>, source: TreeSource },
+        /// Sends a directory in the form that `Unpack` takes, with every block. Unless told to skip
+        /// them, it first looks for files that the user cannot read, and fails with their names.
+        18 => Pack { path: Vec<u8>, skip_unreadable: bool },
+    }
+}
+
+wire_enum! {
+    /// Where a tree comes from, which decides what happens to the files that are in its way.
+    #[derive(Copy)]
+    TreeSource {
+        /// An upload. As with `tar -x`, files replace files and symlinks, but no directory.
+        0 => Tar,
+        /// A template's seed. It replaces anything, except that it follows symlinks to directories.
+        1 => Seed,
+        /// A template's synced folder. It replaces anything.
+        2 => Sync,
     }
 }
 
@@ -54,11 +69,6 @@ wire_enum! {
         0 => Replace,
         /// Adds to it.
         1 => Append,
-        /// Puts a new file in the place of any file or symlink, as `tar -x` does. The setuid and
-        /// setgid bits are kept only if the new file has this owner and this group.
-        2 => Unpack { uid: u32, gid: u32 },
-        /// The same for a template's file, which a sandbox that is past its disk limit gets too.
-        3 => Provision,
     }
 }
 
@@ -84,7 +94,7 @@ wire_struct! {
     /// The description of a path.
     #[derive(Default)]
     FileInfo {
-        /// Its last component.
+        /// Its last component, unless the request says otherwise.
         name: Vec<u8>,
         /// What it is.
         kind: FileKind,
@@ -100,7 +110,69 @@ wire_struct! {
         modified: Time,
         /// Where a symlink points.
         target: Option<Vec<u8>>,
-        /// The device and the inode of a file that has several names.
+        /// The device and the inode of an entry that has several names.
         shared_inode: Option<(u64, u64)>,
+    }
+}
+
+impl FileKind {
+    /// The kind that the type bits of a `stat` mode give.
+    pub fn of_mode(mode: u32) -> Self {
+        match mode & 0o170_000 {
+            0o100_000 => Self::File,
+            0o040_000 => Self::Directory,
+            0o120_000 => Self::Symlink,
+            0o010_000 => Self::Fifo,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl FileInfo {
+    /// Describes `path`, whose metadata this is.
+    pub fn of(path: &Path, metadata: &Metadata) -> io::Result<Self> {
+        let target = metadata.is_symlink().then(|| fs::read_link(path)).transpose()?;
+        Ok(Self {
+            name: path.file_name().unwrap_or_default().as_bytes().to_vec(),
+            kind: FileKind::of_mode(metadata.mode()),
+            size: metadata.len(),
+            mode: metadata.mode() & 0o7777,
+            uid: metadata.uid(),
+            gid: metadata.gid(),
+            modified: Time { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() as u32 },
+            target: target.map(|target| target.into_os_string().into_vec()),
+            shared_inode: (!metadata.is_dir() && metadata.nlink() > 1)
+                .then(|| (metadata.dev(), metadata.ino())),
+        })
+    }
+
+    /// The item that stands for this entry. Sockets and devices have none.
+    pub fn into_item(self, link: Option<Vec<u8>>) -> Option<Item> {
+        let Self { name, size, mode, uid, gid, modified, .. } = self;
+        let meta = Meta { mode, uid, gid, modified, xattrs: Vec::new() };
+        let leaf = match self.kind {
+            FileKind::Directory => {
+                return Some(Item::Enter { name, meta, listing: Listing::Changes });
+            }
+            FileKind::File => Leaf::File { size },
+            FileKind::Symlink => Leaf::Symlink { target: self.target? },
+            FileKind::Fifo => Leaf::Fifo,
+            FileKind::Other => return None,
+        };
+        Some(Item::Leaf { name, meta, leaf, link })
+    }
+
+    /// Whether this entry is a copy of `item`, judged by kind, size, target, mode and time.
+    pub fn matches(&self, item: &Item) -> bool {
+        let (meta, is_alike) = match item {
+            Item::Enter { meta, .. } => (meta, self.kind == FileKind::Directory),
+            Item::Leaf { meta, leaf, .. } => match leaf {
+                Leaf::File { size } => (meta, (self.kind, self.size) == (FileKind::File, *size)),
+                Leaf::Fifo => (meta, self.kind == FileKind::Fifo),
+                Leaf::Symlink { target } => return self.target.as_ref() == Some(target),
+            },
+            _ => return false,
+        };
+        is_alike && (self.mode, self.modified) == (meta.mode, meta.modified)
     }
 }

@@ -17,7 +17,7 @@ mod wire;
 
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use capabilities::{Capabilities, capability_number};
-pub use files::{FileInfo, FileKind, FileRequest, WriteMode};
+pub use files::{FileInfo, FileKind, FileRequest, TreeSource, WriteMode};
 pub use identity::{EPOCH_MARK, FILLED_MARK, Identity, is_mark};
 pub use processes::{
     Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,
@@ -25,7 +25,7 @@ pub use processes::{
 };
 pub use snapshots::{
     BLOCK, Batch, Captured, Item, Leaf, Limits, Listing, Meta, PAGE, SYSTEM_ROOT, Time,
-    WORKSPACE_ROOT, data_runs, is_valid_name, pages_with_data,
+    WORKSPACE_ROOT, blocks_of, data_runs, is_valid_name, pages_with_data,
 };
 pub use wire::{MAX_LIST, Malformed, Wire};
 

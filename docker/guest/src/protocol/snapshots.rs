@@ -3,6 +3,7 @@
 //! Items come depth first, and in order of name within a directory. The top level has the
 //! directory [`WORKSPACE_ROOT`], and [`SYSTEM_ROOT`] before it when the whole filesystem is saved.
 
+use std::io::{self, Read};
 use std::ops::Range;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -165,6 +166,19 @@ pub fn pages_with_data(block: &[u8]) -> u16 {
     with_data.fold(0, |pages, (number, _)| pages | 1 << number)
 }
 
+/// Cuts `content` into blocks. The last is always short, and may be empty.
+pub fn blocks_of(mut content: impl Read) -> impl Iterator<Item = io::Result<Item>> {
+    let mut next = Some(0);
+    std::iter::from_fn(move || {
+        let (index, mut bytes) = (next.take()?, Vec::with_capacity(BLOCK));
+        Some((&mut content).take(BLOCK as u64).read_to_end(&mut bytes).map(|length| {
+            next = (length == BLOCK).then_some(index + 1);
+            bytes.shrink_to_fit();
+            Item::Block { index, pages: pages_with_data(&bytes), bytes }
+        }))
+    })
+}
+
 /// Gathers items into messages of a useful size.
 #[derive(Debug, Default)]
 pub struct Batch {
@@ -175,14 +189,16 @@ pub struct Batch {
 impl Batch {
     /// Adds an item, and gives the batch back once it is full.
     pub fn push(&mut self, item: Item) -> Option<Vec<Item>> {
-        let attributes = |meta: &Meta| meta.xattrs.iter().map(|(k, v)| k.len() + v.len()).sum();
+        let attributes =
+            |meta: &Meta| -> usize { meta.xattrs.iter().map(|(k, v)| k.len() + v.len()).sum() };
         self.bytes += 128
             + match &item {
                 Item::Block { bytes, .. } => bytes.len(),
-                Item::Enter { meta, .. } => attributes(meta),
-                Item::Leaf { meta, leaf, link, .. } => {
+                Item::Removed { name } => name.len(),
+                Item::Enter { name, meta, .. } => name.len() + attributes(meta),
+                Item::Leaf { name, meta, leaf, link } => {
                     let target = if let Leaf::Symlink { target } = leaf { target.len() } else { 0 };
-                    attributes(meta) + target + link.as_ref().map_or(0, Vec::len)
+                    name.len() + attributes(meta) + target + link.as_ref().map_or(0, Vec::len)
                 }
                 _ => 0,
             };

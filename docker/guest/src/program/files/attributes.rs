@@ -5,10 +5,10 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use super::paths::c_path;
+use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Xattrs};
 use crate::program::users::User;
-use crate::protocol::{Meta, Time};
+use crate::protocol::{FileInfo, Meta, Time};
 
 const SETUID: u32 = 0o4000;
 const SETGID: u32 = 0o2000;
@@ -16,10 +16,23 @@ const GROUP_EXECUTE: u32 = 0o010;
 const OWNER_ALL: u32 = 0o700;
 
 /// What a call asks a file to have.
-#[derive(Default, Clone, Copy)]
+#[derive(Default, Clone, Copy, PartialEq)]
 pub struct Attributes {
     pub mode: Option<u32>,
     pub modified: Option<Time>,
+}
+
+impl From<&Meta> for Attributes {
+    fn from(meta: &Meta) -> Self {
+        Self { mode: Some(meta.mode), modified: Some(meta.modified) }
+    }
+}
+
+impl From<&FileInfo> for Attributes {
+    /// A symlink has no mode of its own.
+    fn from(file: &FileInfo) -> Self {
+        Self { mode: file.target.is_none().then_some(file.mode), modified: Some(file.modified) }
+    }
 }
 
 impl Attributes {
@@ -30,7 +43,7 @@ impl Attributes {
 
     pub fn set_at(self, path: &Path) -> io::Result<()> {
         self.mode.map_or(Ok(()), |mode| fs::set_permissions(path, Permissions::from_mode(mode)))?;
-        self.modified.map_or(Ok(()), |time| sys::set_modified(&c_path(path)?, time))
+        self.modified.map_or(Ok(()), |time| sys::set_modified(path, time))
     }
 
     /// What is left to set once `user` has written `file`, or `None` if the kernel would refuse it.
@@ -73,20 +86,26 @@ pub fn inherit(user: &User, old: &File, new: &File) -> io::Result<()> {
 /// Copies the ACLs and the `user` attributes. A file's capabilities do not outlive a write.
 pub fn copy_xattrs(old: &File, new: &File) -> io::Result<()> {
     let (old, new) = (Xattrs::Of(old), Xattrs::Of(new));
-    let kept = |names: Vec<Vec<u8>>| names.into_iter().filter(|name| Meta::keeps_xattr(name));
+
     // These come from the directory's default ACL, which is for new files.
-    kept(new.names()?).try_for_each(|name| new.remove(&name))?;
+    new.clear()?;
     // Backwards, which puts the ACLs last: they can take away the right to set the others.
-    for name in kept(old.names()?).rev() {
-        old.get(&name)?.map_or(Ok(()), |value| new.set(&name, &value))?;
+    for name in old.names()?.iter().rev().filter(|name| Meta::keeps_xattr(name)) {
+        old.get(name)?.map_or(Ok(()), |value| new.set(name, &value))?;
     }
     Ok(())
 }
 
-/// Lets a directory's owner list and change it.
-pub fn let_owner_in(directory: &Path, mode: u32) -> io::Result<()> {
-    if mode & OWNER_ALL == OWNER_ALL {
-        return Ok(());
+/// Makes a directory, or lets the user list and change one of theirs. Gives its old mode, if that
+/// had to change.
+pub fn open_directory(user: &User, path: &Path) -> Result<Option<u32>> {
+    let Some(existing) = fs::metadata(path).ok().filter(Metadata::is_dir) else {
+        return fs::create_dir_all(path).at(path).map(|()| None);
+    };
+    let mode = existing.mode() & 0o7777;
+    if existing.uid() != user.uid || mode & OWNER_ALL == OWNER_ALL {
+        return Ok(None);
     }
-    fs::set_permissions(directory, Permissions::from_mode(mode & 0o7777 | OWNER_ALL))
+    fs::set_permissions(path, Permissions::from_mode(mode | OWNER_ALL)).at(path)?;
+    Ok(Some(mode))
 }

@@ -2,31 +2,30 @@
 
 mod attributes;
 mod edit;
+pub mod items;
 mod paths;
 mod read;
 mod relocate;
 mod remove;
 mod temporary;
+mod unpack;
 mod walk;
 mod write;
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::symlink;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use super::Guest;
 use super::call::Call;
 use super::coverage::Coverage;
 use super::disk_watch::{self, Allowance};
 use super::fault::{Context, Result};
 use super::users::User;
-use super::{Guest, sys};
-use crate::protocol::{Fault, FaultKind, FileInfo, FileRequest, Reply, Setup, WriteMode};
-use attributes::Attributes;
+use crate::protocol::{Fault, FaultKind, FileInfo, FileRequest, Reply, Setup, WORKSPACE};
+use attributes::{Attributes, open_directory};
 pub use paths::absolute;
-use paths::{Follow, c_path, resolve};
-use temporary::replace_with;
+use paths::{Follow, resolve};
 pub use temporary::{Uploads, temporary_prefix};
 use write::Upload;
 
@@ -41,16 +40,11 @@ pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) 
             | FileRequest::List { .. }
             | FileRequest::Walk { .. }
             | FileRequest::ReadTexts { .. }
-            | FileRequest::CheckReadable { .. }
+            | FileRequest::Pack { .. }
     );
     let coverage = (changes && !ephemeral).then(|| Coverage::now(&setup)).transpose()?;
-    let allowance = match request {
-        FileRequest::Write { how: WriteMode::Provision, .. } => Allowance::default(),
-        FileRequest::Write { .. } | FileRequest::Edit { .. } => disk_watch::admit_write(guest),
-        _ => Allowance::default(),
-    };
     user.assume()?;
-    FileCall { guest, call, setup: &setup, user: &user, coverage, allowance }.serve(request)
+    FileCall { guest, call, setup: &setup, user: &user, coverage }.serve(request)
 }
 
 struct FileCall<'a> {
@@ -58,14 +52,13 @@ struct FileCall<'a> {
     call: &'a Call,
     setup: &'a Setup,
     user: &'a User,
-    /// What the call may change, unless it may change anything.
+    /// The paths that the call may change. `None` allows all.
     coverage: Option<Coverage>,
-    allowance: Allowance,
 }
 
 impl FileCall<'_> {
     fn serve(&self, request: FileRequest) -> Result<Reply> {
-        let Self { guest, call, user, allowance, .. } = *self;
+        let Self { guest, call, .. } = *self;
         match request {
             FileRequest::Read { path, offset, length } => {
                 read::content(call, &self.absolute(&path), offset, length)?
@@ -87,62 +80,39 @@ impl FileCall<'_> {
             FileRequest::ReadTexts { paths } => {
                 walk::texts(call, paths, |name| self.absolute(name))?
             }
-            FileRequest::CheckReadable { path } => {
-                walk::check_readable(call, &self.absolute(&path))?
+            FileRequest::Pack { path, skip_unreadable } => {
+                walk::pack(call, &self.absolute(&path), skip_unreadable)?
+            }
+            FileRequest::Unpack { path, source } => {
+                unpack::unpack(self, &self.absolute(&path), source)?
             }
             FileRequest::Edit { path, old, new } => {
-                let path = self.target(&path, Follow::Yes)?;
+                let path = self.target(&self.absolute(&path), Follow::Yes)?;
+                let allowance = disk_watch::admit_write(guest);
                 allowance.check(&path, new.len().saturating_sub(old.len()) as u64)?;
-                Upload {
-                    guest,
-                    call,
-                    user,
-                    allowance,
-                    path: &path,
-                    attributes: Attributes::default(),
-                }
-                .rewrite(|| edit::edited(&path, &old, &new))?;
+                let upload = self.upload(&path, Attributes::default(), allowance);
+                upload.rewrite(|| edit::edited(&path, &old, &new))?;
+            }
+            FileRequest::Write { path, .. } if paths::names_directory(&path) => {
+                return Err(not_a_file(&self.absolute(&path)));
             }
             FileRequest::Write { path, how, mode, modified } => {
-                self.write(&path, how, Attributes { mode, modified })?
+                let path = self.target(&self.absolute(&path), Follow::Yes)?;
+                let allowance = disk_watch::admit_write(guest);
+                self.upload(&path, Attributes { mode, modified }, allowance).receive(how)?
             }
-            FileRequest::MakeDir { path, mode, modified } => {
-                let path = self.target(&path, Follow::Yes)?;
-                let _changing = guest.changing();
-                let _ordered = guest.uploads.in_order();
+            FileRequest::MakeDir { path } => {
+                let path = self.target(&self.absolute(&path), Follow::Yes)?;
+                let _locked = guest.changing_files();
                 fs::create_dir_all(&path).at(&path)?;
-                Attributes { mode, modified }.set_at(&path).at(&path)?;
             }
-            FileRequest::OpenUp { path } => return self.open_up(&path),
             FileRequest::Rename { from, to } => self.rename(&from, &to)?,
             FileRequest::Remove { path, recursive } => {
                 let path = self.entry(&path)?;
-                let _changing = guest.changing();
-                let _ordered = guest.uploads.in_order();
+                let _locked = guest.changing_files();
                 remove::remove(&path, recursive)?;
             }
-            FileRequest::Clear { path } => {
-                let path = self.target(&path, Follow::No)?;
-                let _changing = guest.changing();
-                remove::clear(user, &path)?;
-            }
-            FileRequest::Symlink { path, target, modified } => {
-                replace_with(guest, &self.target(&path, Follow::No)?, |new| {
-                    symlink(OsStr::from_bytes(&target), new)?;
-                    Attributes { mode: None, modified: Some(modified) }.set_at(new)
-                })?
-            }
-            FileRequest::HardLink { path, existing } => {
-                replace_with(guest, &self.target(&path, Follow::No)?, |new| {
-                    fs::hard_link(self.absolute(&existing), new)
-                })?
-            }
-            FileRequest::Fifo { path, mode, modified } => {
-                replace_with(guest, &self.target(&path, Follow::No)?, |new| {
-                    sys::make_fifo(&c_path(new)?)?;
-                    Attributes { mode: Some(mode), modified: Some(modified) }.set_at(new)
-                })?
-            }
+            FileRequest::Clear { path } => self.clear(&self.absolute(&path))?,
         }
         Ok(Reply::Done)
     }
@@ -152,8 +122,8 @@ impl FileCall<'_> {
     }
 
     /// The real path of something that is about to change.
-    fn target(&self, path: &[u8], follow: Follow) -> Result<PathBuf> {
-        let real = resolve(&self.absolute(path), follow)?;
+    fn target(&self, path: &Path, follow: Follow) -> Result<PathBuf> {
+        let real = resolve(path, follow)?;
         if self.coverage.as_ref().is_some_and(|coverage| !coverage.covers(&real)) {
             return Err(Fault::new(FaultKind::NotSaved, format!("{real:?}")));
         }
@@ -163,7 +133,7 @@ impl FileCall<'_> {
     /// The real path of something that is about to be removed or moved.
     fn entry(&self, path: &[u8]) -> Result<PathBuf> {
         paths::require_name(path)?;
-        let real = self.target(path, Follow::No)?;
+        let real = self.target(&self.absolute(path), Follow::No)?;
         let metadata = fs::symlink_metadata(&real).at(&real)?;
         if path.ends_with(b"/") && !metadata.is_dir() {
             return Err(Fault::new(FaultKind::WrongKind, format!("{real:?} is not a directory")));
@@ -171,37 +141,32 @@ impl FileCall<'_> {
         Ok(real)
     }
 
-    fn write(&self, path: &[u8], how: WriteMode, attributes: Attributes) -> Result<()> {
-        if paths::names_directory(path) {
-            return Err(not_a_file(&self.absolute(path)));
-        }
-        let follow = match how {
-            WriteMode::Replace | WriteMode::Append => Follow::Yes,
-            WriteMode::Unpack { .. } | WriteMode::Provision => Follow::No,
-        };
-        let Self { guest, call, user, allowance, .. } = *self;
-        let path = self.target(path, follow)?;
-        Upload { guest, call, user, allowance, path: &path, attributes }.receive(how)
+    fn upload<'a>(
+        &'a self,
+        path: &'a Path,
+        attributes: Attributes,
+        allowance: Allowance,
+    ) -> Upload<'a> {
+        Upload { guest: self.guest, call: self.call, user: self.user, allowance, path, attributes }
     }
 
-    fn open_up(&self, path: &[u8]) -> Result<Reply> {
-        let path = self.target(path, Follow::Yes)?;
+    fn clear(&self, path: &Path) -> Result<()> {
         let _changing = self.guest.changing();
-        if !path.is_dir() {
-            return fs::create_dir_all(&path).at(&path).map(|()| Reply::Done);
+        let above = path.ancestors().skip(1).filter(|above| above.starts_with(WORKSPACE));
+        for directory in Vec::from_iter(above).into_iter().rev() {
+            open_directory(self.user, &self.target(directory, Follow::Yes)?)?;
         }
-        let file = read::describe(&path)?;
-        if file.uid == self.user.uid {
-            attributes::let_owner_in(&path, file.mode).at(&path)?;
+        let path = self.target(path, Follow::No)?;
+        match remove::clear(self.user, &path) {
+            Err(fault) if fault.kind != FaultKind::NotFound => Err(fault),
+            _ => open_directory(self.user, &path).map(drop),
         }
-        Ok(Reply::File { file })
     }
 
     fn rename(&self, from: &[u8], to: &[u8]) -> Result<()> {
-        let _changing = self.guest.changing();
-        let _ordered = self.guest.uploads.in_order();
+        let _locked = self.guest.changing_files();
         let wants_directory = paths::names_directory(to);
-        let (from, to) = (self.entry(from)?, self.target(to, Follow::No)?);
+        let (from, to) = (self.entry(from)?, self.target(&self.absolute(to), Follow::No)?);
         if wants_directory && !fs::symlink_metadata(&from).at(&from)?.is_dir() {
             return Err(not_a_file(&to));
         }

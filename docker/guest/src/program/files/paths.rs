@@ -1,8 +1,8 @@
 //! Finds where a path really leads, whether or not it exists yet.
 
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -28,7 +28,7 @@ pub fn absolute(path: &[u8], setup: &Setup, user: &User) -> PathBuf {
             let chosen = setup.env.iter().rfind(|(name, _)| name == "HOME");
             Some(chosen.map_or(&user.home, |(_, home)| home).clone())
         }
-        // As in the shell, a name that is nobody's stays as it is written.
+        // As in the shell, the name of no user stays as it is written.
         Some(Ok(name)) if !name.contains(':') && name.parse::<u32>().is_err() => {
             User::resolve(name).ok().map(|user| user.home)
         }
@@ -55,8 +55,9 @@ pub fn require_name(path: &[u8]) -> Result<()> {
     Err(Fault::new(FaultKind::Invalid, format!("{path:?} cannot be removed or moved; {advice}")))
 }
 
-pub fn c_path(path: impl AsRef<OsStr>) -> io::Result<CString> {
-    Ok(CString::new(path.as_ref().as_bytes())?)
+/// The path of an entry of the tree at `root`. The root itself has an empty name.
+pub fn under(root: &Path, name: &[u8]) -> PathBuf {
+    if name.is_empty() { root.to_owned() } else { root.join(OsStr::from_bytes(name)) }
 }
 
 /// Replaces the symlinks and `..` in an absolute path.

@@ -1,18 +1,18 @@
-//! The file calls that change nothing.
+//! Reads and describes one file, or one directory.
 
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Take};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::sys;
-use crate::protocol::{CHUNK, Fault, FaultKind, FileInfo, FileKind, Output, Time};
+use crate::protocol::{CHUNK, Fault, FaultKind, FileInfo, Output};
 
 /// Few enough to fit in a frame even if each is a symlink with the longest target.
-const ENTRIES_PER_MESSAGE: usize = 200;
+pub const ENTRIES_PER_MESSAGE: usize = 200;
 
 pub fn open(path: &Path) -> Result<(File, FileInfo)> {
     // Asked first, because merely opening a FIFO disturbs whoever waits at its other end.
@@ -21,7 +21,7 @@ pub fn open(path: &Path) -> Result<(File, FileInfo)> {
         OpenOptions::new().read(true).custom_flags(sys::OPEN_CAREFULLY).open(path).at(path)?;
     let metadata = file.metadata().at(path)?;
     require_file(path, &metadata)?;
-    Ok((file, info(path, &metadata, None)))
+    Ok((file, FileInfo::of(path, &metadata).at(path)?))
 }
 
 pub fn content(call: &Call, path: &Path, offset: u64, length: Option<u64>) -> Result<()> {
@@ -66,16 +66,18 @@ pub fn require_file(path: &Path, metadata: &Metadata) -> Result<()> {
 }
 
 pub fn describe(path: &Path) -> Result<FileInfo> {
-    let metadata = fs::symlink_metadata(path).at(path)?;
-    let target = metadata.is_symlink().then(|| fs::read_link(path)).transpose().at(path)?;
-    Ok(info(path, &metadata, target.map(|target| target.into_os_string().into_vec())))
+    fs::symlink_metadata(path).and_then(|metadata| FileInfo::of(path, &metadata)).at(path)
 }
 
-pub fn list(call: &Call, path: &Path) -> Result<()> {
+pub fn sorted_names(path: &Path) -> Result<Vec<OsString>> {
     let entries = fs::read_dir(path).at(path)?.map(|entry| entry.map(|entry| entry.file_name()));
     let mut names = entries.collect::<Result<Vec<_>, _>>().at(path)?;
     names.sort_unstable();
-    for names in names.chunks(ENTRIES_PER_MESSAGE) {
+    Ok(names)
+}
+
+pub fn list(call: &Call, path: &Path) -> Result<()> {
+    for names in sorted_names(path)?.chunks(ENTRIES_PER_MESSAGE) {
         let mut files = Vec::new();
         for name in names {
             match describe(&path.join(name)) {
@@ -86,26 +88,4 @@ pub fn list(call: &Call, path: &Path) -> Result<()> {
         call.send(Output::Files { files })?;
     }
     Ok(())
-}
-
-fn info(path: &Path, metadata: &Metadata, target: Option<Vec<u8>>) -> FileInfo {
-    let kind = match metadata.file_type() {
-        kind if kind.is_file() => FileKind::File,
-        kind if kind.is_dir() => FileKind::Directory,
-        kind if kind.is_symlink() => FileKind::Symlink,
-        kind if kind.is_fifo() => FileKind::Fifo,
-        _ => FileKind::Other,
-    };
-    FileInfo {
-        name: path.file_name().unwrap_or_default().as_bytes().to_vec(),
-        kind,
-        size: metadata.len(),
-        mode: metadata.mode() & 0o7777,
-        uid: metadata.uid(),
-        gid: metadata.gid(),
-        modified: Time { seconds: metadata.mtime(), nanos: metadata.mtime_nsec() as u32 },
-        target,
-        shared_inode: (metadata.is_file() && metadata.nlink() > 1)
-            .then(|| (metadata.dev(), metadata.ino())),
-    }
 }

@@ -1,22 +1,24 @@
 //! Moves a file or a directory, across filesystems too, as `mv` does.
 
 use std::collections::HashMap;
-use std::fs::{self, DirBuilder, File, Metadata, OpenOptions};
+use std::ffi::OsStr;
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{
-    DirBuilderExt, FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, lchown, symlink,
-};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use super::attributes::{self, Attributes};
-use super::paths::{c_path, make_parents};
+use super::items::write_block;
+use super::paths::{make_parents, under};
 use super::temporary::Temporary;
+use super::walk::walk;
 use super::{read, remove};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::users::User;
 use crate::program::{Guest, sys};
-use crate::protocol::{CHUNK, Time};
+use crate::protocol::{FileInfo, FileKind, Item, blocks_of};
 
 pub fn relocate(guest: &Guest, call: &Call, user: &User, from: &Path, to: &Path) -> Result<()> {
     let moving = format!("moving {from:?} to {to:?}");
@@ -37,66 +39,53 @@ pub fn relocate(guest: &Guest, call: &Call, user: &User, from: &Path, to: &Path)
 }
 
 fn copy_tree(call: &Call, from: &Path, to: &Path) -> Result<()> {
-    let mut pending = vec![(from.to_owned(), to.to_owned())];
     let (mut directories, mut first_names) = (Vec::new(), HashMap::<_, PathBuf>::new());
-    while let Some((from, to)) = pending.pop() {
-        call.check()?;
-        let metadata = fs::symlink_metadata(&from).at(&from)?;
-        let inode = (metadata.dev(), metadata.ino());
-        if let Some(first) = first_names.get(&inode) {
-            fs::hard_link(first, &to).at(&from)?;
-        } else if metadata.is_dir() {
-            DirBuilder::new().mode(0o700).create(&to).at(&from)?;
-            for entry in fs::read_dir(&from).at(&from)? {
-                let name = entry.at(&from)?.file_name();
-                pending.push((from.join(&name), to.join(&name)));
-            }
-            directories.push((from, to, metadata));
+    let copy = |from: &Path, info: FileInfo| {
+        let to = under(to, &info.name);
+        if let Some(first) = info.shared_inode.and_then(|inode| first_names.get(&inode)) {
+            fs::hard_link(first, &to).at(from)?;
+        } else if info.kind == FileKind::Directory {
+            DirBuilder::new().mode(0o700).create(&to).at(from)?;
+            directories.push((from.to_owned(), to, info));
         } else {
-            copy_leaf(call, &from, &to, &metadata)?;
-            copy_status(&metadata, &to).at(&from)?;
-            first_names.extend((metadata.nlink() > 1).then_some((inode, to)));
+            copy_leaf(call, from, &to, &info)?;
+            copy_status(&info, &to).at(from)?;
+            first_names.extend(info.shared_inode.map(|inode| (inode, to)));
         }
-    }
+        Ok(true)
+    };
+    walk(call, from, copy, |_, fault| Err(fault))?;
     // Last, so that their modes and default ACLs do not bear on their entries.
-    directories.iter().rev().try_for_each(|(from, to, metadata)| {
+    directories.iter().rev().try_for_each(|(from, to, info)| {
         let open = |path: &PathBuf| File::open(path.join("."));
         let copied = open(from).and_then(|old| attributes::copy_xattrs(&old, &open(to)?));
-        copied.and_then(|()| copy_status(metadata, to)).at(from)
+        copied.and_then(|()| copy_status(info, to)).at(from)
     })
 }
 
-fn copy_leaf(call: &Call, from: &Path, to: &Path, metadata: &Metadata) -> Result<()> {
-    if metadata.is_symlink() {
-        return fs::read_link(from).and_then(|target| symlink(target, to)).at(from);
-    } else if metadata.file_type().is_fifo() {
-        return c_path(to).and_then(|to| sys::make_fifo(&to)).at(from);
+fn copy_leaf(call: &Call, from: &Path, to: &Path, info: &FileInfo) -> Result<()> {
+    if let Some(target) = &info.target {
+        return symlink(OsStr::from_bytes(target), to).at(from);
+    } else if info.kind == FileKind::Fifo {
+        return sys::make_fifo(to).at(from);
     }
     let (old, info) = read::open(from)?;
     let new = OpenOptions::new().write(true).create_new(true).mode(0o600).open(to).at(from)?;
-    let mut bytes = Vec::with_capacity(CHUNK);
-    for offset in (0..info.size).step_by(CHUNK) {
+    for block in blocks_of((&old).take(info.size)) {
         call.check()?;
-        bytes.clear();
-        (&old).take(CHUNK as u64).read_to_end(&mut bytes).at(from)?;
-        // Zeros that are not written become holes.
-        if bytes.iter().any(|byte| *byte != 0) {
-            new.write_all_at(&bytes, offset).at(from)?;
+        if let Item::Block { index, pages, bytes } = block.at(from)? {
+            write_block(&new, index, pages, &bytes).at(from)?;
         }
     }
     new.set_len(info.size).and_then(|()| attributes::copy_xattrs(&old, &new)).at(from)?;
     sys::close(new).at(from)
 }
 
-/// The owner, the mode and the time. A file that the user cannot give away stays theirs.
-fn copy_status(old: &Metadata, new: &Path) -> io::Result<()> {
-    match lchown(new, Some(old.uid()), Some(old.gid())) {
+/// Copies the owner, the mode and the time. A file that the user cannot give away stays theirs.
+fn copy_status(old: &FileInfo, new: &Path) -> io::Result<()> {
+    match lchown(new, Some(old.uid), Some(old.gid)) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
         given => given?,
     }
-    let attributes = Attributes {
-        mode: (!old.is_symlink()).then_some(old.mode() & 0o7777),
-        modified: Some(Time { seconds: old.mtime(), nanos: old.mtime_nsec() as u32 }),
-    };
-    attributes.for_copy((old.uid(), old.gid()), &fs::symlink_metadata(new)?).set_at(new)
+    Attributes::from(old).for_copy((old.uid, old.gid), &fs::symlink_metadata(new)?).set_at(new)
 }

@@ -6,10 +6,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use super::attributes::let_owner_in;
-use super::paths::c_path;
+use super::attributes::open_directory;
+
 use crate::program::fault::{Context, Result};
-use crate::program::sys::Dir;
+use crate::program::sys::{Dir, c_path};
 use crate::program::users::User;
 use crate::protocol::{Fault, FaultKind, WORKSPACE};
 
@@ -23,7 +23,7 @@ pub fn remove(path: &Path, recursive: bool) -> Result<()> {
     .at(path)
 }
 
-/// Removing one of these would empty it, and only then fail.
+/// Refuses `/` and `/workspace`, since removing one would empty it and only then fail.
 pub fn spare_roots(path: &Path) -> Result<()> {
     if path == Path::new("/") || path == Path::new(WORKSPACE) {
         return Err(Fault::new(
@@ -42,7 +42,7 @@ pub fn clear(user: &User, path: &Path) -> Result<()> {
     spare_roots(path)?;
     let metadata = fs::symlink_metadata(path).at(path)?;
     let (top, names) = if metadata.is_dir() && metadata.uid() == user.uid {
-        let_owner_in(path, metadata.mode()).at(path)?;
+        open_directory(user, path)?;
         let top = c_path(path).and_then(|path| Dir::open(&path)).at(path)?;
         let names = top.names().at(path)?;
         (top, names)
@@ -79,7 +79,7 @@ fn remove_trees(user: &User, top: Dir, names: Vec<CString>) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes one entry, unless it is a mount. The kernel calls that busy before it looks inside.
+/// Removes one entry, unless it is a mount. The kernel reports that as busy, even if it has files.
 fn try_remove(directory: &Dir, name: &CStr) -> io::Result<Removal> {
     match directory.stat(name).and_then(|stat| directory.remove(name, stat.kind())) {
         Ok(()) => Ok(Removal::Done),

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::paths::make_parents;
-use crate::program::fault::{Context, Result};
+use crate::program::fault::Result;
 use crate::program::{Guest, lock};
 use crate::protocol::Setup;
 
@@ -17,6 +17,7 @@ pub fn temporary_prefix(setup: &Setup) -> String {
     format!(".holdover-{}-", setup.token)
 }
 
+/// What the file calls that are in flight share.
 #[derive(Default)]
 pub struct Uploads {
     named: AtomicU64,
@@ -25,13 +26,15 @@ pub struct Uploads {
     order: Mutex<()>,
 }
 
-impl Uploads {
-    /// Keeps changes apart, so that neither an edit nor the undoing of a failed append takes
-    /// another call's bytes with it.
-    pub fn in_order(&self) -> impl Sized {
-        lock(&self.order)
+impl Guest {
+    /// Keeps out captures and other calls' changes, so that neither an edit nor the undoing of a
+    /// failed append loses another call's bytes.
+    pub(super) fn changing_files(&self) -> impl Sized {
+        (self.changing(), lock(&self.uploads.order))
     }
+}
 
+impl Uploads {
     pub fn any(&self) -> bool {
         self.active.load(SeqCst) > 0
     }
@@ -46,7 +49,7 @@ impl Uploads {
     }
 }
 
-/// A name that is removed when it is dropped.
+/// A temporary path, whose file is removed when it is dropped.
 pub struct Temporary<'a> {
     pub path: PathBuf,
     uploads: &'a Uploads,
@@ -82,16 +85,4 @@ impl Drop for Temporary<'_> {
         let _ = fs::remove_file(&self.path);
         self.uploads.active.fetch_sub(1, SeqCst);
     }
-}
-
-/// Has `make` create something at a temporary path, and moves that to `path`.
-pub fn replace_with(
-    guest: &Guest,
-    path: &Path,
-    make: impl FnOnce(&Path) -> io::Result<()>,
-) -> Result<()> {
-    let _changing = guest.changing();
-    let _ordered = guest.uploads.in_order();
-    let temporary = Temporary::beside(guest, path)?;
-    make(&temporary.path).and_then(|()| fs::rename(&temporary.path, path)).at(path)
 }

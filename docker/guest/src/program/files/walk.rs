@@ -1,82 +1,136 @@
-//! Goes through many files in one call, for the host to match patterns against.
+//! Goes through many files in one call: to list them, to search them, or to send them as a tree.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs;
 use std::io::Read;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use super::read;
+use super::paths::under;
+use super::read::{self, ENTRIES_PER_MESSAGE};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
-use crate::protocol::{CHUNK, Fault, FaultKind, FileInfo, FileKind, Output};
+use crate::protocol::{Batch, CHUNK, Fault, FaultKind, FileInfo, FileKind, Output, blocks_of};
 
-/// Few enough to fit in a frame even if each has the longest path.
-const ENTRIES_PER_MESSAGE: usize = 200;
-const KERNELS: [&str; 3] = ["/proc", "/sys", "/dev"];
+const KERNEL_FILESYSTEMS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
-/// What has gone meanwhile, or is not the user's to read, is passed over.
-fn if_readable<T>(result: Result<T>) -> Result<Option<T>> {
-    use FaultKind::*;
-    match result {
-        Err(fault) if matches!(fault.kind, NotFound | PermissionDenied | WrongKind | Invalid) => {
-            Ok(None)
-        }
-        other => other.map(Some),
-    }
-}
+/// The most files whose other hard links a pack looks for.
+const MAX_LINKED: usize = 1_000_000;
 
-/// In reverse order of name, so that a stack gives them in order.
-fn children(root: &Path, relative: &Path) -> Result<Vec<PathBuf>> {
-    let folder = root.join(relative);
-    let entries = fs::read_dir(&folder).at(&folder)?;
-    let paths = entries.map(|entry| entry.map(|entry| relative.join(entry.file_name())));
-    let mut paths = paths.collect::<Result<Vec<_>, _>>().at(&folder)?;
-    paths.sort_unstable_by(|a, b| b.as_os_str().cmp(a.as_os_str()));
-    Ok(paths)
-}
-
-pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result<()> {
-    let (mut pending, mut files) = (children(root, Path::new(""))?, Vec::new());
+/// Visits `root` and all under it, depth first and in order of name, following no symlink. Entries
+/// are named by their relative paths, and `visit` says whether to enter a directory. `failed` gets
+/// each entry's error, and decides whether the walk goes on.
+pub fn walk(
+    call: &Call,
+    root: &Path,
+    mut visit: impl FnMut(&Path, FileInfo) -> Result<bool>,
+    mut failed: impl FnMut(&Path, Fault) -> Result<()>,
+) -> Result<()> {
+    let mut pending = vec![PathBuf::new()];
     while let Some(relative) = pending.pop() {
-        let path = root.join(&relative);
-        let Some(file) = if_readable(read::describe(&path))? else { continue };
-        if file.kind == FileKind::Directory
-            && relative.iter().count() < depth as usize
-            && !skip.contains(&file.name)
-            && !KERNELS.iter().any(|kernels| path == Path::new(kernels))
-        {
-            pending.extend(if_readable(children(root, &relative))?.into_iter().flatten());
+        call.check()?;
+        let name = relative.clone().into_os_string().into_vec();
+        let path = under(root, &name);
+        let visited = read::describe(&path).and_then(|file| {
+            let is_directory = file.kind == FileKind::Directory;
+            if visit(&path, FileInfo { name, ..file })? && is_directory {
+                pending.extend(
+                    read::sorted_names(&path)?.iter().rev().map(|name| relative.join(name)),
+                );
+            }
+            Ok(())
+        });
+        visited.or_else(|fault| failed(&path, fault))?;
+    }
+    Ok(())
+}
+
+/// Whether the entry has gone meanwhile, or is nothing that the user can read.
+fn is_unreadable(fault: &Fault) -> bool {
+    use FaultKind::*;
+    matches!(fault.kind, NotFound | PermissionDenied | WrongKind | Invalid)
+}
+
+/// Serves `Walk`. Entries that cannot be read are left out.
+pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result<()> {
+    let skipped = skip.iter().map(|name| OsStr::from_bytes(name));
+    let skipped: Vec<_> = skipped.chain(KERNEL_FILESYSTEMS.map(OsStr::new)).collect();
+    let (mut files, mut bytes) = (Vec::new(), 0);
+    let visit = |path: &Path, file: FileInfo| {
+        if file.name.is_empty() {
+            return Ok(true);
         }
-        files.push(FileInfo { name: relative.into_os_string().into_vec(), target: None, ..file });
-        if files.len() == ENTRIES_PER_MESSAGE {
+        let enters = file.kind == FileKind::Directory
+            && file.name.split(|byte| *byte == b'/').count() < depth as usize
+            && !skipped.iter().any(|skipped| path.ends_with(skipped));
+        bytes += file.name.len() + file.target.as_ref().map_or(0, Vec::len);
+        files.push(file);
+        if files.len() == ENTRIES_PER_MESSAGE || bytes > CHUNK {
+            bytes = 0;
             call.send(Output::Files { files: std::mem::take(&mut files) })?;
         }
-    }
+        Ok(enters)
+    };
+    let failed = |path: &Path, fault| match path != root && is_unreadable(&fault) {
+        true => Ok(()),
+        false => Err(fault),
+    };
+    // The final slash follows a symlink, and fails for anything but a directory.
+    walk(call, &root.join(""), visit, failed)?;
     call.send(Output::Files { files })
 }
 
-/// Names the first few files and directories under `root` that the user cannot read.
-pub fn check_readable(call: &Call, root: &Path) -> Result<()> {
-    const NAMED: usize = 10;
-    let (mut pending, mut named, mut count) = (children(root, Path::new(""))?, Vec::new(), 0);
-    while let Some(relative) = pending.pop() {
-        call.check()?;
-        let path: PathBuf = root.join(&relative).components().collect();
-        let tried = read::describe(&path).and_then(|file| match file.kind {
-            FileKind::Directory => children(root, &relative).map(|found| pending.extend(found)),
-            FileKind::File => read::open(&path).map(drop),
-            _ => Ok(()),
-        });
-        match tried {
-            Err(fault) if fault.kind == FaultKind::PermissionDenied => {
-                count += 1;
-                named.extend((count <= NAMED).then(|| format!("{path:?}")));
-            }
-            Err(fault) if fault.kind == FaultKind::NotFound => {}
-            tried => tried?,
-        }
+/// Serves `Pack`.
+pub fn pack(call: &Call, root: &Path, skip_unreadable: bool) -> Result<()> {
+    let root = root.join("");
+    read::describe(&root)?;
+    if !skip_unreadable {
+        check_readable(call, &root)?;
     }
+    let (mut batch, mut first_names) = (Batch::default(), HashMap::new());
+    let mut send =
+        |item| batch.push(item).map_or(Ok(()), |items| call.send(Output::Items { items }));
+    let visit = |path: &Path, info: FileInfo| {
+        let link = info.shared_inode.and_then(|inode| first_names.get(&inode).cloned());
+        if info.kind != FileKind::File || link.is_some() {
+            return info.into_item(link).map_or(Ok(()), &mut send).map(|()| true);
+        }
+        let (file, opened) = read::open(path)?;
+        if let Some(inode) = opened.shared_inode.filter(|_| first_names.len() < MAX_LINKED) {
+            first_names.insert(inode, info.name.clone());
+        }
+        let mut blocks = blocks_of(file.take(opened.size));
+        FileInfo { name: info.name, ..opened }.into_item(None).map_or(Ok(()), &mut send)?;
+        blocks.try_for_each(|block| send(block.at(path)?)).map(|()| true)
+    };
+    walk(call, &root, visit, |_, fault| match fault.kind {
+        // A running program may have removed a file since it was listed.
+        FaultKind::NotFound => Ok(()),
+        FaultKind::PermissionDenied if skip_unreadable => Ok(()),
+        _ => Err(fault),
+    })?;
+    call.send(Output::Items { items: batch.finish() })
+}
+
+/// Fails with the first few files and directories under `root` that the user cannot read.
+fn check_readable(call: &Call, root: &Path) -> Result<()> {
+    const NAMED: usize = 10;
+    let (mut named, mut count) = (Vec::new(), 0);
+    let visit = |path: &Path, file: FileInfo| match file.kind {
+        FileKind::File => read::open(path).map(|_| true),
+        _ => Ok(true),
+    };
+    walk(call, root, visit, |path, fault| match fault.kind {
+        FaultKind::PermissionDenied => {
+            count += 1;
+            named.extend(
+                (count <= NAMED).then(|| format!("{:?}", PathBuf::from_iter(path.components()))),
+            );
+            Ok(())
+        }
+        FaultKind::NotFound => Ok(()),
+        _ => Err(fault),
+    })?;
     if count == 0 {
         return Ok(());
     }
@@ -85,17 +139,21 @@ pub fn check_readable(call: &Call, root: &Path) -> Result<()> {
     Err(Fault::new(FaultKind::PermissionDenied, message))
 }
 
+/// Serves `ReadTexts`. A file with a NUL in its first chunk is taken for binary.
 pub fn texts(call: &Call, paths: Vec<Vec<u8>>, absolute: impl Fn(&[u8]) -> PathBuf) -> Result<()> {
     for name in paths {
         let path = absolute(&name);
-        let Some((mut file, info)) = if_readable(read::open(&path))? else { continue };
+        let (mut file, info) = match read::open(&path) {
+            Err(fault) if is_unreadable(&fault) => continue,
+            opened => opened?,
+        };
         let mut bytes = Vec::new();
         (&mut file).take(CHUNK as u64).read_to_end(&mut bytes).at(&path)?;
         if !bytes.contains(&0) {
             let rest = info.size.saturating_sub(bytes.len() as u64);
-            call.send(Output::Files { files: vec![FileInfo { name: name.clone(), ..info }] })?;
+            call.send(Output::Files { files: vec![FileInfo { name, ..info }] })?;
             call.send(Output::Data { bytes })?;
-            read::send_bytes(call, file.take(rest), Path::new(OsStr::from_bytes(&name)))?;
+            read::send_bytes(call, file.take(rest), &path)?;
         }
     }
     Ok(())

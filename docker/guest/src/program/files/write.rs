@@ -10,20 +10,22 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::attributes::{self, Attributes};
+use super::items::write_block;
 use super::paths::make_parents;
 use super::read::{self, require_file};
 use super::temporary::Temporary;
 use crate::program::call::Call;
 use crate::program::disk_watch::Allowance;
-use crate::program::fault::{Context, Result};
+use crate::program::fault::{Context, Result, unexpected_input};
 use crate::program::users::User;
 use crate::program::{Guest, borrowed, sys};
-use crate::protocol::{CHUNK, Fault, FaultKind, PAGE, WriteMode};
+use crate::protocol::{BLOCK, CHUNK, Fault, FaultKind, Item, WriteMode};
 
 const PRIVATE: u32 = 0o600;
 /// The mode of a new file, before the umask.
 const ORDINARY: u32 = 0o666;
 
+/// One file that is being written.
 pub struct Upload<'a> {
     pub guest: &'a Guest,
     pub call: &'a Call,
@@ -53,15 +55,12 @@ impl<'a> Upload<'a> {
         match how {
             WriteMode::Replace => self.receive_replacement(),
             WriteMode::Append => self.receive_addition(),
-            WriteMode::Unpack { uid, gid } => self.receive_copy((uid, gid)),
-            WriteMode::Provision => self.receive_copy((self.user.uid, self.user.gid)),
         }
     }
 
     /// Replaces the content with what `make` gives. No other call changes the file meanwhile.
     pub fn rewrite(&self, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<()> {
-        let _changing = self.guest.changing();
-        let _ordered = self.guest.uploads.in_order();
+        let _locked = self.guest.changing_files();
         let content = make()?;
         let existing = self.open_existing()?;
         let mut staged = self.stage(PRIVATE)?;
@@ -73,8 +72,7 @@ impl<'a> Upload<'a> {
         let at_first = self.open_existing()?;
         let mut staged = self.stage(if at_first.is_some() { PRIVATE } else { ORDINARY })?;
         self.gather(0, |bytes| staged.file.write_all(bytes))?;
-        let _changing = self.guest.changing();
-        let _ordered = self.guest.uploads.in_order();
+        let _locked = self.guest.changing_files();
         // Another file may have taken the name while the content arrived.
         self.replace(staged, self.open_existing()?.or(at_first))
     }
@@ -96,22 +94,31 @@ impl<'a> Upload<'a> {
         self.append(first.as_slice().chain(&staged.file))
     }
 
-    fn receive_copy(&self, owner: (u32, u32)) -> Result<()> {
-        let mut staged = self.stage(PRIVATE)?;
-        let mut length = 0;
-        self.gather(0, |bytes| {
-            length += bytes.len() as u64;
-            // A sparse file's holes arrive as zeros.
-            match bytes.len() >= PAGE && bytes.iter().all(|byte| *byte == 0) {
-                true => staged.file.seek(SeekFrom::Start(length)).map(drop),
-                false => staged.file.write_all(bytes),
+    /// Puts a new file in the place of any file or symlink, as `tar -x` does. It stays setuid or
+    /// setgid only if it gets the `owner` and group that the original had.
+    pub fn receive_copy(
+        &self,
+        mut blocks: impl Iterator<Item = Result<Item>>,
+        owner: (u32, u32),
+    ) -> Result<()> {
+        let (staged, aborts) = (self.stage(PRIVATE)?, self.guest.uploads.aborts());
+        loop {
+            // The host ends the input early if its source fails, and reports that itself.
+            let Some(block) = blocks.next().transpose()? else { return Ok(()) };
+            let Item::Block { index, pages, bytes } = block else { return Err(unexpected_input()) };
+            let length = index * BLOCK as u64 + bytes.len() as u64;
+            self.check_room(aborts, length)?;
+            let written = write_block(&staged.file, index, pages, &bytes).at(self.path)?;
+            if bytes.len() < BLOCK {
+                if written < length {
+                    staged.file.set_len(length).at(self.path)?;
+                }
+                break;
             }
-        })?;
-        staged.file.set_len(length).at(self.path)?;
+        }
         let attributes = self.attributes.for_copy(owner, &staged.file.metadata().at(self.path)?);
         let copy = Upload { attributes, ..*self };
-        let _changing = self.guest.changing();
-        let _ordered = self.guest.uploads.in_order();
+        let _locked = self.guest.changing_files();
         copy.rename_or_overwrite(staged, || copy.open_existing())
     }
 
@@ -164,17 +171,20 @@ impl<'a> Upload<'a> {
     ) -> Result<()> {
         let aborts = self.guest.uploads.aborts();
         while let Some(bytes) = self.call.receive_data()? {
-            if self.guest.uploads.aborts() != aborts {
-                return Err(Fault::new(
-                    FaultKind::NoSpace,
-                    format!("{:?}: the sandbox is over its disk limit", self.path),
-                ));
-            }
             received += bytes.len() as u64;
-            self.allowance.check(self.path, received)?;
+            self.check_room(aborts, received)?;
             write(&bytes).at(self.path)?;
         }
         Ok(())
+    }
+
+    /// Fails if the file may not be this long, or the disk watch has aborted uploads since `aborts`.
+    fn check_room(&self, aborts: u64, length: u64) -> Result<()> {
+        if self.guest.uploads.aborts() != aborts {
+            let message = format!("{:?}: the sandbox is over its disk limit", self.path);
+            return Err(Fault::new(FaultKind::NoSpace, message));
+        }
+        self.allowance.check(self.path, length)
     }
 
     fn replace(&self, staged: Staged, existing: Option<Existing>) -> Result<()> {
@@ -226,8 +236,7 @@ impl<'a> Upload<'a> {
     }
 
     fn append(&self, mut content: impl Read) -> Result<()> {
-        let _changing = self.guest.changing();
-        let _ordered = self.guest.uploads.in_order();
+        let _locked = self.guest.changing_files();
         self.call.check()?;
         make_parents(self.path)?;
         let open = |create| {

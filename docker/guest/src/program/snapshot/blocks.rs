@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crate::program::sys::{self, Stat};
 use crate::protocol::{BLOCK, PAGE, pages_with_data};
 
-/// The index and hash of each block of a file that has several, in order.
+/// The index and hash of each block of a file that is longer than one block, in order.
 pub type BlockHashes = Arc<Vec<(u64, u64)>>;
 
 /// Its key is random and never leaves the guest, so no content can be made to collide.

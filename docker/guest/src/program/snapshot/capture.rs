@@ -13,8 +13,8 @@ use super::index::{self, Body, Node, component};
 use super::xattrs;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, Dir, Kind, Stat, Xattrs};
-use crate::protocol::{BLOCK, Batch, Item, Leaf, Listing, Meta, Output, is_mark};
+use crate::program::sys::{self, Dir, Stat, Xattrs};
+use crate::protocol::{BLOCK, Batch, FileKind, Item, Leaf, Listing, Meta, Output, is_mark};
 
 /// Sends how `new` differs from `old`, and fills in `new`'s block hashes and skipped attributes.
 pub fn send_changes(
@@ -72,6 +72,7 @@ impl Capture<'_> {
         self.batch.push(item).map_or(Ok(()), |items| self.call.send(Output::Items { items }))
     }
 
+    /// Opens a directory and sends its `Enter`, and those of its parents, unless that is done.
     fn announce<'p>(&mut self, place: &'p Place) -> Result<&'p Dir> {
         if let Some(dir) = place.dir.get() {
             return Ok(dir);
@@ -119,12 +120,12 @@ impl Capture<'_> {
         let mut before = old.map_or(&[][..], Node::children).iter().filter(saved).peekable();
         for child in children.iter_mut().filter(|child| saved(&&**child)) {
             while let Some(gone) = before.next_if(|old| old.name < child.name) {
-                self.tell(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
+                self.push_in(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
             }
             self.entry(&place, before.next_if(|old| old.name == child.name), child)?;
         }
         for gone in before {
-            self.tell(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
+            self.push_in(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
         }
         if place.dir.get().is_some() {
             self.push(Item::Leave)?;
@@ -133,7 +134,8 @@ impl Capture<'_> {
         Ok(())
     }
 
-    fn tell(&mut self, place: &Place, item: Item) -> Result<()> {
+    /// Sends an item that belongs in `place`.
+    fn push_in(&mut self, place: &Place, item: Item) -> Result<()> {
         self.announce(place)?;
         self.push(item)
     }
@@ -144,7 +146,7 @@ impl Capture<'_> {
             (Body::Directory(_), _) => self.directory(Some(place), old, new),
             (Body::Skipped, _) | (Body::Inherited, Some(Body::Inherited)) => Ok(()),
             (Body::Inherited, _) => {
-                self.tell(place, Item::Inherited { name: new.name.to_bytes().to_vec() })
+                self.push_in(place, Item::Inherited { name: new.name.to_bytes().to_vec() })
             }
             (Body::Leaf { link, blocks }, old_body) => {
                 if let Some(Body::Leaf { link: old_link, blocks: old_blocks }) = old_body {
@@ -169,8 +171,8 @@ impl Capture<'_> {
         self.call.check()?;
         let (dir, path) = (self.announce(place)?, &place.path().join(component(name)));
         let (leaf, file) = match stat.kind() {
-            Kind::Symlink => (Leaf::Symlink { target: dir.read_link(name).at(path)? }, None),
-            Kind::Fifo => (Leaf::Fifo, None),
+            FileKind::Symlink => (Leaf::Symlink { target: dir.read_link(name).at(path)? }, None),
+            FileKind::Fifo => (Leaf::Fifo, None),
             _ => (Leaf::File { size: stat.size }, Some(dir.open_file(name).at(path)?)),
         };
         let xattrs = match (&file, &leaf) {
@@ -220,7 +222,7 @@ impl Capture<'_> {
         leaf: &OpenLeaf,
         old: Option<BlockHashes>,
     ) -> Result<Option<BlockHashes>> {
-        // Or a power cut could leave the container behind the snapshot that it is about to give.
+        // Otherwise, after a power cut, the file could be older than the snapshot that has it.
         sys::start_writeback(leaf.file);
 
         let old = old.as_ref().map_or(&[][..], |old| old.as_slice());

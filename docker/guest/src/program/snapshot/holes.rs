@@ -1,4 +1,4 @@
-//! Keeps the time that a file takes to read in step with the space that it takes.
+//! Reads sparse files in a time that depends on their data, and not on their length.
 //!
 //! Most filesystems say where a file's holes are. fuse-overlayfs does not, so there the only way
 //! to find the data in a terabyte of holes is to read the terabyte.
@@ -21,7 +21,7 @@ const MAX_HOLES_READ: u64 = 2 << 30;
 /// A file that has given this many zeros is sparse, and not merely compressed by its filesystem.
 const SURELY_SPARSE: u64 = 64 << 20;
 
-/// Fewer holes than this are read sooner than they are ruled out.
+/// Reading this many bytes of holes is quicker than proving that they are holes.
 const FEW_HOLES: u64 = 1 << 20;
 
 pub struct OpenLeaf<'a> {

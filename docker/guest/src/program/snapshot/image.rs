@@ -15,9 +15,9 @@ use super::scan::{Purpose, Scan};
 use crate::program::call::Call;
 use crate::program::coverage::IMAGE_LISTING;
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{Kind, Stat};
+use crate::program::sys::Stat;
 use crate::program::{Guest, lock};
-use crate::protocol::{CHUNK, Output};
+use crate::protocol::{CHUNK, FileKind, Output};
 
 /// Sorted fingerprints.
 pub type Listing = Arc<Vec<u64>>;
@@ -77,7 +77,7 @@ fn parse(bytes: &[u8]) -> Listing {
 pub fn fingerprint(directory: &Path, name: &[u8], stat: &Stat) -> u64 {
     let mut hasher = DefaultHasher::new();
     (directory.as_os_str().as_bytes(), name).hash(&mut hasher);
-    let size = if stat.kind() == Kind::Directory { 0 } else { stat.size };
+    let size = if stat.kind() == FileKind::Directory { 0 } else { stat.size };
     (stat.inode, size, stat.mode, stat.uid, stat.gid, stat.modified, stat.changed)
         .hash(&mut hasher);
     hasher.finish()

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use super::blocks::BlockHashes;
 use crate::program::fault::Result;
-use crate::program::sys::{Kind, Stat};
-use crate::protocol::{Fault, FaultKind, Limits, SYSTEM_ROOT, WORKSPACE};
+use crate::program::sys::Stat;
+use crate::protocol::{Fault, FaultKind, FileKind, Limits, SYSTEM_ROOT, WORKSPACE};
 
 pub struct Node {
     pub name: Box<CStr>,
     pub stat: Stat,
-    /// It could change without its stat data changing, so the next capture must read it.
+    /// Whether it could change without its stat data changing, so that the next capture must read it.
     pub suspect: bool,
     /// How many entries it stands for, itself included.
     pub weight: u32,
@@ -82,7 +82,7 @@ fn visit(nodes: &mut [Node], action: &mut impl FnMut(&mut Node)) {
     }
 }
 
-/// Readies a scanned tree for capture. A file counts once, however many names it has.
+/// Names a scanned tree's hard links and checks its size, in which a linked file counts once.
 pub fn finish(roots: &mut [Node], limits: &Limits) -> Result<()> {
     name_hard_links(roots);
     let mut bytes = 0u64;
@@ -146,7 +146,7 @@ pub fn name_hard_links(roots: &mut [Node]) {
 
 pub fn attach_block_hashes(roots: &mut [Node], by_inode: &HashMap<(u32, u64), BlockHashes>) {
     visit(roots, &mut |node| {
-        if let (Body::Leaf { blocks, .. }, Kind::File) = (&mut node.body, node.stat.kind()) {
+        if let (Body::Leaf { blocks, .. }, FileKind::File) = (&mut node.body, node.stat.kind()) {
             *blocks = by_inode.get(&(node.stat.device, node.stat.inode)).cloned();
         }
     });

@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::io::{self, ErrorKind};
-use std::os::unix::ffi::OsStrExt;
+
 use std::path::{Path, PathBuf};
 
 use super::index::component;
-use crate::program::sys::Dir;
+use crate::program::sys::{Dir, c_path};
 
 /// The directory, at the top of a saved filesystem, for what is written aside.
 pub struct Aside {
@@ -56,8 +56,7 @@ impl FirstNames {
     /// Opens the directory that has `first`, however long its path, and gives its name there.
     pub fn open(&self, first: &Path) -> io::Result<(Dir, CString)> {
         let path = self.locate(first);
-        let mut parts =
-            path.iter().filter(|part| *part != "/").map(|part| CString::new(part.as_bytes()));
+        let mut parts = path.iter().filter(|part| *part != "/").map(c_path);
         let name = parts.next_back().ok_or(ErrorKind::InvalidData)??;
         let dir = parts.try_fold(Dir::open(c"/")?, |dir, part| dir.child(&part?))?;
         Ok((dir, name))

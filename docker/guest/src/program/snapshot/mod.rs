@@ -1,4 +1,4 @@
-//! Finds what has changed, sends it, and writes it back.
+//! The guest's side of snapshots: a capture sends what has changed, and a restore writes it back.
 
 mod blocks;
 mod capture;
@@ -12,12 +12,14 @@ mod scan;
 mod workspace;
 mod xattrs;
 
+use std::fs::File;
+use std::thread;
 use std::time::Duration;
 
 use super::call::Call;
 use super::fault::{Result, unexpected_input};
 use super::process::{self, Frozen};
-use super::{Guest, disk_watch};
+use super::{Guest, disk_watch, sys};
 use crate::protocol::{Captured, FaultKind, Input, Output, WORKSPACE};
 use blocks::BlockHasher;
 use holes::DataReader;
@@ -28,7 +30,7 @@ use scan::{Purpose, Scan};
 /// How long processes stay frozen for a host that has stopped reading.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// The guest's memory of the last snapshot that the host committed.
+/// The index of the last snapshot that the host committed, which the next capture compares with.
 #[derive(Default)]
 pub struct Snapshots {
     tag: Option<Vec<u8>>,
@@ -97,19 +99,12 @@ impl Snapshots {
     }
 }
 
-/// After a power cut the container is taken for the scope's files, so they should reach the disk
-/// soon. The kernel would take half a minute.
+/// Restored files should reach the disk soon, in case of a power cut. The kernel would wait half a
+/// minute.
 fn flush_in_background() {
-    let flush = || {
-        if let Err(error) = std::fs::File::open(WORKSPACE)
-            .and_then(|workspace| super::sys::sync_filesystem(&workspace))
-        {
-            crate::program::warn(format_args!("flushing the workspace: {error}"));
-        }
-    };
-    if let Err(error) = std::thread::Builder::new().spawn(flush) {
-        crate::program::warn(format_args!("flushing the workspace: {error}"));
-    }
+    let warn = |error| super::warn(format_args!("flushing the workspace: {error}"));
+    let flush = || File::open(WORKSPACE).and_then(|workspace| sys::sync_filesystem(&workspace));
+    thread::Builder::new().spawn(move || flush().unwrap_or_else(warn)).map_or_else(warn, drop);
 }
 
 /// Readies a container in which nothing has run.

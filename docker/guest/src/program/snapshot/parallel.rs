@@ -8,7 +8,7 @@ use crate::program::fault::Result;
 
 const MAX_THREADS: usize = 4;
 
-/// The amount of work, in directory entries, that repays starting a thread.
+/// The least work, in directory entries, for which a new thread is worth its cost.
 const WORTH_A_THREAD: usize = 192;
 
 pub struct Helpers {
@@ -78,7 +78,7 @@ impl Helpers {
                     half(ours),
                     helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
                 ),
-                // The sandbox is out of processes. The helper stays taken, so this is tried once.
+                // The sandbox is out of processes. Its slot is not freed, so this is tried once.
                 Err(_) => (self.map(ours, weight, work), self.map(theirs, weight, work)),
             };
             let mut results = first?;

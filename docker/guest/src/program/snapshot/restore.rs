@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,13 +16,14 @@ use super::xattrs;
 use crate::program::call::Call;
 use crate::program::coverage::Coverage;
 use crate::program::fault::{Context, Result, unexpected_input};
-use crate::program::sys::{self, Dir, Kind, Xattrs};
+use crate::program::sys::{self, Dir, Xattrs};
 use crate::program::users::User;
 use crate::program::{Guest, files};
 use crate::protocol::{
-    BLOCK, Input, Item, Leaf, Listing, Meta, WORKSPACE, WORKSPACE_ROOT, data_runs, is_mark,
+    BLOCK, FileKind, Item, Leaf, Listing, Meta, WORKSPACE, WORKSPACE_ROOT, is_mark,
 };
 
+/// What a restore did.
 #[derive(Default)]
 pub struct Written {
     pub roots: Vec<Vec<u8>>,
@@ -53,21 +54,15 @@ pub fn receive(
         path: PathBuf::new(),
         written: Written::default(),
     };
-    loop {
-        match call.receive()? {
-            Input::Items { items } => {
-                for mut item in items {
-                    if let Some(user) = &new_owner {
-                        restore.give(&mut item, user);
-                    }
-                    let applied = restore.apply(item);
-                    applied.context(format_args!("restoring {:?}", restore.path))?;
-                }
-            }
-            Input::End if restore.open.is_empty() => return Ok(restore.written),
-            _ => return Err(unexpected_input()),
+    for item in files::items::receive(call) {
+        let mut item = item?;
+        if let Some(user) = &new_owner {
+            restore.give(&mut item, user);
         }
+        let applied = restore.apply(item);
+        applied.context(format_args!("restoring {:?}", restore.path))?;
     }
+    if restore.open.is_empty() { Ok(restore.written) } else { Err(unexpected_input()) }
 }
 
 struct Restore<'a> {
@@ -75,7 +70,7 @@ struct Restore<'a> {
     hasher: &'a BlockHasher,
     open: Vec<OpenDir>,
     first_names: FirstNames,
-    /// Whose the workspace is in the snapshot.
+    /// Who owns the workspace in the snapshot.
     former_owner: u32,
     file: Option<OpenFile>,
     /// The entry that is being written.
@@ -143,7 +138,7 @@ impl Restore<'_> {
                 self.leaf(CString::new(name)?, meta, leaf, link)
             }
             Item::Block { index, pages, bytes } => self.block(index, pages, &bytes),
-            Item::Inherited { name } => self.claim(&CString::new(name)?).map(drop),
+            Item::Inherited { name } => self.advance(&CString::new(name)?).map(drop),
             Item::SameBlocks { .. } | Item::SharedContent { .. } | Item::Removed { .. } => {
                 Err(ErrorKind::InvalidData.into())
             }
@@ -155,7 +150,7 @@ impl Restore<'_> {
     }
 
     /// Moves on to `name`, and says whether the image has something there.
-    fn claim(&mut self, name: &CStr) -> io::Result<bool> {
+    fn advance(&mut self, name: &CStr) -> io::Result<bool> {
         let parent = self.open.last_mut().ok_or(ErrorKind::InvalidData)?;
         self.path = parent.path.join(component(name));
         Ok(parent.unnamed.remove(name))
@@ -191,13 +186,13 @@ impl Restore<'_> {
             meta.xattrs.retain(|(name, _)| !is_mark(name));
             (Dir::open(c_path)?, true)
         } else {
-            let mut existed = self.claim(&name)?;
+            let mut existed = self.advance(&name)?;
             self.note_if_left_out();
             let slot = self.slot(name, existed && self.coverage.foreign.contains(&self.path))?;
             existed &= !slot.aside;
             let (parent, name) = (self.dir_of(&slot)?, &slot.name);
-            if existed && parent.stat(name)?.kind() != Kind::Directory {
-                parent.remove(name, Kind::File)?;
+            if existed && parent.stat(name)?.kind() != FileKind::Directory {
+                parent.remove(name, FileKind::File)?;
                 existed = false;
             }
             if !existed {
@@ -208,8 +203,8 @@ impl Restore<'_> {
         let mut unnamed = BTreeSet::new();
         if existed {
             unnamed.extend(dir.names()?);
-            // Its own come last, so that no entry inherits a default ACL that it did not have.
-            xattrs::clear(Xattrs::Of(dir.file()))?;
+            // The snapshot's attributes are set last, so that no entry inherits a default ACL.
+            Xattrs::Of(dir.file()).clear()?;
         }
         self.open.push(OpenDir { dir, path: self.path.clone(), meta, unnamed, listing });
         Ok(())
@@ -228,7 +223,7 @@ impl Restore<'_> {
             remove_all(&dir, &aside.name)?;
         }
         self.written.refused_xattrs += xattrs::write(Xattrs::Of(dir.file()), &meta.xattrs)?;
-        set_meta(&dir, c".", &meta, Kind::Directory)
+        set_meta(&dir, c".", &meta, FileKind::Directory)
     }
 
     /// Removes what the image has and the snapshot does not, except what snapshots leave alone.
@@ -238,7 +233,7 @@ impl Restore<'_> {
         if spared().any(|spared| spared == path) {
             Ok(())
         } else if spared().chain(self.coverage.mounts()).any(|below| below.starts_with(path))
-            && parent.stat(name)?.kind() == Kind::Directory
+            && parent.stat(name)?.kind() == FileKind::Directory
         {
             let dir = parent.child(name)?;
             dir.names()?
@@ -256,7 +251,7 @@ impl Restore<'_> {
         leaf: Leaf,
         link: Option<Vec<u8>>,
     ) -> io::Result<()> {
-        let existed = self.claim(&name)?;
+        let existed = self.advance(&name)?;
         self.note_if_left_out();
         let is_mounted_over =
             existed && self.coverage.mounts().any(|mount| mount.starts_with(&self.path));
@@ -296,12 +291,12 @@ impl Restore<'_> {
         match leaf {
             Leaf::Symlink { target } => {
                 parent.make_symlink(name, &CString::new(target)?)?;
-                set_meta(parent, name, &meta, Kind::Symlink)?;
+                set_meta(parent, name, &meta, FileKind::Symlink)?;
             }
             Leaf::Fifo => {
                 parent.make_fifo(name)?;
                 let refused = xattrs::write(Xattrs::At(parent, name), &meta.xattrs)?;
-                set_meta(parent, name, &meta, Kind::Fifo)?;
+                set_meta(parent, name, &meta, FileKind::Fifo)?;
                 self.written.refused_xattrs += refused;
             }
             Leaf::File { size } => {
@@ -315,11 +310,8 @@ impl Restore<'_> {
 
     fn block(&mut self, index: u64, pages: u16, bytes: &[u8]) -> io::Result<()> {
         let open = self.file.as_mut().ok_or(ErrorKind::InvalidData)?;
-        for run in data_runs(pages, bytes.len()) {
-            let start = index * BLOCK as u64 + run.start as u64;
-            open.written_to = start + run.len() as u64;
-            open.file.write_all_at(&bytes[run], start)?;
-        }
+        let end = files::items::write_block(&open.file, index, pages, bytes)?;
+        open.written_to = open.written_to.max(end);
         if open.size > BLOCK as u64 {
             open.hashes.push((index, self.hasher.hash(pages, bytes)));
         }
@@ -337,7 +329,7 @@ impl Restore<'_> {
         // Closed first, because FUSE writes back on close, which would move the mtime.
         sys::close(file)?;
         let parent = self.dir_of(&slot)?;
-        set_meta(parent, &slot.name, &meta, Kind::File)?;
+        set_meta(parent, &slot.name, &meta, FileKind::File)?;
         if !hashes.is_empty() {
             let stat = parent.stat(&slot.name)?;
             self.written.block_hashes.insert((stat.device, stat.inode), Arc::new(hashes));
@@ -346,10 +338,10 @@ impl Restore<'_> {
     }
 }
 
-fn set_meta(dir: &Dir, name: &CStr, meta: &Meta, kind: Kind) -> io::Result<()> {
+fn set_meta(dir: &Dir, name: &CStr, meta: &Meta, kind: FileKind) -> io::Result<()> {
     // In this order, because a change of owner clears the setuid bit.
     dir.set_owner(name, meta.uid, meta.gid)?;
-    if kind != Kind::Symlink {
+    if kind != FileKind::Symlink {
         dir.set_mode(name, meta.mode)?;
     }
     dir.set_modified(name, meta.modified)
@@ -357,7 +349,7 @@ fn set_meta(dir: &Dir, name: &CStr, meta: &Meta, kind: Kind) -> io::Result<()> {
 
 fn remove_all(parent: &Dir, name: &CStr) -> io::Result<()> {
     let kind = parent.stat(name)?.kind();
-    if kind == Kind::Directory {
+    if kind == FileKind::Directory {
         let dir = parent.child(name)?;
         dir.names()?.iter().try_for_each(|child| remove_all(&dir, child))?;
     }

@@ -14,9 +14,9 @@ use super::parallel::Helpers;
 use crate::program::call::Call;
 use crate::program::coverage::{Coverage, RootKind};
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, Dir, Kind, Stat};
+use crate::program::sys::{self, Dir, Stat};
 use crate::program::{Guest, files, lock};
-use crate::protocol::{SYSTEM_ROOT, Setup, Time, WORKSPACE, WORKSPACE_ROOT};
+use crate::protocol::{FileKind, SYSTEM_ROOT, Setup, Time, WORKSPACE, WORKSPACE_ROOT};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -50,7 +50,7 @@ pub struct Scan<'a> {
 /// The entries that the image's listing lacks.
 #[derive(Default)]
 pub struct Unlisted {
-    /// Each with whether it outlasts this container.
+    /// Each with whether every container of the image has it.
     pub fingerprints: Vec<(u64, bool)>,
     pub paths: Vec<u8>,
 }
@@ -214,24 +214,19 @@ impl<'a> Scan<'a> {
         };
         if self.purpose != Purpose::Measure
             && name.to_bytes().starts_with(self.temporary_prefix.as_bytes())
-            && stat.kind() != Kind::Directory
+            && stat.kind() != FileKind::Directory
         {
             // With no upload under way, a killed guest left it.
-            if !self.guest.uploads.any() {
-                place
-                    .dir
-                    .remove(name, stat.kind())
-                    .or_else(
-                        |error| {
-                            if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) }
-                        },
-                    )
-                    .at(place.path)?;
+            if !self.guest.uploads.any()
+                && let Err(error) = place.dir.remove(name, stat.kind())
+                && error.kind() != ErrorKind::NotFound
+            {
+                return describe(error);
             }
             return Ok(None);
         }
 
-        let is_directory = stat.kind() == Kind::Directory;
+        let is_directory = stat.kind() == FileKind::Directory;
         if place.in_system
             && is_directory
             && self.coverage.root == RootKind::FuseOverlay
@@ -265,7 +260,7 @@ impl<'a> Scan<'a> {
                 node.body = Body::Directory(children);
             }
         } else if !own {
-            node.body = if stat.kind() == Kind::Other {
+            node.body = if stat.kind() == FileKind::Other {
                 Body::Skipped
             } else {
                 Body::Leaf { link: None, blocks: None }
@@ -280,7 +275,7 @@ impl<'a> Scan<'a> {
         if !listed && self.purpose == Purpose::ListImage {
             let (mut unlisted, path) = (lock(&self.unlisted), place.path.join(component(name)));
             unlisted.fingerprints.push((fingerprint, self.can_prune(stat)));
-            let end: &[u8] = if stat.kind() == Kind::Directory { b"/\0" } else { b"\0" };
+            let end: &[u8] = if stat.kind() == FileKind::Directory { b"/\0" } else { b"\0" };
             unlisted.paths.extend([path.as_os_str().as_bytes(), end].concat());
         }
         // What the container's own layer held from the start can be mapped without a copy-up.

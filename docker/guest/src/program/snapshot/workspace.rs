@@ -7,11 +7,11 @@ use std::path::Path;
 use super::index::component;
 use crate::program::coverage::Coverage;
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{Dir, Kind};
+use crate::program::sys::Dir;
 use crate::program::users::User;
-use crate::protocol::{Setup, WORKSPACE};
+use crate::protocol::{FileKind, Setup, WORKSPACE};
 
-/// It has whatever the image put there, and the directories that the engine made for mounts.
+/// That includes whatever the image put there, and the directories that the engine made for mounts.
 pub fn give_to_user(setup: &Setup) -> Result<()> {
     let user = User::resolve(&setup.user)?;
     let top = Dir::open(c"/workspace").context(WORKSPACE)?;
@@ -34,11 +34,11 @@ fn give_entries(dir: &Dir, path: &Path, user: &User, coverage: &Coverage) -> Res
     Ok(())
 }
 
-/// Opens the entry if it is a directory.
+/// Changes an entry's owner, and opens it if it is a directory.
 fn give(dir: &Dir, name: &CStr, user: &User) -> io::Result<Option<Dir>> {
     let stat = dir.stat(name)?;
     if stat.uid != user.uid {
         dir.set_owner(name, user.uid, user.gid)?;
     }
-    (stat.kind() == Kind::Directory).then(|| dir.child(name)).transpose()
+    (stat.kind() == FileKind::Directory).then(|| dir.child(name)).transpose()
 }

@@ -8,7 +8,7 @@ use crate::protocol::Meta;
 /// The most that one entry's attributes may take, so that it fits in a frame and in a tar header.
 const MAX_BYTES: usize = 256 * 1024;
 
-/// Labels that the host's security modules put on every file. They are not the sandbox's to lose.
+/// Labels that the host's security modules put on every file. They do not count as skipped.
 const HOST_LABELS: [&[u8]; 5] = [
     b"security.selinux",
     b"security.SMACK64",
@@ -65,10 +65,4 @@ fn is_refusal(error: &io::Error) -> io::Result<bool> {
         | ErrorKind::ArgumentListTooLong => true,
         _ => error.raw_os_error() == Some(ERANGE),
     })
-}
-
-/// Removes those of the kinds that snapshots keep.
-pub fn clear(xattrs: Xattrs) -> io::Result<()> {
-    let names = xattrs.names()?;
-    names.iter().filter(|name| Meta::keeps_xattr(name)).try_for_each(|name| xattrs.remove(name))
 }

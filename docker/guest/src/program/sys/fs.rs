@@ -1,25 +1,17 @@
-//! Files, reached through their directory so that no path is ever too long.
+//! System calls on files. Most go through an open directory, so that no path is ever too long.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
+use std::path::Path;
 
 use super::libc::{self, Statx, Timespec};
 use super::{Xattrs, check};
-use crate::protocol::Time;
+use crate::protocol::{FileKind, Time};
 
 /// Flags for opening a path that might be a FIFO or a terminal.
 pub const OPEN_CAREFULLY: i32 = libc::O_NONBLOCK | libc::O_NOCTTY;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    File,
-    Directory,
-    Symlink,
-    Fifo,
-    Other,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct Stat {
@@ -36,17 +28,12 @@ pub struct Stat {
 }
 
 impl Stat {
-    pub fn kind(&self) -> Kind {
-        match self.mode & 0o170_000 {
-            0o100_000 => Kind::File,
-            0o040_000 => Kind::Directory,
-            0o120_000 => Kind::Symlink,
-            0o010_000 => Kind::Fifo,
-            _ => Kind::Other,
-        }
+    pub fn kind(&self) -> FileKind {
+        FileKind::of_mode(self.mode)
     }
 }
 
+/// An open directory. Its calls take one name, and only `set_mode` follows a symlink.
 pub struct Dir(File);
 
 impl Dir {
@@ -169,8 +156,8 @@ impl Dir {
             .map(drop)
     }
 
-    pub fn remove(&self, name: &CStr, kind: Kind) -> io::Result<()> {
-        let flags = if kind == Kind::Directory { libc::AT_REMOVEDIR } else { 0 };
+    pub fn remove(&self, name: &CStr, kind: FileKind) -> io::Result<()> {
+        let flags = if kind == FileKind::Directory { libc::AT_REMOVEDIR } else { 0 };
         // SAFETY: `name` is a C string.
         check(unsafe { libc::unlinkat(self.fd(), name.as_ptr(), flags) }).map(drop)
     }
@@ -201,13 +188,18 @@ fn open_at(dir: i32, name: &CStr, flags: i32) -> io::Result<File> {
     Ok(unsafe { File::from_raw_fd(fd) })
 }
 
-pub fn make_fifo(path: &CStr) -> io::Result<()> {
+pub fn c_path(path: impl AsRef<OsStr>) -> io::Result<CString> {
+    Ok(CString::new(path.as_ref().as_encoded_bytes())?)
+}
+
+pub fn make_fifo(path: &Path) -> io::Result<()> {
+    let path = c_path(path)?;
     // SAFETY: `path` is a C string.
     check(unsafe { libc::mkfifoat(libc::AT_FDCWD, path.as_ptr(), 0o600) }).map(drop)
 }
 
-pub fn set_modified(path: &CStr, time: Time) -> io::Result<()> {
-    set_modified_at(libc::AT_FDCWD, path, time)
+pub fn set_modified(path: &Path, time: Time) -> io::Result<()> {
+    set_modified_at(libc::AT_FDCWD, &c_path(path)?, time)
 }
 
 fn set_modified_at(dir: i32, name: &CStr, time: Time) -> io::Result<()> {

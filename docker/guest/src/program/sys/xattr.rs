@@ -1,4 +1,4 @@
-//! Extended attributes.
+//! Lists, reads and writes extended attributes.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fs::File;
@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use super::{Dir, check, libc};
+use crate::protocol::Meta;
 
 const ENODATA: i32 = 61;
 
@@ -77,7 +78,15 @@ impl Xattrs<'_> {
         .map(drop)
     }
 
-    pub fn remove(self, name: &[u8]) -> io::Result<()> {
+    /// Removes those that snapshots keep.
+    pub fn clear(self) -> io::Result<()> {
+        self.names()?
+            .iter()
+            .filter(|name| Meta::keeps_xattr(name))
+            .try_for_each(|name| self.remove(name))
+    }
+
+    fn remove(self, name: &[u8]) -> io::Result<()> {
         let name = CString::new(name)?;
         // SAFETY: the names are C strings.
         self.call(
