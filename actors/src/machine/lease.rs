@@ -1,12 +1,12 @@
 //! One lease: its holds, its calls, and when it ends.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::{Completion, LeaseId, Permit, PermitId, Timers};
-use crate::{Ending, Refusal};
+use crate::{Ending, Receipt, Refusal};
 
 /// The most holds and calls that one lease may have at once.
 pub const MAX_PERMITS: usize = 1024;
@@ -15,9 +15,8 @@ pub const MAX_PERMITS: usize = 1024;
 pub struct Lease {
     pub id: LeaseId,
     timers: Timers,
-    permits: BTreeMap<PermitId, Permit>,
-    /// The calls that were made through the lease itself, and not through a hold.
-    own_calls: BTreeSet<PermitId>,
+    /// Each with the hold that it was asked for through, if not through the lease itself.
+    permits: BTreeMap<PermitId, (Permit, Option<PermitId>)>,
     unfinished_holds: Vec<String>,
     last_used: Instant,
     /// When and why it was released.
@@ -26,23 +25,13 @@ pub struct Lease {
     limits: Option<(Instant, Instant)>,
 }
 
-/// How a lease ended.
-#[derive(Debug, Clone)]
-pub struct Ended {
-    pub reason: Ending,
-    pub forced: bool,
-    pub deferred: Duration,
-    pub abandoned_holds: Vec<String>,
-    pub unfinished_holds: Vec<String>,
-}
-
 impl Lease {
     pub fn new(id: LeaseId, timers: Timers, now: Instant) -> Self {
         Self {
             id,
             timers,
             permits: BTreeMap::new(),
-            own_calls: BTreeSet::new(),
+
             unfinished_holds: Vec::new(),
             last_used: now,
             released: None,
@@ -59,8 +48,9 @@ impl Lease {
     }
 
     pub fn labels(&self) -> Vec<String> {
-        let label = |permit: &Permit| {
-            if let Permit::Hold(label) = permit { Some(label.clone()) } else { None }
+        let label = |(permit, _): &(Permit, _)| match permit {
+            Permit::Hold(label) => Some(label.clone()),
+            Permit::Call => None,
         };
         self.permits.values().filter_map(label).collect()
     }
@@ -81,17 +71,13 @@ impl Lease {
             _ if self.permits.len() >= MAX_PERMITS => return Err(Refusal::TooManyHolds),
             _ => {}
         }
-        if (via, &permit) == (None, &Permit::Call) {
-            self.own_calls.insert(id);
-        }
-        self.permits.insert(id, permit);
+        self.permits.insert(id, (permit, via));
         self.last_used = now;
         Ok(())
     }
 
     pub fn remove(&mut self, id: PermitId, completion: Completion, now: Instant) {
-        let Some(permit) = self.permits.remove(&id) else { return };
-        self.own_calls.remove(&id);
+        let Some((permit, _)) = self.permits.remove(&id) else { return };
         self.last_used = now;
         if let (Permit::Hold(label), Completion::Dropped) = (permit, completion)
             && self.unfinished_holds.len() < MAX_PERMITS
@@ -103,8 +89,7 @@ impl Lease {
     /// Releases it and cuts off its own calls. Says whether this was the first release.
     pub fn revoke(&mut self, now: Instant) -> bool {
         let first = self.release(Ending::Released, now);
-        for call in std::mem::take(&mut self.own_calls) {
-            self.permits.remove(&call);
+        if self.permits.extract_if(.., |_, permit| *permit == (Permit::Call, None)).count() > 0 {
             self.released = self.released.map(|(at, _)| (at, Ending::Forced));
         }
         first
@@ -121,7 +106,7 @@ impl Lease {
         self.limits.get_or_insert((limit.min(now + self.timers.max_defer), limit));
     }
 
-    /// When time alone next changes it.
+    /// When it next expires or is cut off, if nothing else happens.
     pub fn deadline(&self) -> Option<Instant> {
         let (own, limit) = match self.released {
             Some((at, _)) => {
@@ -133,17 +118,14 @@ impl Lease {
     }
 
     fn expiry(&self) -> Option<Instant> {
-        let in_use = self.permits.values().any(|permit| *permit == Permit::Call);
+        let in_use = self.permits.values().any(|(permit, _)| *permit == Permit::Call);
         (!in_use).then(|| self.last_used + self.timers.lease_ttl)
     }
 
     /// Releases it if its time is up, and says whether it did.
     pub fn expire(&mut self, now: Instant) -> bool {
-        let reason = if self.expiry().is_some_and(|at| at <= now) {
-            Ending::Expired
-        } else {
-            Ending::Forced
-        };
+        let is_unused = self.expiry().is_some_and(|at| at <= now);
+        let reason = if is_unused { Ending::Expired } else { Ending::Forced };
         self.deadline().is_some_and(|at| at <= now) && self.release(reason, now)
     }
 
@@ -153,20 +135,13 @@ impl Lease {
             && (self.permits.is_empty() || self.deadline().is_some_and(|at| at <= now))
     }
 
-    pub fn end(self, lost: bool, now: Instant) -> Ended {
+    /// Why it ends, how long its holds kept it after the release, and its part of the receipt.
+    pub fn end(&self, lost: bool, now: Instant) -> (Ending, Duration, Receipt) {
         let (released_at, reason) = self.released.unwrap_or((now, Ending::Forced));
         let forced = !self.permits.is_empty() || reason == Ending::Forced;
-        let reason = match (lost, forced) {
-            (true, _) => Ending::Lost,
-            (false, true) => Ending::Forced,
-            (false, false) => reason,
-        };
-        Ended {
-            reason,
-            forced,
-            deferred: now - released_at,
-            abandoned_holds: self.labels(),
-            unfinished_holds: self.unfinished_holds,
-        }
+        let reason = if forced { Ending::Forced } else { reason };
+        let (abandoned_holds, unfinished_holds) = (self.labels(), self.unfinished_holds.clone());
+        let receipt = Receipt { forced, abandoned_holds, unfinished_holds, ..Receipt::default() };
+        (if lost { Ending::Lost } else { reason }, now - released_at, receipt)
     }
 }

@@ -78,7 +78,7 @@ struct LeaseModel {
     holds: Vec<(PermitId, Option<String>)>,
     own_calls: Vec<PermitId>,
     unfinished: Vec<String>,
-    fenced: bool,
+    sealed: bool,
     stops: u32,
 }
 
@@ -101,7 +101,7 @@ struct World {
     step: Option<(StepId, Step)>,
     old_steps: Vec<StepId>,
     old_leases: Vec<LeaseId>,
-    old_claims: Vec<PermitId>,
+    old_permits: Vec<PermitId>,
     snapshots: u64,
     left: Option<Left<TestError>>,
 }
@@ -123,7 +123,7 @@ impl World {
             step: None,
             old_steps: Vec::new(),
             old_leases: Vec::new(),
-            old_claims: Vec::new(),
+            old_permits: Vec::new(),
             snapshots: 0,
             left: None,
         }
@@ -144,24 +144,24 @@ impl World {
             Action::Withdraw => self.feed(Event::Withdraw),
             Action::Hold { via_hold, call, pick: index } => {
                 let Some(lease) = pick(&self.old_leases, index) else { return };
-                self.hold(lease, pick(&self.old_claims, index / 3).filter(|_| via_hold), call);
+                self.hold(lease, pick(&self.old_permits, index / 3).filter(|_| via_hold), call);
             }
             Action::WriteDone(index, completion) => {
-                let Some(claim) = pick(&self.old_claims, index % 4 * 4) else { return };
-                if let Some(lease) = self.lease.as_mut().filter(|lease| !lease.fenced) {
-                    let ended = lease.holds.extract_if(.., |(id, _)| *id == claim);
+                let Some(permit) = pick(&self.old_permits, index % 4 * 4) else { return };
+                if let Some(lease) = self.lease.as_mut().filter(|lease| !lease.sealed) {
+                    let ended = lease.holds.extract_if(.., |(id, _)| *id == permit);
                     let labels = ended.filter_map(|(_, label)| label);
                     lease.unfinished.extend(labels.filter(|_| completion == Completion::Dropped));
                 }
-                self.feed(Event::WriteDone(claim, completion));
+                self.feed(Event::WriteDone(permit, completion));
             }
             Action::Revoke => {
-                if let Some(lease) = self.lease.as_mut().filter(|lease| !lease.fenced) {
+                if let Some(lease) = self.lease.as_mut().filter(|lease| !lease.sealed) {
                     lease.holds.retain(|(id, _)| !lease.own_calls.contains(id));
                 }
                 self.feed(Event::Revoke);
                 assert!(
-                    self.lease.as_ref().is_none_or(|lease| lease.fenced || !lease.holds.is_empty()),
+                    self.lease.as_ref().is_none_or(|lease| lease.sealed || !lease.holds.is_empty()),
                     "a revoked lease waits for its own calls"
                 );
             }
@@ -188,7 +188,7 @@ impl World {
             Action::Deposed => {
                 self.feed(Event::Deposed);
                 assert!(
-                    self.lease.as_ref().is_none_or(|lease| lease.fenced),
+                    self.lease.as_ref().is_none_or(|lease| lease.sealed),
                     "a deposed owner takes writes"
                 );
             }
@@ -210,20 +210,20 @@ impl World {
             );
         }
         self.now = until;
-        if let Some(LeaseModel { released_at: Some(at), fenced: false, .. }) = &self.lease {
+        if let Some(LeaseModel { released_at: Some(at), sealed: false, .. }) = &self.lease {
             assert!(self.now < *at + self.timers.max_defer, "deferral outlasted max_defer");
         }
     }
 
     fn hold(&mut self, lease: LeaseId, via: Option<PermitId>, call: bool) {
-        let label = (!call).then(|| format!("hold {}", self.old_claims.len()));
+        let label = (!call).then(|| format!("hold {}", self.old_permits.len()));
         let granted = self.machine.hold(
             lease,
             via,
             label.clone().map_or(Permit::Call, Permit::Hold),
             self.now,
         );
-        let model = self.lease.as_mut().filter(|model| model.id == lease && !model.fenced);
+        let model = self.lease.as_mut().filter(|model| model.id == lease && !model.sealed);
         let allowed = model.as_ref().is_some_and(|model| match via {
             Some(hold) => model.holds.iter().any(|(id, _)| *id == hold),
             None => !call || model.released_at.is_none(),
@@ -232,7 +232,7 @@ impl World {
         if let (Ok(id), Some(model)) = (granted, model) {
             model.own_calls.extend((call && via.is_none()).then_some(id));
             model.holds.push((id, label));
-            self.old_claims.push(id);
+            self.old_permits.push(id);
         }
     }
 
@@ -260,6 +260,8 @@ impl World {
                 Done::Finished
             }
             Step::Save => {
+                // A start that failed may have made a container, and saving it proves that it did.
+                self.container = true;
                 self.snapshots += 1;
                 self.dirty = flag && self.stopped == Some(Services::Keep);
                 Done::Saved(Saved {
@@ -297,7 +299,7 @@ impl World {
         for effect in self.machine.handle(event, self.now) {
             self.check(effect);
         }
-        if self.machine.running.is_none() {
+        if !matches!(self.machine.activity, Activity::Step(_)) {
             self.old_steps.extend(self.step.take().map(|(id, _)| id));
         }
         let waits_on_the_world = self.step.is_some();
@@ -335,7 +337,7 @@ impl World {
                     holds: Vec::new(),
                     own_calls: Vec::new(),
                     unfinished: Vec::new(),
-                    fenced: false,
+                    sealed: false,
                     stops: 0,
                 });
             }
@@ -344,7 +346,7 @@ impl World {
             }
             Effect::Seal(reason) => {
                 let lease = self.lease.as_mut().unwrap();
-                assert!(!std::mem::replace(&mut lease.fenced, true), "a lease ended twice");
+                assert!(!std::mem::replace(&mut lease.sealed, true), "a lease ended twice");
                 let had_its_time =
                     lease.released_at.is_some_and(|at| self.now >= at + self.timers.max_defer);
                 let excused = reason == Ending::Lost || self.machine.closing.is_some();
@@ -386,7 +388,7 @@ impl World {
             "{step:?} without owning the scope"
         );
         assert!(
-            self.lease.as_ref().is_none_or(|lease| lease.fenced),
+            self.lease.as_ref().is_none_or(|lease| lease.sealed),
             "{step:?} under a live lease"
         );
         match step {

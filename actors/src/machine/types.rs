@@ -129,7 +129,7 @@ pub enum Step {
     Confirm,
     /// See [`Driver::remove`](crate::Driver::remove).
     Remove,
-    /// See [`Driver::halt`](crate::Driver::park).
+    /// See [`Driver::halt`](crate::Driver::halt).
     Halt,
     /// See [`Driver::maintain`](crate::Driver::maintain).
     Maintain,
@@ -187,7 +187,7 @@ pub enum Event<E> {
     Admit {
         /// What it is.
         turn: Turn,
-        /// When its caller's patience ends.
+        /// When its caller stops waiting.
         deadline: Instant,
     },
     /// The current turn's caller has gone.
