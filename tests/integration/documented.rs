@@ -1,8 +1,9 @@
 //! The examples in the docs, the settings files, and the Dockerfile, run as they are written.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::docker::{TestImage, docker_with};
 use crate::support::*;
@@ -162,4 +163,46 @@ async fn the_server_works_from_inside_a_container() {
         "rm -rf /var/lib/holdover/*",
     ])
     .await;
+}
+
+/// The parts of an OpenAPI document that a client depends on, each under its JSON pointer.
+fn promises(value: &Value, at: String, found: &mut BTreeSet<String>) {
+    match value {
+        Value::Object(fields) if !fields.is_empty() => {
+            let is_prose = |name: &str, value: &Value| {
+                name == "info" || (matches!(name, "description" | "summary") && value.is_string())
+            };
+            found.insert(at.clone());
+            for (name, value) in fields.iter().filter(|(name, value)| !is_prose(name, value)) {
+                promises(value, format!("{at}/{name}"), found);
+            }
+        }
+        // Lists of names, such as `required`, are sets.
+        Value::Array(items) if !items.is_empty() => {
+            for (index, item) in items.iter().enumerate() {
+                let at = if item.is_string() { at.clone() } else { format!("{at}/{index}") };
+                promises(item, at, found);
+            }
+        }
+        leaf => drop(found.insert(format!("{at} = {leaf}"))),
+    }
+}
+
+#[test]
+fn the_api_is_as_the_stored_openapi_document_says() {
+    let stored = std::fs::read(source("docs/openapi.json")).unwrap();
+    let [stored, served] =
+        [serde_json::from_slice(&stored).unwrap(), holdover::http::Api::openapi()].map(
+            |document| {
+                let mut found = BTreeSet::new();
+                promises(&document, String::new(), &mut found);
+                found
+            },
+        );
+    assert!(
+        stored == served,
+        "if this is meant, store the server's /openapi.json as docs/openapi.json\ngone: {:#?}\nnew: {:#?}",
+        stored.difference(&served),
+        served.difference(&stored)
+    );
 }
