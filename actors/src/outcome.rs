@@ -3,8 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// The outcome of a release.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct Receipt {
     /// The snapshot that has every write acknowledged through the lease and its holds.
     pub snapshot: u64,
@@ -24,7 +27,8 @@ pub struct Receipt {
 }
 
 /// Why a lease or a sandbox ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Ending {
     /// The lease was released.
@@ -47,16 +51,7 @@ pub enum Ending {
 
 impl fmt::Display for Ending {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Released => "released",
-            Self::Expired => "expired",
-            Self::Forced => "forced",
-            Self::Evicted => "evicted",
-            Self::Lost => "lost",
-            Self::Stopped => "stopped",
-            Self::Replaced => "replaced",
-            Self::Closed => "closed",
-        })
+        self.serialize(formatter)
     }
 }
 

@@ -24,7 +24,7 @@ pub enum Needs {
     Sandboxes,
     /// Only what it asks for.
     Data,
-    /// Another process's server, since one of its own would have nothing to tell.
+    /// Another process's server, since one of its own would have no events.
     RunningServer,
 }
 
@@ -49,7 +49,7 @@ fn tenants_token(global: &Global, settings: &Settings) -> Outcome<Option<Secret>
         return Ok(None);
     };
     let tenant = settings.tenants.get(name).ok_or_else(|| {
-        Failure::Other(format!("the settings have no [tenants.{name}]; pass the server's --config"))
+        failure!("the settings have no [tenants.{name}]; pass the server's --config")
     })?;
     Ok(Some(tenant.token.clone()))
 }
@@ -58,50 +58,41 @@ pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
     let mut settings = settings(global)?;
     let tenant = tenants_token(global, &settings)?;
     if let Some(url) = global.url.as_deref().filter(|url| !url.is_empty()) {
-        let kept = || {
-            std::fs::read_to_string(settings.data_dir.join("token"))
-                .ok()
-                .map(|token| Secret::new(token.trim()))
-        };
         // The token of a server on this machine is not for one anywhere else.
-        let token = tenant
-            .or_else(|| settings.token.clone())
-            .or_else(|| kept().filter(|_| Client::is_local(url)));
-        let token = token
-            .ok_or_else(|| Failure::Other("set HOLDOVER_TOKEN to the server's token".into()))?;
+        let kept = || {
+            let token = std::fs::read_to_string(settings.data_dir.join("token")).ok();
+            token.filter(|_| Client::is_local(url)).map(|token| Secret::new(token.trim()))
+        };
+        let token = tenant.or_else(|| settings.token.clone()).or_else(kept);
+        let token = token.ok_or_else(|| failure!("set HOLDOVER_TOKEN to the server's token"))?;
         return Ok(Connection { client: Client::new(url, &token)?, own: None });
     }
     if let Some(server) = Advertisement::find(&settings.data_dir) {
         let token = tenant.or(settings.token).unwrap_or(Secret::new(server.token));
         return Ok(Connection { client: Client::new(&server.url, &token)?, own: None });
     } else if needs == Needs::RunningServer {
-        return Err(Failure::Other("no server is running on this data directory; start `holdover serve`, or set HOLDOVER_URL".into()));
+        return Err(failure!(
+            "no server is running on this data directory; start `holdover serve`, or set HOLDOVER_URL"
+        ));
     }
 
-    let failed = |error| Failure::Other(format!("cannot listen on loopback: {error}"));
+    let failed = |error| failure!("cannot listen on loopback: {error}");
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
     let own_token = Secret::new(random_id());
-    let client = Client::new(
-        &format!("http://{}", listener.local_addr().map_err(failed)?),
-        tenant.as_ref().unwrap_or(&own_token),
-    )?;
+    let url = format!("http://{}", listener.local_addr().map_err(failed)?);
+    let client = Client::new(&url, tenant.as_ref().unwrap_or(&own_token))?;
     let tokens = Tokens::of_tenants(&settings).with(&own_token, Access::operator());
     // No other replica can reach this process.
     settings.advertise_url = None;
     // A pool would not be used before this process ends.
-    settings
-        .templates
-        .values_mut()
-        .chain([&mut settings.sandbox])
-        .for_each(|template| template.pool = None);
+    for template in settings.templates.values_mut().chain([&mut settings.sandbox]) {
+        template.pool = None;
+    }
     let builder = Holdover::builder(settings);
     let holdover =
         if needs == Needs::Sandboxes { builder } else { builder.on_demand() }.start().await?;
-    let server = tokio::spawn(crate::server::rest::serve(
-        Api::with_tokens(holdover.clone(), tokens).with_ports(),
-        listener,
-        std::future::pending(),
-    ));
+    let api = Api::with_tokens(holdover.clone(), tokens).with_ports();
+    let server = tokio::spawn(crate::server::rest::serve(api, listener, std::future::pending()));
     Ok(Connection { client, own: Some((holdover, server)) })
 }
 
@@ -118,7 +109,7 @@ impl Connection {
     }
 }
 
-/// How commands find the server of their data directory. The file is true while it is locked.
+/// How commands find the server of their data directory. The file counts only while it is locked.
 #[derive(Serialize, Deserialize)]
 pub struct Advertisement {
     pub url: String,

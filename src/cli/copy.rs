@@ -8,12 +8,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use futures_util::TryStreamExt;
-use reqwest::{Method, Response};
+use reqwest::Response;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use super::client::{Client, Fetch, TurnOptions, broken};
+use super::client::{Client, Fetch, broken};
+use super::turn::TurnOptions;
 use super::{Failure, Outcome, Signals, output};
-use crate::model::Error;
+use crate::model::{Error, FileInfo, FileKind};
 use crate::server::rest::wire;
 
 /// Splits `SCOPE:/path`. A scope may hold colons, so the split is at the first `:/`.
@@ -32,15 +33,26 @@ pub async fn copy(
         (None, Some((scope, path))) => {
             // Looked at first, so that a mistake makes no scope.
             let local = Path::new(source);
-            let metadata = (source != "-").then(|| local.metadata()).transpose().map_err(Failure::at(local))?;
-            let work = async |lease: &str, signals: &mut Signals| signals.interrupt(Remote { client, lease }.copy_in(source, metadata, path)).await;
+            let metadata = (source != "-")
+                .then(|| local.metadata())
+                .transpose()
+                .map_err(Failure::at(local))?;
+            let work = async |lease: &Client, signals: &mut Signals| {
+                signals.interrupt(Remote(lease).copy_in(source, metadata, path)).await
+            };
             client.turn(scope, TurnOptions::default(), signals, work).await
         }
         (Some((scope, path)), None) => {
-            let work = async |lease: &str, signals: &mut Signals| signals.interrupt(Remote { client, lease }.copy_out(path, destination)).await;
-            client.turn(scope, TurnOptions { must_exist: true, ..Default::default() }, signals, work).await
+            let work = async |lease: &Client, signals: &mut Signals| {
+                signals.interrupt(Remote(lease).copy_out(path, destination)).await
+            };
+            client
+                .turn(scope, TurnOptions { must_exist: true, ..Default::default() }, signals, work)
+                .await
         }
-        _ => Err(Failure::Other("exactly one of the two paths must be in a sandbox, such as user:alice:/workspace/notes".into())),
+        _ => Err(failure!(
+            "exactly one of the two paths must be in a sandbox, such as user:alice:/workspace/notes"
+        )),
     }
 }
 
@@ -53,21 +65,12 @@ fn landing(source: &str, destination: &str, is_folder: bool) -> PathBuf {
     name.map_or_else(|| destination.into(), |name| Path::new(destination).join(name))
 }
 
-struct Remote<'a> {
-    client: &'a Client,
-    lease: &'a str,
-}
+/// The sandbox's side of a copy, through a client for its lease.
+struct Remote<'a>(&'a Client);
 
 impl Remote<'_> {
-    fn request(&self, method: Method, call: &str) -> reqwest::RequestBuilder {
-        self.client.request(method, &format!("{}/{call}", self.lease))
-    }
-
-    async fn stat(&self, path: &str) -> Outcome<wire::File> {
-        self.request(Method::GET, "files/stat")
-            .query(&wire::PathQuery { path: path.into() })
-            .answer()
-            .await
+    async fn stat(&self, path: &str) -> Outcome<FileInfo> {
+        self.0.get("/files/stat").query(&wire::PathQuery { path: path.into() }).answer().await
     }
 
     /// Follows a symlink, as `cp` does for its arguments.
@@ -86,10 +89,8 @@ impl Remote<'_> {
         metadata: Option<std::fs::Metadata>,
         destination: &str,
     ) -> Outcome {
-        let path =
-            landing(source, destination, metadata.is_some() && self.is_folder(destination).await?)
-                .to_string_lossy()
-                .into_owned();
+        let is_folder = metadata.is_some() && self.is_folder(destination).await?;
+        let path = landing(source, destination, is_folder).to_string_lossy().into_owned();
         match metadata {
             Some(metadata) if metadata.is_dir() => self.put_folder(Path::new(source), path).await,
             Some(metadata) if metadata.is_file() => {
@@ -109,7 +110,7 @@ impl Remote<'_> {
     async fn put_file(&self, source: &str, path: String, mode: Option<String>) -> Outcome {
         let query = wire::WriteQuery { path, mode, ..Default::default() };
         let content = output::upload(Some(Path::new(source))).await?;
-        self.request(Method::PUT, "files").query(&query).body(content).fetch().await.map(drop)
+        self.0.put("/files").query(&query).body(content).done().await
     }
 
     async fn put_folder(&self, source: &Path, path: String) -> Outcome {
@@ -118,21 +119,17 @@ impl Remote<'_> {
         let pack = tokio::task::spawn_blocking(move || {
             pack::pack(&folder, io::BufWriter::with_capacity(64 << 10, writer))
         });
-        let unpack = self
-            .request(Method::PUT, "tar")
-            .query(&wire::ChangeFolderQuery { path, ephemeral: false });
-        let sent = unpack
-            .body(reqwest::Body::wrap_stream(ReaderStream::with_capacity(reader, 64 << 10)))
-            .fetch()
-            .await;
+        let query = wire::ChangeFolderQuery { path, ephemeral: false };
+        let tar = reqwest::Body::wrap_stream(ReaderStream::with_capacity(reader, 64 << 10));
+        let sent = self.0.put("/tar").query(&query).body(tar).done().await;
         match (pack.await.map_err(Error::from)?, sent) {
             // The upload's failure is why the archive could not be written.
             (Ok(_) | Err(Error::Source(_)), Err(failure)) => Err(failure),
             (Err(error), _) => Err(error.into()),
-            (Ok(0), Ok(_)) => Ok(()),
-            (Ok(unreadable), Ok(_)) => Err(Failure::Other(format!(
+            (Ok(0), Ok(())) => Ok(()),
+            (Ok(unreadable), Ok(())) => Err(failure!(
                 "{unreadable} of the entries of {source:?} could not be read; the rest was copied"
-            ))),
+            )),
         }
     }
 
@@ -145,7 +142,7 @@ impl Remote<'_> {
         match self.get_tar(source, false).await {
             Err(refusal) if refusal.code() == "permission_denied" => {
                 save_folder(self.get_tar(source, true).await?, path).await?;
-                Err(Failure::Other(format!("{refusal}; the rest was copied")))
+                Err(failure!("{refusal}; the rest was copied"))
             }
             tar => save_folder(tar?, path).await,
         }
@@ -154,19 +151,17 @@ impl Remote<'_> {
     async fn get_file(&self, source: &str, path: &Path) -> Outcome {
         let (info, is_new) = (self.stat(source).await?, path != Path::new("-") && !path.exists());
         let query = wire::PathQuery { path: source.into() };
-        output::save(self.request(Method::GET, "files").query(&query).fetch().await?, Some(path))
-            .await?;
-        let mode =
-            u32::from_str_radix(&info.mode, 8).ok().filter(|_| is_new && info.kind == "file");
-        mode.map_or(Ok(()), |mode| {
-            std::fs::set_permissions(path, PermissionsExt::from_mode(mode & 0o777))
-        })
-        .map_err(Failure::at(path))
+        output::save(self.0.get("/files").query(&query).fetch().await?, Some(path)).await?;
+        if is_new && info.kind == FileKind::File {
+            let mode = PermissionsExt::from_mode(info.mode & 0o777);
+            std::fs::set_permissions(path, mode).map_err(Failure::at(path))?;
+        }
+        Ok(())
     }
 
     async fn get_tar(&self, source: &str, skip_unreadable: bool) -> Outcome<Response> {
         let query = wire::TarQuery { path: source.into(), skip_unreadable };
-        self.request(Method::GET, "tar").query(&query).fetch().await
+        self.0.get("/tar").query(&query).fetch().await
     }
 }
 

@@ -1,4 +1,4 @@
-//! `holdover forward`.
+//! `holdover forward`: carries each local connection to a sandbox's port through a tunnel.
 
 use std::net::Ipv4Addr;
 
@@ -9,8 +9,8 @@ use tokio::task::JoinSet;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::io::ReaderStream;
 
-use super::client::{Client, Fetch, scope_path};
-use super::{Failure, Outcome, Signals, say};
+use super::client::{Client, Fetch};
+use super::{Outcome, Signals, say};
 
 /// Further connections wait in the listener's backlog.
 const MAX_CONNECTIONS: usize = 128;
@@ -22,23 +22,19 @@ pub async fn forward(
     local: Option<u16>,
     signals: &mut Signals,
 ) -> Outcome {
-    client.get(&scope_path(scope, "")?).fetch().await?;
-    let (path, local) = (scope_path(scope, &format!("/tunnels/{port}"))?, local.unwrap_or(port));
+    client.scope(scope)?.get("").done().await?;
+    let tunnel = client.scope(scope)?.at("tunnels", &port.to_string())?;
+    let local = local.unwrap_or(port);
     let failed = |error| {
-        Failure::Other(format!(
-            "cannot listen on port {local}: {error}; choose another with --local-port"
-        ))
+        failure!("cannot listen on port {local}: {error}; choose another with --local-port")
     };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, local)).await.map_err(failed)?;
-    say(format_args!(
-        "forwarding http://{} to port {port} of {scope}",
-        listener.local_addr().map_err(failed)?
-    ));
+    say!("forwarding http://{} to port {port} of {scope}", listener.local_addr().map_err(failed)?);
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn(carry(client.clone(), path.clone(), accepted.map_err(failed)?.0));
+                connections.spawn(carry(tunnel.clone(), accepted.map_err(failed)?.0));
             }
             Some(ended) = connections.join_next() => ended.map_err(crate::model::Error::from)?.unwrap_or_else(say),
             _ = signals.next() => return Ok(()),
@@ -46,9 +42,11 @@ pub async fn forward(
     }
 }
 
-async fn carry(client: Client, path: String, mut local: TcpStream) -> Outcome {
-    let (mut sink, mut messages) = client.socket(&path).await?.split();
-    let carried: Result<(), Box<dyn std::error::Error + Send + Sync>> = async {
+type Carried = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+
+async fn carry(tunnel: Client, mut local: TcpStream) -> Outcome {
+    let (mut sink, mut messages) = tunnel.socket("").await?.split();
+    let carried: Carried = async {
         local.set_nodelay(true)?;
         let (from_local, mut to_local) = local.split();
         let up = async {
@@ -56,9 +54,7 @@ async fn carry(client: Client, path: String, mut local: TcpStream) -> Outcome {
             while let Some(chunk) = chunks.try_next().await? {
                 sink.send(Message::Binary(chunk)).await?;
             }
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>(
-                sink.send(Message::binary(Vec::new())).await?,
-            )
+            Carried::Ok(sink.send(Message::binary(Vec::new())).await?)
         };
         let down = async {
             loop {
@@ -79,9 +75,7 @@ async fn carry(client: Client, path: String, mut local: TcpStream) -> Outcome {
     if let Err(error) = carried {
         tracing::debug!(%error, "a forwarded connection broke");
         // A reset, so that the local program does not take a part for the whole.
-        local
-            .set_zero_linger()
-            .map_err(|error| Failure::Other(format!("cannot reset a connection: {error}")))?;
+        local.set_zero_linger().map_err(|error| failure!("cannot reset a connection: {error}"))?;
     }
     Ok(())
 }

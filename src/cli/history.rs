@@ -3,58 +3,37 @@
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use reqwest::{Method, RequestBuilder};
+use reqwest::RequestBuilder;
 
+use super::Outcome;
 use super::args::Format;
-use super::client::{Client, Fetch, scope_path, segment};
+use super::client::{Client, Fetch};
 use super::copy::sandbox_path;
 use super::output::{self, or_dash, size};
-use super::{Failure, Outcome, say};
+use crate::model::{FileInfo, FileKind, Snapshot};
 use crate::server::rest::wire::{self, WhichSnapshot};
+use crate::store::snapshot::Change;
 
-fn in_snapshot(
-    client: &Client,
-    scope: &str,
-    snapshot: &str,
-    call: &str,
-    path: &str,
-) -> Outcome<RequestBuilder> {
-    Ok(client
-        .get(&scope_path(scope, &format!("/snapshots/{}/{call}", segment(snapshot)?))?)
-        .query(&wire::PathQuery { path: path.into() }))
+fn in_snapshot(scope: &Client, snapshot: &str, call: &str, path: &str) -> Outcome<RequestBuilder> {
+    Ok(scope.at("snapshots", snapshot)?.get(call).query(&wire::PathQuery { path: path.into() }))
 }
 
 pub async fn log(client: &Client, scope: &str, format: Format) -> Outcome {
-    let snapshots: Vec<wire::Snapshot> =
-        client.get(&scope_path(scope, "/snapshots")?).answer().await?;
-    let row = |snapshot: &wire::Snapshot| {
-        let wire::Snapshot {
-            snapshot,
-            created_at,
-            origin,
-            names,
-            files,
-            bytes,
-            changed_files,
-            bytes_written,
-            ..
-        } = snapshot;
+    let snapshots: Vec<Snapshot> = client.scope(scope)?.get("/snapshots").answer().await?;
+    let header = ["SNAPSHOT", "CREATED", "ORIGIN", "FILES", "SIZE", "CHANGED", "WRITTEN", "NAMES"];
+    let row = |snapshot: &Snapshot| {
         [
-            snapshot.to_string(),
-            output::time(created_at),
-            origin.clone(),
-            files.to_string(),
-            size(*bytes),
-            changed_files.to_string(),
-            size(*bytes_written),
-            or_dash(Some(names.join(", "))),
+            snapshot.number.to_string(),
+            output::time(snapshot.created_at),
+            snapshot.origin.as_str().into(),
+            snapshot.files.to_string(),
+            size(snapshot.bytes),
+            snapshot.changed_files.to_string(),
+            size(snapshot.bytes_written),
+            or_dash(Some(snapshot.names.join(", "))),
         ]
     };
-    format.show(
-        &snapshots,
-        Some(["SNAPSHOT", "CREATED", "ORIGIN", "FILES", "SIZE", "CHANGED", "WRITTEN", "NAMES"]),
-        snapshots.iter().map(row),
-    )
+    format.show(&snapshots, Some(header), snapshots.iter().map(row))
 }
 
 pub async fn diff(
@@ -64,100 +43,65 @@ pub async fn diff(
     to: Option<String>,
     format: Format,
 ) -> Outcome {
-    let changes: Vec<wire::Change> = client
-        .get(&scope_path(scope, "/diff")?)
-        .query(&wire::DiffQuery { from, to })
-        .answer()
-        .await?;
-    let row = |change: &wire::Change| {
-        [
-            change.change.clone(),
-            format!("{}{}", change.path, if change.directory { "/" } else { "" }),
-        ]
+    let request = client.scope(scope)?.get("/diff").query(&wire::DiffQuery { from, to });
+    let changes: Vec<Change> = request.answer().await?;
+    let row = |Change { path, kind, is_directory }: &Change| {
+        let slash = if *is_directory { "/" } else { "" };
+        [format!("{kind:?}").to_lowercase(), format!("{}{slash}", path.display())]
     };
     format.show(&changes, None, changes.iter().map(row))
 }
 
 pub async fn list(client: &Client, target: &str, snapshot: &str, format: Format) -> Outcome {
     let (scope, path) = sandbox_path(target).unwrap_or((target, ""));
-    let files: Vec<wire::File> =
-        in_snapshot(client, scope, snapshot, "files/list", path)?.answer().await?;
-    let row = |file: &wire::File| {
-        let name = match (&file.target, file.kind.as_str()) {
-            (Some(target), _) => format!("{} -> {target}", file.name),
-            (None, "directory") => format!("{}/", file.name),
-            (None, _) => file.name.clone(),
+    let request = in_snapshot(&client.scope(scope)?, snapshot, "/files/list", path)?;
+    let files: Vec<FileInfo> = request.answer().await?;
+    let row = |file: &FileInfo| {
+        let name = match (file.name.display(), &file.target, file.kind) {
+            (name, Some(target), _) => format!("{name} -> {}", target.display()),
+            (name, None, FileKind::Directory) => format!("{name}/"),
+            (name, None, _) => name.to_string(),
         };
-        [
-            file.mode.clone(),
-            format!("{}:{}", file.uid, file.gid),
-            size(file.size),
-            output::time(&file.modified),
-            name,
-        ]
+        let owner = format!("{}:{}", file.uid, file.gid);
+        [format!("{:04o}", file.mode), owner, size(file.size), output::time(file.modified), name]
     };
     format.show(&files, Some(["MODE", "OWNER", "SIZE", "MODIFIED", "NAME"]), files.iter().map(row))
 }
 
 pub async fn cat(client: &Client, target: &str, snapshot: &str) -> Outcome {
     let (scope, path) = sandbox_path(target).ok_or_else(|| {
-        Failure::Other("name the file as SCOPE:/PATH, such as user:alice:/workspace/notes".into())
+        failure!("name the file as SCOPE:/PATH, such as user:alice:/workspace/notes")
     })?;
-    output::save(in_snapshot(client, scope, snapshot, "files", path)?.fetch().await?, None).await
+    let request = in_snapshot(&client.scope(scope)?, snapshot, "/files", path)?;
+    output::save(request.fetch().await?, None).await
 }
 
 pub async fn tag(client: &Client, scope: &str, name: &str, snapshot: String) -> Outcome {
-    let request =
-        client.request(Method::PUT, &scope_path(scope, &format!("/names/{}", segment(name)?))?);
-    let named: wire::SnapshotName = request
-        .json(&wire::SnapshotRequest { snapshot: WhichSnapshot::Name(snapshot) })
-        .answer()
-        .await?;
-    say(format_args!("{name} names snapshot {}", named.snapshot));
+    let body = wire::SnapshotRequest { snapshot: WhichSnapshot::Name(snapshot) };
+    let request = client.scope(scope)?.at("names", name)?.put("").json(&body);
+    say!("{name} names snapshot {}", request.answer::<wire::SnapshotName>().await?.snapshot);
     Ok(())
 }
 
-pub async fn untag(client: &Client, scope: &str, name: &str) -> Outcome {
-    client
-        .request(Method::DELETE, &scope_path(scope, &format!("/names/{}", segment(name)?))?)
-        .fetch()
-        .await
-        .map(drop)
-}
-
 async fn new_head(scope: &str, request: RequestBuilder) -> Outcome {
-    let head: wire::Snapshot = request.answer().await?;
-    say(format_args!(
-        "{scope} is now at snapshot {}, with {} file(s) changed",
-        head.snapshot, head.changed_files
-    ));
+    let Snapshot { number, changed_files, .. } = request.answer().await?;
+    say!("{scope} is now at snapshot {number}, with {changed_files} file(s) changed");
     Ok(())
 }
 
 pub async fn rollback(client: &Client, scope: &str, snapshot: String) -> Outcome {
-    new_head(
-        scope,
-        client
-            .post(&scope_path(scope, "/rollback")?)
-            .json(&wire::SnapshotRequest { snapshot: WhichSnapshot::Name(snapshot) }),
-    )
-    .await
+    let body = wire::SnapshotRequest { snapshot: WhichSnapshot::Name(snapshot) };
+    new_head(scope, client.scope(scope)?.post("/rollback").json(&body)).await
 }
 
 pub async fn fork(client: &Client, scope: &str, to: &str, snapshot: String) -> Outcome {
-    new_head(
-        to,
-        client.post(&scope_path(scope, "/fork")?).json(&wire::ForkRequest {
-            to: to.into(),
-            snapshot: Some(WhichSnapshot::Name(snapshot)),
-        }),
-    )
-    .await
+    let body = wire::ForkRequest { to: to.into(), snapshot: Some(WhichSnapshot::Name(snapshot)) };
+    new_head(to, client.scope(scope)?.post("/fork").json(&body)).await
 }
 
 pub async fn upgrade(client: &Client, scope: &str, yes: bool) -> Outcome {
-    let request = wire::UpgradeRequest { drop_changes: Some(yes) };
-    new_head(scope, client.post(&scope_path(scope, "/upgrade")?).json(&request)).await
+    let body = wire::UpgradeRequest { drop_changes: Some(yes) };
+    new_head(scope, client.scope(scope)?.post("/upgrade").json(&body)).await
 }
 
 pub async fn export(
@@ -165,19 +109,16 @@ pub async fn export(
     scope: &str,
     file: Option<PathBuf>,
     snapshot: &str,
-    path: String,
+    path: &str,
 ) -> Outcome {
-    if file.as_deref().is_none_or(|file| file == Path::new("-")) && std::io::stdout().is_terminal()
-    {
-        return Err(Failure::Other(
-            "a tar does not belong on a terminal; name a file, or redirect the output".into(),
+    let file = file.filter(|file| file != Path::new("-"));
+    if file.is_none() && std::io::stdout().is_terminal() {
+        return Err(failure!(
+            "a tar does not belong on a terminal; name a file, or redirect the output"
         ));
     }
-    output::save(
-        in_snapshot(client, scope, snapshot, "tar", &path)?.fetch().await?,
-        file.as_deref(),
-    )
-    .await
+    let request = in_snapshot(&client.scope(scope)?, snapshot, "/tar", path)?;
+    output::save(request.fetch().await?, file.as_deref()).await
 }
 
 pub async fn import(
@@ -187,9 +128,8 @@ pub async fn import(
     template: Option<String>,
 ) -> Outcome {
     if file.is_none() && std::io::stdin().is_terminal() {
-        return Err(Failure::Other("name the tar to import, or pipe it in".into()));
+        return Err(failure!("name the tar to import, or pipe it in"));
     }
-    let request =
-        client.post(&scope_path(scope, "/import")?).query(&wire::ImportQuery { template });
+    let request = client.scope(scope)?.post("/import").query(&wire::TemplateQuery { template });
     new_head(scope, request.body(output::upload(file.as_deref()).await?)).await
 }

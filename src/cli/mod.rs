@@ -3,15 +3,25 @@
 //! Every command is a client of the HTTP API. Where no server runs, the command starts one of its
 //! own on loopback for as long as it lasts, so the embedded and the remote case are the same code.
 
+/// Formats one of Holdover's own messages, and writes it to stderr.
+macro_rules! say {
+    ($($message:tt)*) => { $crate::cli::say(format_args!($($message)*)) };
+}
+
+/// Formats a [`Failure::Other`].
+macro_rules! failure {
+    ($($message:tt)*) => { $crate::cli::Failure::Other(format!($($message)*)) };
+}
+
 mod args;
-mod backup;
+
 mod client;
 mod connect;
 mod copy;
 mod forward;
 mod history;
 mod mcp;
-mod migrate;
+mod offline;
 mod operations;
 mod output;
 mod progress;
@@ -22,6 +32,7 @@ mod serve;
 mod services;
 mod shell;
 mod signals;
+mod turn;
 
 use std::io;
 
@@ -31,10 +42,11 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::model::printable;
+use crate::model::{ExitStatus, printable};
 use crate::server::problem::Problem;
+use crate::server::rest::wire;
 use args::{Args, ClientCommand, Command, Global, LogFormat};
-use client::Client;
+use client::{Client, Fetch};
 use signals::Signals;
 
 /// The status of Holdover's own failures, as `docker run` and `env` have it.
@@ -65,18 +77,22 @@ impl Failure {
         if error.kind() == io::ErrorKind::BrokenPipe {
             Self::OutputClosed
         } else {
-            Self::Other(format!("cannot write the output: {error}"))
+            failure!("cannot write the output: {error}")
         }
     }
 
     fn at(path: &std::path::Path) -> impl Fn(io::Error) -> Self {
-        move |error| Self::Other(format!("{path:?}: {}", crate::model::root_cause(&error)))
+        move |error| failure!("{path:?}: {}", crate::model::root_cause(&error))
     }
 }
 
 type Outcome<T = ()> = Result<T, Failure>;
 
-/// One of Holdover's own messages, which go to stderr.
+/// A program's status as a shell gives it, if it is known.
+fn shell_status(status: ExitStatus) -> Option<i32> {
+    status.code.or(status.signal.map(|signal| 128 + signal))
+}
+
 fn say(message: impl std::fmt::Display) {
     // If stderr is closed there is nowhere left to say so.
     drop(io::Write::write_all(
@@ -95,7 +111,7 @@ pub fn main() -> ! {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime
         .as_ref()
-        .map_err(|error| Failure::Other(format!("cannot start: {error}")))
+        .map_err(|error| failure!("cannot start: {error}"))
         .and_then(|runtime| runtime.block_on(execute(args)));
     // Without dropping the runtime, which would wait for a read of the terminal.
     std::process::exit(match outcome {
@@ -132,17 +148,18 @@ fn start_logging(Args { global, command }: &Args) {
 
 async fn execute(Args { global, command }: Args) -> Outcome<i32> {
     match command {
+        Command::Client(command) => return with_server(&global, command).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Args::command(), "holdover", &mut script);
-            output::print(&script).map(|()| 0)
+            output::print(&script)
         }
-        Command::Serve { listen } => serve::serve(&global, listen).await.map(|()| 0),
-        Command::Migrate(args) => migrate::migrate(&global, args).await.map(|()| 0),
-        Command::Backup { folder } => backup::backup(&global, &folder).await.map(|()| 0),
-        Command::Recover => backup::recover(&global).await.map(|()| 0),
-        Command::Client(command) => with_server(&global, command).await,
+        Command::Serve { listen } => serve::serve(&global, listen).await,
+        Command::Migrate(args) => offline::migrate(&global, args).await,
+        Command::Backup { folder } => offline::backup(&global, &folder).await,
+        Command::Recover => offline::recover(&global).await,
     }
+    .map(|()| 0)
 }
 
 async fn with_server(global: &Global, command: ClientCommand) -> Outcome<i32> {
@@ -156,62 +173,50 @@ async fn with_server(global: &Global, command: ClientCommand) -> Outcome<i32> {
 
 async fn dispatch(client: &Client, command: ClientCommand, signals: &mut Signals) -> Outcome<i32> {
     use ClientCommand::*;
-    let simple = match command {
+    match command {
         Run(args) => return run::run(client, args, signals).await,
         Shell(args) => return shell::shell(client, args, signals).await,
         Forward { scope, port, local_port } => {
-            return forward::forward(client, &scope, port, local_port, signals).await.map(|()| 0);
+            forward::forward(client, &scope, port, local_port, signals).await
         }
-        Mcp { scope, template } => {
-            return mcp::serve(client, &scope, template, signals).await.map(|()| 0);
-        }
-        Cp { source, destination } => {
-            return copy::copy(client, &source, &destination, signals).await.map(|()| 0);
-        }
-        Service(command) => return services::dispatch(client, command, signals).await.map(|()| 0),
-        Doctor { format } => return operations::doctor(client, format, signals).await.map(|()| 0),
-        Simple(command) => command,
-    };
-    signals.interrupt(simple.execute(client)).await.map(|()| 0)
+        Mcp { scope, template } => signals.interrupt(mcp::serve(client, &scope, template)).await,
+        Cp { source, destination } => copy::copy(client, &source, &destination, signals).await,
+        Service(command) => services::dispatch(client, command, signals).await,
+        Doctor { format } => operations::doctor(client, format, signals).await,
+        Simple(command) => signals.interrupt(simple(client, command)).await,
+    }
+    .map(|()| 0)
 }
 
-impl args::SimpleCommand {
-    async fn execute(self, client: &Client) -> Outcome {
-        match self {
-            Self::Ls { path: None, format, .. } => scopes::list(client, format).await,
-            Self::Ls { path: Some(path), snapshot, format } => {
-                history::list(client, &path, &snapshot, format).await
-            }
-            Self::Cat { path, snapshot } => history::cat(client, &path, &snapshot).await,
-            Self::Events { scope, format } => scopes::events(client, scope, format).await,
-            Self::Release { scope } => scopes::release(client, &scope).await,
-            Self::Stop { scope } => scopes::act(client, &scope, "stop").await,
-            Self::Discard { scope } => scopes::act(client, &scope, "discard").await,
-            Self::Rm { scope } => scopes::delete(client, &scope).await,
-            Self::Log { scope, format } => history::log(client, &scope, format).await,
-            Self::Diff { scope, from, to, format } => {
-                history::diff(client, &scope, from, to, format).await
-            }
-            Self::Tag { scope, name, snapshot } => {
-                history::tag(client, &scope, &name, snapshot).await
-            }
-            Self::Untag { scope, name } => history::untag(client, &scope, &name).await,
-            Self::Rollback { scope, snapshot } => history::rollback(client, &scope, snapshot).await,
-            Self::Fork { scope, to, snapshot } => {
-                history::fork(client, &scope, &to, snapshot).await
-            }
-            Self::Upgrade { scope, yes } => history::upgrade(client, &scope, yes).await,
-            Self::SetTemplate { scope, template } => {
-                scopes::set_template(client, &scope, template).await
-            }
-            Self::Export { scope, file, output, snapshot, path } => {
-                history::export(client, &scope, file.or(output), &snapshot, path).await
-            }
-            Self::Import { scope, file, template } => {
-                history::import(client, &scope, file, template).await
-            }
-            Self::Gc { dry_run, format } => operations::gc(client, dry_run, format).await,
-            Self::Verify { scope, format } => operations::verify(client, scope, format).await,
+async fn simple(client: &Client, command: args::SimpleCommand) -> Outcome {
+    use args::SimpleCommand::*;
+    match command {
+        Ls { path: None, format, .. } => scopes::list(client, format).await,
+        Ls { path: Some(path), snapshot, format } => {
+            history::list(client, &path, &snapshot, format).await
         }
+        Cat { path, snapshot } => history::cat(client, &path, &snapshot).await,
+        Events { scope, format } => scopes::events(client, scope, format).await,
+        Release { scope } => scopes::release(client, &scope).await,
+        Stop { scope } => scopes::act(client, &scope, "/stop").await,
+        Discard { scope } => scopes::act(client, &scope, "/discard").await,
+        Rm { scope } => client.scope(&scope)?.delete("").done().await,
+        Log { scope, format } => history::log(client, &scope, format).await,
+        Diff { scope, from, to, format } => history::diff(client, &scope, from, to, format).await,
+        Tag { scope, name, snapshot } => history::tag(client, &scope, &name, snapshot).await,
+        Untag { scope, name } => client.scope(&scope)?.at("names", &name)?.delete("").done().await,
+        Rollback { scope, snapshot } => history::rollback(client, &scope, snapshot).await,
+        Fork { scope, to, snapshot } => history::fork(client, &scope, &to, snapshot).await,
+        Upgrade { scope, yes } => history::upgrade(client, &scope, yes).await,
+        SetTemplate { scope, template } => {
+            let body = wire::TemplateRequest { template };
+            client.scope(&scope)?.put("/template").json(&body).done().await
+        }
+        Export { scope, file, output, snapshot, path } => {
+            history::export(client, &scope, file.or(output), &snapshot, &path).await
+        }
+        Import { scope, file, template } => history::import(client, &scope, file, template).await,
+        Gc { dry_run, format } => operations::gc(client, dry_run, format).await,
+        Verify { scope, format } => operations::verify(client, scope, format).await,
     }
 }

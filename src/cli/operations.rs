@@ -1,74 +1,73 @@
 //! `gc`, `verify` and `doctor`.
 
+use holdover_actors::Scope;
+use serde_json::Value;
+
 use super::args::Format;
-use super::client::{Client, Fetch, TurnOptions};
-use super::output::{or_dash, size};
-use super::{Failure, Outcome, Signals, say};
+use super::client::{Client, Fetch};
+use super::output::{or_dash, size, text};
+use super::turn::TurnOptions;
+use super::{Failure, Outcome, Signals};
 use crate::server::rest::wire;
 
-fn owner(owner: &wire::Owner) -> String {
-    match owner.tenant.as_deref() {
-        None | Some(holdover_actors::Scope::DEFAULT_TENANT) => or_dash(owner.scope.as_ref()),
-        Some(tenant) => format!("{} ({tenant})", or_dash(owner.scope.as_ref())),
+/// One of a report's lists. Reports are read as plain JSON, since an error cannot be read back.
+fn list<'a>(report: &'a Value, name: &str) -> Outcome<&'a Vec<Value>> {
+    report[name].as_array().ok_or_else(|| failure!("the server's report has no `{name}`"))
+}
+
+fn owner(item: &Value) -> String {
+    let scope = or_dash(item["scope"].as_str());
+    match item["tenant"].as_str() {
+        None | Some(Scope::DEFAULT_TENANT) => scope,
+        Some(tenant) => format!("{scope} ({tenant})"),
     }
 }
 
-fn mention(skipped: &[wire::Skipped]) {
-    for skipped in skipped {
-        let what =
-            if skipped.owner.scope.is_some() { owner(&skipped.owner) } else { "a part".into() };
-        say(format_args!("skipped {what}: {}", skipped.failure.detail));
+fn mention(skipped: &[Value]) {
+    for item in skipped {
+        let what = if item["scope"].is_null() { "a part".into() } else { owner(item) };
+        say!("skipped {what}: {}", text(&item["detail"]));
     }
 }
 
 pub async fn gc(client: &Client, dry_run: bool, format: Format) -> Outcome {
-    let report: wire::GcReport =
-        client.post("/v1/gc").json(&wire::GcRequest { dry_run: Some(dry_run) }).answer().await?;
-    let row = |garbage: &wire::Garbage| {
-        [
-            garbage.kind.clone(),
-            owner(&garbage.owner),
-            garbage.name.clone(),
-            or_dash(Some(garbage.bytes).filter(|bytes| *bytes > 0).map(size)),
-        ]
+    let body = wire::GcRequest { dry_run: Some(dry_run) };
+    let report = client.post("/v1/gc").json(&body).answer().await?;
+    let (removed, skipped) = (list(&report, "removed")?, list(&report, "skipped")?);
+    let row = |item: &Value| {
+        let bytes = item["bytes"].as_u64().filter(|bytes| *bytes > 0);
+        [text(&item["kind"]), owner(item), text(&item["name"]), or_dash(bytes.map(size))]
     };
-    format.show(&report, None, report.removed.iter().map(row))?;
-    mention(&report.skipped);
-    say(format_args!(
-        "{} {} item(s)",
-        if dry_run { "would remove" } else { "removed" },
-        report.removed.len()
-    ));
+    format.show(&report, None, removed.iter().map(row))?;
+    mention(skipped);
+    say!("{} {} item(s)", if dry_run { "would remove" } else { "removed" }, removed.len());
     // A scope that is in use is collected another time, and is no failure.
-    match report.skipped.iter().filter(|skipped| skipped.failure.code != "scope_busy").count() {
+    match skipped.iter().filter(|item| item["code"] != "scope_busy").count() {
         0 => Ok(()),
-        failed => Err(Failure::Other(format!("{failed} part(s) could not be collected"))),
+        failed => Err(failure!("{failed} part(s) could not be collected")),
     }
 }
 
 pub async fn verify(client: &Client, scope: Option<String>, format: Format) -> Outcome {
-    let report: wire::VerifyReport =
-        client.post("/v1/verify").json(&wire::VerifyRequest { scope }).answer().await?;
-    let row = |damage: &wire::Damage| {
-        [owner(&damage.owner), format!("snapshot {}", damage.snapshot), damage.problem.clone()]
+    let report = client.post("/v1/verify").json(&wire::VerifyRequest { scope }).answer().await?;
+    let (damaged, skipped) = (list(&report, "damaged")?, list(&report, "skipped")?);
+    let row = |item: &Value| {
+        [owner(item), format!("snapshot {}", item["snapshot"]), text(&item["problem"])]
     };
-    format.show(&report, None, report.damaged.iter().map(row))?;
-    report.repaired.iter().for_each(|scope| {
-        say(format_args!("{} was saved afresh from its container", owner(scope)))
-    });
-    mention(&report.skipped);
-    match (report.damaged.len(), report.skipped.len()) {
-        (0, 0) => say(format_args!(
-            "{} snapshot(s) of {} scope(s) are whole",
-            report.snapshots, report.scopes
-        )),
-        (0, skipped) => {
-            return Err(Failure::Other(format!("{skipped} scope(s) could not be checked")));
+    format.show(&report, None, damaged.iter().map(row))?;
+    for item in list(&report, "repaired")? {
+        say!("{} was saved afresh from its container", owner(item));
+    }
+    mention(skipped);
+    match (damaged.len(), skipped.len()) {
+        (0, 0) => {
+            say!("{} snapshot(s) of {} scope(s) are whole", report["snapshots"], report["scopes"])
         }
+        (0, skipped) => return Err(failure!("{skipped} scope(s) could not be checked")),
         (damaged, _) => {
-            return Err(Failure::Other(format!(
+            return Err(failure!(
                 "{damaged} snapshot(s) are damaged; restore the store from a backup, or roll back to a whole one"
-            )));
+            ));
         }
     }
     Ok(())
@@ -89,32 +88,21 @@ pub async fn doctor(client: &Client, format: Format, signals: &mut Signals) -> O
         [if check.ok { "ok" } else { "FAILED" }.into(), check.name.clone(), check.detail.clone()]
     };
     format.show(&diagnosis, None, diagnosis.checks.iter().map(row))?;
-    diagnosis
-        .checks
-        .iter()
-        .find(|check| !check.ok)
-        .map_or(Ok(()), |check| Err(Failure::Other(check.detail.clone())))
+    let failed = diagnosis.checks.into_iter().find(|check| !check.ok);
+    failed.map_or(Ok(()), |check| Err(Failure::Other(check.detail)))
 }
 
 async fn try_a_turn(client: &Client, signals: &mut Signals) -> Outcome {
     let scope = format!("doctor:{}", crate::support::runtime::random_id());
-    let exec = async |lease: &str, _: &mut Signals| {
-        let request = wire::ExecRequest {
-            command: Some("true".into()),
-            timeout_ms: Some(30_000),
-            ..Default::default()
-        };
-        let answer: wire::ExecAnswer =
-            client.post(&format!("{lease}/exec")).json(&request).answer().await?;
-        if answer.exit.exit_code == Some(0) {
-            Ok(())
-        } else {
-            Err(Failure::Other(format!(
-                "the template's shell does not run: {}",
-                answer.stderr.trim()
-            )))
+    let exec = async |lease: &Client, _: &mut Signals| {
+        let (command, timeout_ms) = (Some("true".into()), Some(30_000));
+        let body = wire::ExecRequest { command, timeout_ms, ..Default::default() };
+        let answer: wire::ExecAnswer = lease.post("/exec").json(&body).answer().await?;
+        match answer.exit.code {
+            Some(0) => Ok(()),
+            _ => Err(failure!("the template's shell does not run: {}", answer.stderr.trim())),
         }
     };
     let tried = client.turn(&scope, TurnOptions::default(), signals, exec).await;
-    tried.and(super::scopes::delete(client, &scope).await)
+    tried.and(client.scope(&scope)?.delete("").done().await)
 }

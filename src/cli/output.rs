@@ -11,6 +11,7 @@ use super::args::Format;
 use super::client::broken;
 use super::{Failure, Outcome};
 use crate::model::printable;
+use crate::server::rest::wire::Encoding;
 
 pub fn print(bytes: impl AsRef<[u8]>) -> Outcome {
     let mut stdout = std::io::stdout().lock();
@@ -28,9 +29,18 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
         .unwrap_or_else(|| "-".into())
 }
 
-/// A timestamp, to the second.
-pub fn time(timestamp: &str) -> String {
-    timestamp.get(..19).map_or_else(|| timestamp.to_owned(), |seconds| format!("{seconds}Z"))
+pub fn time(time: std::time::SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// A JSON value as plain text.
+pub fn text(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// Output that was asked for in base64.
+pub fn decode(data: String) -> Outcome<Vec<u8>> {
+    Encoding::Base64.decode("data", data).map_err(Failure::Refused)
 }
 
 impl Format {
@@ -42,11 +52,8 @@ impl Format {
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Outcome {
         if self.json {
-            return print(
-                serde_json::to_string_pretty(value)
-                    .map_err(|error| Failure::Other(error.to_string()))?
-                    + "\n",
-            );
+            let json = serde_json::to_string_pretty(value).map_err(|error| failure!("{error}"))?;
+            return print(json + "\n");
         }
         let header = header.map(|header| header.map(String::from));
         let rows: Vec<[String; N]> =
@@ -55,13 +62,8 @@ impl Format {
             rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60)
         });
         let line = |row: &[String; N]| {
-            row.iter()
-                .zip(widths)
-                .map(|(cell, width)| format!("{cell:width$}  "))
-                .collect::<String>()
-                .trim_end()
-                .to_owned()
-                + "\n"
+            let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+            format!("{}\n", cells.collect::<String>().trim_end())
         };
         print(rows.iter().map(line).collect::<String>())
     }
@@ -82,18 +84,14 @@ pub async fn save(mut response: Response, path: Option<&Path>) -> Outcome {
         return Ok(());
     };
     let failed = Failure::at(path);
-    let (real, existing) = (
-        std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()),
-        std::fs::metadata(path).ok(),
-    );
+    let real = std::fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let existing = std::fs::metadata(path).ok();
     // Such as /dev/stdout, which must be written to and not replaced.
     let is_special = existing.as_ref().is_some_and(|existing| !existing.is_file());
-    let partial = (!is_special).then(|| {
-        Partial(real.with_file_name(format!(".holdover-{}", crate::support::runtime::random_id())))
-    });
-    let mut file = tokio::fs::File::create(partial.as_ref().map_or(path, |partial| &partial.0))
-        .await
-        .map_err(&failed)?;
+    let name = format!(".holdover-{}", crate::support::runtime::random_id());
+    let partial = (!is_special).then(|| Partial(real.with_file_name(name)));
+    let written = partial.as_ref().map_or(path, |partial| &partial.0);
+    let mut file = tokio::fs::File::create(written).await.map_err(&failed)?;
     if let Some(existing) = existing.filter(|_| !is_special) {
         file.set_permissions(existing.permissions()).await.map_err(&failed)?;
     }
@@ -120,9 +118,9 @@ pub async fn upload(path: Option<&Path>) -> Outcome<reqwest::Body> {
         reqwest::Body::wrap_stream(tokio_util::io::ReaderStream::with_capacity(input, 256 << 10))
     };
     match path.filter(|path| *path != Path::new("-")) {
-        Some(path) if path.is_dir() => Err(Failure::Other(format!(
-            "{path:?} is a folder; make a tar of it, or use `holdover cp`"
-        ))),
+        Some(path) if path.is_dir() => {
+            Err(failure!("{path:?} is a folder; make a tar of it, or use `holdover cp`"))
+        }
         Some(path) => {
             Ok(stream(Box::new(tokio::fs::File::open(path).await.map_err(Failure::at(path))?)))
         }

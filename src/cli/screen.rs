@@ -1,12 +1,12 @@
-//! The user's own terminal, lent to a program in a sandbox.
+//! Puts the user's terminal in raw mode for a program in a sandbox, and restores it afterwards.
 
 use std::io::{Write, stdin, stdout};
 
 use memchr::memmem::rfind;
 use rustix::termios::{self, OptionalActions, Termios};
 
-use super::{Failure, Outcome};
-use crate::server::rest::wire::TerminalSize;
+use super::Outcome;
+use crate::model::TerminalSize;
 
 const ENTER_ALTERNATE: &[u8] = b"\x1b[?1049h";
 const LEAVE_ALTERNATE: &[u8] = b"\x1b[?1049l";
@@ -26,13 +26,13 @@ pub fn size() -> TerminalSize {
         Ok(size) if size.ws_col > 0 && size.ws_row > 0 => {
             TerminalSize { columns: size.ws_col, rows: size.ws_row }
         }
-        _ => TerminalSize { columns: 80, rows: 24 },
+        _ => TerminalSize::default(),
     }
 }
 
 impl Screen {
     pub fn take() -> Outcome<Self> {
-        let failed = |error| Failure::Other(format!("cannot set the terminal up: {error}"));
+        let failed = |error| failure!("cannot set the terminal up: {error}");
         let before = termios::tcgetattr(stdin()).map_err(failed)?;
         let mut raw = before.clone();
         raw.make_raw();

@@ -1,4 +1,4 @@
-//! `holdover serve`.
+//! `holdover serve`: runs the HTTP server until a signal comes.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 
@@ -15,18 +15,16 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
     let mut signals = Signals::listen()?;
     let mut settings = connect::settings(global)?;
     settings.listen = listen.unwrap_or(settings.listen);
-    settings
-        .templates
-        .values_mut()
-        .chain([&mut settings.sandbox])
-        .for_each(|template| template.pool = template.pool.or(Some(1)));
+    for template in settings.templates.values_mut().chain([&mut settings.sandbox]) {
+        template.pool.get_or_insert(1);
+    }
     settings.validate()?;
 
     let failed = |error| {
-        Failure::Other(format!(
+        failure!(
             "cannot listen on {}: {error}; choose another address with --listen",
             settings.listen
-        ))
+        )
     };
     let listener = TcpListener::bind(&settings.listen).map_err(failed)?;
     let address = listener.local_addr().map_err(failed)?;
@@ -39,10 +37,10 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
     let advertisement = Advertisement { url: format!("http://{local}"), token: random_id() };
     if settings.is_cluster() && settings.advertise_url.is_none() {
         if address.ip().is_unspecified() {
-            return Err(Failure::Other(format!(
+            return Err(failure!(
                 "{address} is no address for other replicas to use; set `advertise_url`, such as http://10.0.0.5:{}",
                 address.port()
-            )));
+            ));
         }
         settings.advertise_url = Some(format!("http://{address}"));
     }
@@ -52,7 +50,7 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
     let prepare = || {
         let tokens =
             tokens(&holdover)?.with(&Secret::new(&advertisement.token), Access::operator());
-        Ok((tokens, advertisement.publish(&holdover.settings().data_dir)?))
+        Ok((tokens, advertisement.publish(&holdover.current_settings().data_dir)?))
     };
     let (tokens, _advertised) = match prepare() {
         Ok(prepared) => prepared,
@@ -72,15 +70,13 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
 /// Behind a load balancer every replica must take the same token, so a cluster's is made from its
 /// catalog's secret.
 fn tokens(holdover: &Holdover) -> Outcome<Tokens> {
-    let settings = holdover.settings();
+    let settings = holdover.current_settings();
     if let (None, Some(cluster)) = (&settings.token, &holdover.instance.core.catalog.cluster) {
-        let token = blake3::Hash::from(blake3::derive_key(
-            "holdover operator token 1",
-            cluster.secret.expose().as_bytes(),
-        ));
+        let secret = cluster.secret.expose().as_bytes();
+        let token = blake3::Hash::from(blake3::derive_key("holdover operator token 1", secret));
         let path = settings.data_dir.join("token");
         crate::support::data_dir::replace_file(&path, format!("{token}\n").as_bytes())
             .map_err(Failure::at(&path))?;
     }
-    Ok(Tokens::from_settings(settings)?)
+    Ok(Tokens::from_settings(&settings)?)
 }

@@ -1,96 +1,70 @@
-//! `holdover service`.
+//! `holdover service`: starts, lists and stops services, each time in a turn of its own.
 
-use reqwest::Method;
-
-use super::args::ServiceCommand;
-use super::client::{Client, Fetch, TurnOptions, segment};
+use super::args::ServiceCommand::{self, Logs, Ls, Start, Stop};
+use super::client::{Client, Fetch};
 use super::output::{self, or_dash, size};
-use super::{Failure, Outcome, Signals};
+use super::turn::TurnOptions;
+use super::{Outcome, Signals, shell_status};
+use crate::api::{Lifetime, ProcessInfo};
 use crate::model::printable;
-use crate::server::rest::wire::{self, Encoding};
+use crate::server::rest::wire;
 
 /// Long enough to learn that a program does not exist.
 const SETTLING_MS: u64 = 100;
 
 pub async fn dispatch(client: &Client, command: ServiceCommand, signals: &mut Signals) -> Outcome {
-    let (scope, options) = match &command {
-        ServiceCommand::Start { scope, program, .. } => (
-            scope.clone(),
-            TurnOptions { template: program.surroundings.template.clone(), ..Default::default() },
-        ),
-        ServiceCommand::Ls { scope, .. }
-        | ServiceCommand::Logs { scope, .. }
-        | ServiceCommand::Stop { scope, .. } => {
-            (scope.clone(), TurnOptions { must_exist: true, ..Default::default() })
-        }
+    let (Start { scope, .. } | Ls { scope, .. } | Logs { scope, .. } | Stop { scope, .. }) =
+        &command;
+    let (scope, mut options) = (scope.clone(), TurnOptions::default());
+    match &command {
+        Start { program, .. } => options.template = program.surroundings.template.clone(),
+        _ => options.must_exist = true,
+    }
+    let work = async |lease: &Client, signals: &mut Signals| {
+        signals.interrupt(execute(lease, command)).await
     };
-    client
-        .turn(&scope, options, signals, async |lease, signals| {
-            signals.interrupt(execute(client, &format!("{lease}/processes"), command)).await
-        })
-        .await
+    client.turn(&scope, options, signals, work).await
 }
 
-async fn execute(client: &Client, processes: &str, command: ServiceCommand) -> Outcome {
+async fn execute(lease: &Client, command: ServiceCommand) -> Outcome {
     match command {
-        ServiceCommand::Start { name, program, .. } => {
-            let env = Some(program.variables()?);
-            let request = wire::ProcessRequest {
-                name,
-                env,
-                argv: Some(program.argv),
-                cwd: program.surroundings.cwd,
-                user: program.surroundings.user,
-                lifetime: Some(wire::Lifetime::Workspace),
-                command: None,
-                terminal: None,
-            };
-            let started: wire::Process = client.post(processes).json(&request).answer().await?;
-            let service = format!("{processes}/{}", segment(&started.name)?);
-            let settle = client.post(&format!("{service}/wait"));
-            let ended: wire::Process =
-                settle.json(&wire::WaitRequest { timeout_ms: Some(SETTLING_MS) }).answer().await?;
-            if !matches!(ended.exit_code, Some(126 | 127)) {
-                return Ok(());
-            }
-            // A mistyped program would otherwise be restarted for ever.
-            let said: wire::ProcessOutput =
-                client.get(&format!("{service}/output")).answer().await?;
-            client.request(Method::DELETE, &service).fetch().await?;
-            let why = printable(said.data.lines().last().unwrap_or_default());
-            Err(Failure::Other(format!("the program could not be run: {why}")))
+        Start { name, program, .. } => start(lease, program.into_process(name)?).await,
+        Ls { format, .. } => {
+            let all: Vec<ProcessInfo> = lease.get("/processes").answer().await?;
+            let header = ["NAME", "STATE", "STATUS", "OUTPUT", "RESTARTS"];
+            let row =
+                |ProcessInfo { name, state, status, output_bytes, restarts, .. }: &ProcessInfo| {
+                    let status = or_dash(status.and_then(shell_status));
+                    [
+                        name.clone(),
+                        state.to_string(),
+                        status,
+                        size(*output_bytes),
+                        restarts.to_string(),
+                    ]
+                };
+            format.show(&all, Some(header), all.iter().map(row))
         }
-        ServiceCommand::Ls { format, .. } => {
-            let all: Vec<wire::Process> = client.get(processes).answer().await?;
-            let row = |process: &wire::Process| {
-                [
-                    process.name.clone(),
-                    process.state.clone(),
-                    or_dash(process.exit_code.or(process.signal.map(|signal| 128 + signal))),
-                    size(process.output_bytes),
-                    process.restarts.to_string(),
-                ]
-            };
-            format.show(
-                &all,
-                Some(["NAME", "STATE", "STATUS", "OUTPUT", "RESTARTS"]),
-                all.iter().map(row),
-            )
+        Logs { name, .. } => {
+            let request = lease.at("processes", &name)?.get("/output?encoding=base64");
+            output::print(output::decode(request.answer::<wire::ProcessOutput>().await?.data)?)
         }
-        ServiceCommand::Logs { name, .. } => {
-            let request = client
-                .get(&format!("{processes}/{}/output", segment(&name)?))
-                .query(&wire::OutputQuery { offset: 0, encoding: Encoding::Base64 });
-            output::print(
-                Encoding::Base64
-                    .decode("data", request.answer::<wire::ProcessOutput>().await?.data)
-                    .map_err(Failure::Refused)?,
-            )
-        }
-        ServiceCommand::Stop { name, .. } => client
-            .request(Method::DELETE, &format!("{processes}/{}", segment(&name)?))
-            .fetch()
-            .await
-            .map(drop),
+        Stop { name, .. } => lease.at("processes", &name)?.delete("").done().await,
     }
+}
+
+async fn start(lease: &Client, mut request: wire::ProcessRequest) -> Outcome {
+    request.lifetime = Some(Lifetime::Workspace);
+    lease.post("/processes").json(&request).done().await?;
+    let service = lease.at("processes", &request.name)?;
+    let settle = wire::WaitRequest { timeout_ms: Some(SETTLING_MS) };
+    let ProcessInfo { status, .. } = service.post("/wait").json(&settle).answer().await?;
+    if !matches!(status.and_then(|status| status.code), Some(126 | 127)) {
+        return Ok(());
+    }
+    // A mistyped program would otherwise be restarted for ever.
+    let said: wire::ProcessOutput = service.get("/output").answer().await?;
+    service.delete("").done().await?;
+    let why = printable(said.data.lines().last().unwrap_or_default());
+    Err(failure!("the program could not be run: {why}"))
 }

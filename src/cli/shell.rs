@@ -1,4 +1,4 @@
-//! `holdover shell`.
+//! `holdover shell`: connects the user's terminal to a process in a sandbox.
 
 use std::io::IsTerminal;
 
@@ -8,9 +8,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::args::{Program, RunArgs, ShellArgs};
-use super::client::{Client, Fetch, Socket, TurnOptions, segment};
+use super::client::{Client, Fetch, Socket};
 use super::screen::{self, Screen};
-use super::{Failure, Outcome, Signals, run, say};
+use super::turn::TurnOptions;
+use super::{Failure, Outcome, Signals, run, shell_status};
+use crate::api::{Lifetime, ProcessInfo};
 use crate::server::rest::wire::{self, TerminalNews};
 
 const BEST_SHELL: [&str; 3] = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"];
@@ -24,77 +26,54 @@ pub async fn shell(client: &Client, args: ShellArgs, signals: &mut Signals) -> O
     }
     let program = Program { surroundings, argv };
     if !std::io::stdin().is_terminal() && session.is_none() {
-        return run::run(
-            client,
-            RunArgs { scope, container, timeout: None, wait: None, program },
-            signals,
-        )
-        .await;
+        let args = RunArgs { scope, container, timeout: None, wait: None, program };
+        return run::run(client, args, signals).await;
     }
-    let mut env = program.variables()?;
+    let template = program.surroundings.template.clone();
+    let unnamed = || format!("shell-{:.6}", crate::support::runtime::random_id());
+    let mut request = program.into_process(session.clone().unwrap_or_else(unnamed))?;
+    request.lifetime = session.as_ref().map(|_| Lifetime::Workspace);
+    request.terminal = Some(screen::size());
     for name in ["TERM", "COLORTERM"] {
         if let Ok(value) = std::env::var(name) {
-            env.entry(name.into()).or_insert(value);
+            request.env.get_or_insert_default().entry(name.into()).or_insert(value);
         }
     }
-    let Program { surroundings, argv } = program;
-    let request = wire::ProcessRequest {
-        name: session
-            .clone()
-            .unwrap_or_else(|| format!("shell-{:.6}", crate::support::runtime::random_id())),
-        lifetime: session.as_ref().map(|_| wire::Lifetime::Workspace),
-        terminal: Some(screen::size()),
-        argv: Some(argv),
-        env: Some(env),
-        cwd: surroundings.cwd,
-        user: surroundings.user,
-        command: None,
+    let options = TurnOptions { template, container, ..Default::default() };
+    let work = async |lease: &Client, signals: &mut Signals| {
+        signals.interrupt(attach(lease, &request)).await
     };
-    let options = TurnOptions { template: surroundings.template, container, ..Default::default() };
-    let status = client
-        .turn(&scope, options, signals, async |lease, signals| {
-            signals.interrupt(visit(client, lease, &request)).await
-        })
-        .await?;
+    let status = client.turn(&scope, options, signals, work).await?;
     if let (None, Some(session)) = (status, session) {
-        say(format_args!(
-            "left {session}, which goes on running; the same command comes back to it"
-        ));
+        say!("left {session}, which goes on running; the same command comes back to it");
     }
     Ok(status.unwrap_or(0))
 }
 
-/// Gives the program's status, or `None` if the user left it.
-async fn visit(
-    client: &Client,
-    lease: &str,
-    request: &wire::ProcessRequest,
-) -> Outcome<Option<i32>> {
-    let (processes, name) = (format!("{lease}/processes"), segment(&request.name)?);
-    let (process, start) =
-        (format!("{processes}/{name}"), || client.post(&processes).json(request).fetch());
-    let offset = match start().await {
+/// Starts the process, or returns to it. Gives its status, or `None` if the user left it running.
+async fn attach(lease: &Client, request: &wire::ProcessRequest) -> Outcome<Option<i32>> {
+    let process = lease.at("processes", &request.name)?;
+    let start = || lease.post("/processes").json(request).done();
+    let mut offset = 0;
+    match start().await {
         Err(failure) if failure.code() == "process_exists" => {
-            match client.get(&process).answer().await? {
-                wire::Process { exit_code: None, signal: None, output_bytes, .. } => {
-                    output_bytes.saturating_sub(REPLAYED)
-                }
+            let ProcessInfo { status, output_bytes, .. } = process.get("").answer().await?;
+            if status.and_then(shell_status).is_none() {
+                offset = output_bytes.saturating_sub(REPLAYED);
+            } else {
                 // Its shell has ended, and only that shell's jobs are left.
-                _ => {
-                    client.request(reqwest::Method::DELETE, &process).fetch().await?;
-                    start().await.map(|_| 0)?
-                }
+                process.delete("").done().await?;
+                start().await?;
             }
         }
-        started => started.map(|_| 0)?,
-    };
-    converse(client.socket(&format!("{process}/attach?offset={offset}")).await?).await
+        started => started?,
+    }
+    converse(process.socket(&format!("/attach?offset={offset}")).await?).await
 }
 
 async fn converse(socket: Socket) -> Outcome<Option<i32>> {
-    let broken = |error: &dyn std::fmt::Display| {
-        Failure::Other(format!("the terminal's connection broke: {error}"))
-    };
+    let broken =
+        |error: &dyn std::fmt::Display| failure!("the terminal's connection broke: {error}");
     let mut resized = signal(SignalKind::window_change()).map_err(|error| broken(&error))?;
     let ((mut sink, mut messages), mut screen) = (socket.split(), Screen::take()?);
     let typing = async {
@@ -125,8 +104,8 @@ async fn converse(socket: Socket) -> Outcome<Option<i32>> {
                     match serde_json::from_str(&text).map_err(|error| broken(&error))? {
                         TerminalNews::Exit(process) => {
                             return Ok(process
-                                .exit_code
-                                .or(process.signal.map(|signal| 128 + signal))
+                                .status
+                                .and_then(shell_status)
                                 .unwrap_or(super::FAILED));
                         }
                         TerminalNews::Error(failure) => return Err(Failure::Other(failure.detail)),

@@ -14,7 +14,7 @@ impl Signals {
         let listen = |kind: SignalKind| {
             signal(kind)
                 .map(|stream| (kind.as_raw_value(), stream))
-                .map_err(|error| Failure::Other(format!("cannot handle signals: {error}")))
+                .map_err(|error| failure!("cannot handle signals: {error}"))
         };
         Ok(Self([
             listen(SignalKind::interrupt())?,

@@ -1,4 +1,4 @@
-//! Commands, and what comes of them.
+//! Commands, their exit statuses and their output.
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use holdover_guest::protocol::{self, Launch, MAX_LIST, Program};
+use serde::{Deserialize, Serialize};
 
 use super::bytes_of;
 use crate::model::{Error, Result};
@@ -200,10 +201,12 @@ impl From<&String> for Command {
 }
 
 /// How a command ended. A program that does not exist ends with code 127, as in a shell.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = Exit))]
 #[non_exhaustive]
 pub struct ExitStatus {
-    /// The status that it exited with. `None` if a signal killed it, or if that is not known.
+    /// The status that it exited with, unless a signal killed it or that is not known.
+    #[serde(rename = "exit_code")]
     pub code: Option<i32>,
     /// The signal that killed it.
     pub signal: Option<i32>,
@@ -270,11 +273,15 @@ impl Output {
 }
 
 /// The size of a terminal, in characters.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 pub struct TerminalSize {
     /// Its width.
+    #[cfg_attr(feature = "server", schema(maximum = 65_535))]
     pub columns: u16,
     /// Its height.
+    #[cfg_attr(feature = "server", schema(maximum = 65_535))]
     pub rows: u16,
 }
 

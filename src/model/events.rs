@@ -3,33 +3,44 @@
 use std::time::SystemTime;
 
 use holdover_actors::{Ending, Receipt, Scope};
+use serde::Serialize;
 
-use crate::model::{Error, Start};
+use crate::model::{Error, Start, json};
 
 /// Something that happened. It never holds command text, environment values or file contents.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Event {
     /// When it happened.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = String, format = DateTime))]
     pub at: SystemTime,
-    /// The scope that it happened to. Only [`EventKind::Lagged`] has none.
+    /// The scope that it happened to. Only the notice of missed events has none.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = Option<String>))]
     pub scope: Option<Scope>,
     /// What happened.
+    #[serde(flatten)]
     pub kind: EventKind,
 }
 
-/// The kinds of [`Event`].
-#[derive(Debug, Clone)]
+/// The kinds of event.
+#[derive(Debug, Clone, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = Details))]
 #[non_exhaustive]
 pub enum EventKind {
     /// A lease began.
     LeaseStarted {
-        /// How its sandbox came to be.
+        /// Whether its sandbox is new, warm or restored.
+        #[cfg_attr(feature = "server", schema(value_type = String))]
         start: Start,
     },
     /// A lease and all its holds are over, and its save begins.
     LeaseEnded {
         /// Why: released, expired, forced or lost.
+        #[cfg_attr(feature = "server", schema(value_type = String))]
         reason: Ending,
         /// The holds that were cut off.
         abandoned_holds: Vec<String>,
@@ -37,14 +48,18 @@ pub enum EventKind {
     /// The files were saved.
     Saved(Receipt),
     /// The files could not be saved.
+    #[cfg_attr(feature = "server", schema(value_type = json::Failure))]
     SaveFailed(Error),
     /// A sandbox could not be started.
+    #[cfg_attr(feature = "server", schema(value_type = json::Failure))]
     StartFailed(Error),
     /// The container stopped or was removed, though Holdover did not ask for it.
+    #[cfg_attr(feature = "server", schema(value_type = json::Failure))]
     ContainerDied(Error),
     /// Holdover no longer has a container for the scope.
     SandboxEnded {
         /// Why.
+        #[cfg_attr(feature = "server", schema(value_type = String))]
         reason: Ending,
     },
     /// The sandbox kept filling the disk, so its processes were killed.
@@ -57,6 +72,8 @@ pub enum EventKind {
         /// Its name.
         name: String,
         /// What went wrong.
+        #[serde(flatten)]
+        #[cfg_attr(feature = "server", schema(value_type = json::Failure))]
         error: Error,
     },
     /// The sandbox asked the proxy for something that its allowlist does not name.
@@ -93,6 +110,7 @@ pub enum EventKind {
     /// Long work is under way.
     Progress {
         /// What it is.
+        #[cfg_attr(feature = "server", schema(value_type = String))]
         work: Work,
         /// The bytes done.
         done: u64,
@@ -107,7 +125,8 @@ pub enum EventKind {
 }
 
 /// Work that reports its progress.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Work {
     /// Pulling an image.

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use holdover_guest::protocol;
+use serde::{Deserialize, Serialize};
 
-use super::{Error, Result};
+use super::{Error, Result, json};
 
-/// How [`Sandbox::write_stream`] writes. The default replaces the file.
+/// How [`Sandbox::write_stream`](crate::Sandbox::write_stream) writes. The default replaces the file.
 #[derive(Debug, Clone, Copy, Default)]
 #[must_use]
 pub struct WriteOptions {
@@ -36,7 +37,8 @@ impl WriteOptions {
 }
 
 /// What a path is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum FileKind {
     /// A regular file.
     File,
@@ -49,24 +51,34 @@ pub enum FileKind {
 }
 
 /// The description of a path.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = File))]
 #[non_exhaustive]
 pub struct FileInfo {
     /// Its last component.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub name: OsString,
-    /// What it is.
+    /// `file`, `directory`, `symlink` or `other`.
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub kind: FileKind,
     /// Its length in bytes.
     pub size: u64,
-    /// Its permission bits.
+    /// Its permission bits. JSON has them in octal.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub mode: u32,
     /// Its owner.
     pub uid: u32,
     /// Its group.
     pub gid: u32,
     /// When its content last changed.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = String, format = DateTime))]
     pub modified: SystemTime,
     /// Where a symlink points.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = Option<String>))]
     pub target: Option<PathBuf>,
 }
 

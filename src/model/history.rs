@@ -4,17 +4,25 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::SystemTime;
 
-use crate::model::{Error, Result};
+use serde::de::value::{self, StrDeserializer};
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Error, Result, json};
 
 /// A durable, numbered state of a scope's files.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Snapshot {
     /// Its number, which grows within the scope.
+    #[serde(rename = "snapshot")]
     pub number: u64,
     /// When it was made.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = String, format = DateTime))]
     pub created_at: SystemTime,
-    /// What made it.
+    /// What made it: `turn`, `checkpoint`, `rollback`, `fork`, `seed`, `import`, `upgrade` or `rescue`.
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub origin: Origin,
     /// Its names. A named snapshot is never collected.
     pub names: Vec<String>,
@@ -31,7 +39,7 @@ pub struct Snapshot {
 }
 
 /// What made a snapshot.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Origin {
@@ -70,17 +78,7 @@ impl Origin {
     }
 
     pub(crate) fn parse(name: &str) -> Option<Self> {
-        let all = [
-            Self::Turn,
-            Self::Checkpoint,
-            Self::Rollback,
-            Self::Fork,
-            Self::Seed,
-            Self::Import,
-            Self::Upgrade,
-            Self::Rescue,
-        ];
-        all.into_iter().find(|origin| origin.as_str() == name)
+        Self::deserialize(StrDeserializer::<value::Error>::new(name)).ok()
     }
 }
 

@@ -9,6 +9,7 @@ mod events;
 mod files;
 mod history;
 mod image;
+pub(crate) mod json;
 mod reports;
 mod status;
 

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use holdover_actors::Scope;
+use serde::Serialize;
 
+use crate::model::json::Owner;
 use crate::model::{Error, Result};
 
 /// The containers that [`Holdover::close`](crate::Holdover::close) left. The next start finds them.
@@ -32,12 +34,16 @@ impl fmt::Display for CloseReport {
 }
 
 /// Something that collection removed, or would remove.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Garbage {
-    /// What it is.
+    /// `snapshot`, `pack`, `stray_file`, `scope`, `container`, `volume` or `image_tag`.
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub kind: GarbageKind,
     /// The scope that it belongs to.
+    #[serde(flatten, serialize_with = "Owner::one")]
+    #[cfg_attr(feature = "server", schema(value_type = Owner))]
     pub scope: Option<Scope>,
     /// Its number, file name or Docker name.
     pub name: String,
@@ -46,7 +52,8 @@ pub struct Garbage {
 }
 
 /// The kinds of [`Garbage`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum GarbageKind {
     /// A snapshot that no rule of retention keeps.
@@ -85,17 +92,23 @@ impl GarbageKind {
 }
 
 /// Something that a pass could not look at or finish.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Skipped {
     /// The scope, or `None` for the engine and for deleted scopes.
+    #[serde(flatten, serialize_with = "Owner::one")]
+    #[cfg_attr(feature = "server", schema(value_type = Owner))]
     pub scope: Option<Scope>,
     /// Why.
+    #[serde(flatten)]
+    #[cfg_attr(feature = "server", schema(value_type = super::json::Failure))]
     pub error: Error,
 }
 
 /// What a collection did, or would do.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct GcReport {
     /// What was removed.
@@ -114,7 +127,8 @@ impl GcReport {
 }
 
 /// What checking the stored data found.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct VerifyReport {
     /// How many scopes were checked.
@@ -124,16 +138,21 @@ pub struct VerifyReport {
     /// The snapshots that cannot be restored.
     pub damaged: Vec<Damage>,
     /// Scopes whose latest snapshot was damaged, and that were saved afresh from their container.
+    #[serde(serialize_with = "Owner::each")]
+    #[cfg_attr(feature = "server", schema(value_type = Vec<Owner>))]
     pub repaired: Vec<Scope>,
     /// Scopes that could not be checked or repaired.
     pub skipped: Vec<Skipped>,
 }
 
 /// A snapshot that cannot be restored.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Damage {
     /// Its scope.
+    #[serde(flatten, serialize_with = "Owner::one")]
+    #[cfg_attr(feature = "server", schema(value_type = Owner))]
     pub scope: Scope,
     /// Its number.
     pub snapshot: u64,
@@ -141,7 +160,7 @@ pub struct Damage {
     pub problem: String,
 }
 
-/// What [`Holdover::backup`] did.
+/// What [`Holdover::backup`](crate::Holdover::backup) did.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct BackupReport {
@@ -153,7 +172,7 @@ pub struct BackupReport {
     pub skipped: Vec<Skipped>,
 }
 
-/// What [`Holdover::migrate_to`] did.
+/// What [`Holdover::migrate_to`](crate::Holdover::migrate_to) did.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct MigrationReport {

@@ -4,11 +4,13 @@ use std::fmt;
 use std::time::SystemTime;
 
 use holdover_actors::Scope;
+use serde::{Deserialize, Serialize};
 
-use crate::model::Result;
+use crate::model::{Result, json};
 
-/// How a lease's sandbox came to be.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// How a lease's sandbox was started.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Start {
     /// The scope is new.
     New,
@@ -20,16 +22,13 @@ pub enum Start {
 
 impl fmt::Display for Start {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::New => "new",
-            Self::Warm => "warm",
-            Self::Restored => "restored",
-        })
+        self.serialize(formatter)
     }
 }
 
 /// Where a scope is in its life.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ScopeState {
     /// Its container is being readied, or another process is being waited for.
@@ -58,29 +57,22 @@ pub enum ScopeState {
 
 impl fmt::Display for ScopeState {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Starting => "starting",
-            Self::Leased => "leased",
-            Self::Draining => "draining",
-            Self::Stopping => "stopping",
-            Self::Snapshotting => "snapshotting",
-            Self::Idle => "idle",
-            Self::Unsaved => "unsaved",
-            Self::Maintaining => "maintaining",
-            Self::ShuttingDown => "shutting_down",
-            Self::Detached => "detached",
-            Self::Gone => "gone",
-        })
+        self.serialize(formatter)
     }
 }
 
 /// A scope, as it is now. Asking does not count as using it.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = Scope))]
 #[non_exhaustive]
 pub struct ScopeStatus {
     /// The scope.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub scope: Scope,
-    /// Where it is in its life.
+    /// `starting`, `leased`, `draining`, `stopping`, `snapshotting`, `idle`, `unsaved`,
+    /// `maintaining`, `shutting_down`, `detached` or `gone`.
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub state: ScopeState,
     /// Its template, once it has one.
     pub template: Option<String>,
@@ -95,6 +87,8 @@ pub struct ScopeStatus {
     /// What all its snapshots take in the store.
     pub stored_bytes: u64,
     /// When it was last used, to within a minute.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = Option<String>, format = DateTime))]
     pub used_at: Option<SystemTime>,
     /// Why its last save failed, until one works.
     pub save_error: Option<String>,

@@ -7,17 +7,20 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use holdover_guest::protocol::{self, Launch, ProcessRequest, Reply, Request};
+use serde::{Deserialize, Serialize};
 
 use super::exec::checked_signal;
 use super::{Sandbox, Watching, checked_name};
 use crate::guest::{Call, Incoming};
-use crate::model::{Command, Error, ExitStatus, Input, Result};
+use crate::model::{Command, Error, ExitStatus, Input, Result, json};
 
 /// How much one read of a process's output gives, which is more than the guest keeps.
 const MAX_READ: usize = 2 << 20;
 
-/// How long a background process lives.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// How long a background process lives: `lease` ends it at release, and `workspace` makes it a service.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 pub enum Lifetime {
     /// Until the lease and its holds are over.
     Lease,
@@ -27,7 +30,8 @@ pub enum Lifetime {
 }
 
 /// Where a background process is in its life.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ProcessState {
     /// It, or something that it started, runs.
@@ -42,17 +46,13 @@ pub enum ProcessState {
 
 impl fmt::Display for ProcessState {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Running => "running",
-            Self::Restarting => "restarting",
-            Self::Suspended => "suspended",
-            Self::Ended => "ended",
-        })
+        self.serialize(formatter)
     }
 }
 
 /// The state of a background process.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema), schema(as = Process))]
 #[non_exhaustive]
 pub struct ProcessInfo {
     /// Its name.
@@ -63,11 +63,15 @@ pub struct ProcessInfo {
     pub lifetime: Lifetime,
     /// Whether it, or anything that it started, still runs.
     pub running: bool,
-    /// Where it is in its life.
+    /// `running`, `ended`, `restarting` for a service that has failed, or `suspended` for one that
+    /// was killed for filling the disk and waits for the next acquire.
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub state: ProcessState,
     /// How often it has been restarted after a failure, in this container.
     pub restarts: u32,
     /// How its latest run ended.
+    #[serde(flatten, with = "json")]
+    #[cfg_attr(feature = "server", schema(inline, value_type = json::LastExit))]
     pub status: Option<ExitStatus>,
     /// How many bytes of output it has written in all.
     pub output_bytes: u64,

@@ -44,10 +44,13 @@ impl<T> Found<T> {
 }
 
 /// A line that a [`Search`] found.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Match {
     /// Its file.
+    #[serde(with = "crate::model::json")]
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub path: PathBuf,
     /// Its number, from 1.
     pub line: u64,

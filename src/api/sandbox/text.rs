@@ -11,7 +11,8 @@ use crate::model::{Error, Result, bytes_of};
 const MAX_TEXT: usize = 1 << 20;
 
 /// Some of a file's lines.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Lines {
     /// The lines with their endings, and U+FFFD for whatever is not UTF-8.

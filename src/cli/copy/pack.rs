@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 
 use holdover_guest::protocol::{Meta, Time};
 
-use crate::cli::say;
 use crate::model::Error;
 use crate::store::archive::{self, Entry, EntryKind};
 
@@ -23,9 +22,9 @@ pub fn pack(folder: &Path, out: impl Write) -> crate::model::Result<usize> {
             Ok(Some((entry, content))) => {
                 tar.add(&entry, |out| content.map_or(Ok(()), |content| copy(&path, content, out)))?
             }
-            Ok(None) => say(format_args!("skipped {path:?}, which is a socket or a device")),
+            Ok(None) => say!("skipped {path:?}, which is a socket or a device"),
             Err(error) => {
-                say(format_args!("cannot read {path:?}: {error}"));
+                say!("cannot read {path:?}: {error}");
                 unreadable += 1;
             }
         }

@@ -46,9 +46,7 @@ impl<R: Read> Unpack<'_, R> {
             _ => is_placed(&relative),
         };
         if !is_sound {
-            return Err(Failure::Other(format!(
-                "the sandbox sent {relative:?} without its folder"
-            )));
+            return Err(failure!("the sandbox sent {relative:?} without its folder"));
         }
         let path = self.folder.join(&relative);
         let made = match kind {

@@ -16,8 +16,7 @@ use rmcp::model::{
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
-
-use crate::server::rest::wire::ToolAnswer;
+use serde::{Deserialize, Serialize};
 pub use tools::Tools;
 
 pub const CANCELLED: &str = "the call was cancelled";
@@ -27,6 +26,27 @@ const INSTRUCTIONS: &str = "These tools act on a Linux sandbox of your own. Rela
 
 /// Clients give up on a call that is silent for a minute or less.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The result of a tool.
+#[derive(Serialize, Deserialize, utoipa::ToSchema)]
+pub struct ToolAnswer {
+    /// What to show the model.
+    pub text: String,
+    pub is_error: bool,
+}
+
+/// The query of the endpoint, which chooses the sandbox.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Query {
+    #[serde(default = "default_scope")]
+    pub scope: String,
+    pub template: Option<String>,
+}
+
+fn default_scope() -> String {
+    "mcp".into()
+}
 
 type Call =
     dyn Fn(String, JsonObject) -> BoxFuture<'static, Result<ToolAnswer, String>> + Send + Sync;

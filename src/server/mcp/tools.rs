@@ -10,6 +10,7 @@ use rmcp::schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
+use super::ToolAnswer;
 use super::arguments::{self, Action, parse};
 use super::clip::{self, Clip};
 use super::shell::Shell;
@@ -18,7 +19,6 @@ use crate::api::{
 };
 use crate::model::{Command, Error, Result, printable};
 use crate::server::problem::Problem;
-use crate::server::rest::wire::ToolAnswer;
 use crate::support::runtime::random_id;
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 120;

@@ -133,9 +133,10 @@ pub async fn elsewhere(
         (["v1", "scopes", scope, "exec"], Some(_)) => Some(Subject::Turn(decoded(scope))),
         (["v1", "scopes", scope, ..], _) => Some(Subject::Scope(decoded(scope))),
         #[cfg(feature = "mcp")]
-        (["mcp"], _) => {
-            caller.query::<super::wire::McpQuery>().ok().map(|query| Subject::Scope(query.scope))
-        }
+        (["mcp"], _) => caller
+            .query::<crate::server::mcp::Query>()
+            .ok()
+            .map(|query| Subject::Scope(query.scope)),
         _ => None,
     };
     let answer = match subject {

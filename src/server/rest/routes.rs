@@ -4,6 +4,7 @@ use actix_web::dev::HttpServiceFactory;
 use actix_web::http::{Method, StatusCode, header};
 use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, ResponseError, Scope, web};
+use holdover_actors::Receipt;
 
 use super::handlers::{
     exec, files, history, leases, operations, ports, processes, scopes, terminals,
@@ -13,7 +14,10 @@ use super::handlers::{mcp, tools};
 use super::openapi::Operation;
 use super::transfers::{self, Transfer};
 use super::wire::*;
+use crate::api::{Lines, ProcessInfo};
+use crate::model::{Event, FileInfo, GcReport, ScopeStatus, Snapshot, VerifyReport};
 use crate::server::problem::Problem;
+use crate::store::snapshot::Change;
 
 macro_rules! route {
     ($method:ident $path:expr, $module:ident::$handler:ident, $summary:literal) => {
@@ -40,17 +44,17 @@ pub fn all() -> Vec<Operation> {
     ];
     table.extend(["/v1/leases/{lease}", "/v1/holds/{hold}"].into_iter().flat_map(through));
     table.extend([
-        route!(GET "/v1/scopes", scopes::list, "List scopes, in order of name").query::<ScopesQuery>().gives_list::<super::wire::Scope>(),
-        route!(GET "/v1/scopes/{scope}", scopes::get, "Get a scope's status").gives::<super::wire::Scope>(200),
+        route!(GET "/v1/scopes", scopes::list, "List scopes, in order of name").query::<ScopesQuery>().gives_list::<ScopeStatus>(),
+        route!(GET "/v1/scopes/{scope}", scopes::get, "Get a scope's status").gives::<ScopeStatus>(200),
         route!(DELETE "/v1/scopes/{scope}", scopes::delete, "Delete a scope's container and all its data").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/exec", exec::turn, "Acquire, run a command, and save").idempotent().body::<TurnRequest>().gives::<TurnAnswer>(200).streams::<Chunk>(),
         route!(POST "/v1/scopes/{scope}/release", scopes::release, "End a stuck lease").gives::<Released>(200),
         route!(POST "/v1/scopes/{scope}/stop", scopes::stop, "Save a scope and remove its container").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/discard", scopes::discard, "Remove a scope's container without saving it").gives_nothing(),
-        route!(PUT "/v1/scopes/{scope}/template", scopes::set_template, "Give a scope another template").body::<TemplateRequest>().gives::<super::wire::Scope>(200),
+        route!(PUT "/v1/scopes/{scope}/template", scopes::set_template, "Give a scope another template").body::<TemplateRequest>().gives::<ScopeStatus>(200),
         route!(GET "/v1/scopes/{scope}/snapshots", history::log, "List snapshots, newest first").gives_list::<Snapshot>(),
         route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files", history::read, "Read a snapshot's file").limited(Transfer::History).query::<PathQuery>().gives_bytes(),
-        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").limited(Transfer::History).query::<FolderQuery>().gives_list::<File>(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").limited(Transfer::History).query::<FolderQuery>().gives_list::<FileInfo>(),
         route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/tar", history::export, "Export a snapshot's folder").limited(Transfer::Export).query::<FolderQuery>().gives_tar(),
         route!(GET "/v1/scopes/{scope}/diff", history::diff, "List what differs between two snapshots").limited(Transfer::History).query::<DiffQuery>().gives_list::<Change>(),
         route!(PUT "/v1/scopes/{scope}/names/{name}", history::name, "Name a snapshot, which keeps it").body::<SnapshotRequest>().gives::<SnapshotName>(200),
@@ -58,7 +62,7 @@ pub fn all() -> Vec<Operation> {
         route!(POST "/v1/scopes/{scope}/rollback", history::rollback, "Make an old snapshot current, as a new one").body::<SnapshotRequest>().gives::<Snapshot>(200),
         route!(POST "/v1/scopes/{scope}/fork", history::fork, "Copy a snapshot into a new scope").body::<ForkRequest>().gives::<Snapshot>(201),
         route!(POST "/v1/scopes/{scope}/upgrade", history::upgrade, "Move a scope to its template's image").optional_body::<UpgradeRequest>().gives::<Snapshot>(200),
-        route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").limited(Transfer::Import).query::<ImportQuery>().raw_body().gives::<Snapshot>(201),
+        route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").limited(Transfer::Import).query::<TemplateQuery>().raw_body().gives::<Snapshot>(201),
         route!(GET "/v1/events", operations::events, "Follow the lifecycle's events").query::<EventsQuery>().streams::<Event>(),
         route!(POST "/v1/gc", operations::gc, "Remove what nothing needs").optional_body::<GcRequest>().gives::<GcReport>(200),
         route!(POST "/v1/verify", operations::verify, "Check stored data").limited(Transfer::History).optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
@@ -67,7 +71,7 @@ pub fn all() -> Vec<Operation> {
         route!(GET "/openapi.json", operations::spec, "Get this document").gives_any_json(),
     ]);
     #[cfg(feature = "mcp")]
-    table.push(route!(POST "/v1/scopes/{scope}/tools/{tool}", tools::call, "Call one of the MCP tools, as a whole turn").query::<ToolQuery>().any_json_body().gives::<ToolAnswer>(200));
+    table.push(route!(POST "/v1/scopes/{scope}/tools/{tool}", tools::call, "Call one of the MCP tools, as a whole turn").query::<TemplateQuery>().any_json_body().gives::<crate::server::mcp::ToolAnswer>(200));
     table
 }
 
@@ -82,8 +86,8 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(GET at("files"), files::read, "Read a file").limited(Transfer::File).query::<ReadQuery>().gives_bytes(),
         route!(PUT at("files"), files::write, "Write a file atomically").limited(Transfer::File).query::<WriteQuery>().raw_body().gives_nothing(),
         route!(DELETE at("files"), files::remove, "Remove a file or a folder").query::<RemoveQuery>().gives_nothing(),
-        route!(GET at("files/stat"), files::stat, "Describe a path").query::<PathQuery>().gives::<File>(200),
-        route!(GET at("files/list"), files::list, "List a folder").query::<FolderQuery>().gives_list::<File>(),
+        route!(GET at("files/stat"), files::stat, "Describe a path").query::<PathQuery>().gives::<FileInfo>(200),
+        route!(GET at("files/list"), files::list, "List a folder").query::<FolderQuery>().gives_list::<FileInfo>(),
         route!(POST at("files/mkdir"), files::mkdir, "Make a folder and its parents").query::<ChangeFolderQuery>().gives_nothing(),
         route!(POST at("files/rename"), files::rename, "Move a file or a folder").body::<RenameRequest>().gives_nothing(),
         route!(GET at("files/lines"), files::lines, "Read some of a file's lines").query::<LinesQuery>().gives::<Lines>(200),
@@ -92,15 +96,15 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(POST at("files/search"), files::search, "Find lines").body::<SearchRequest>().gives::<Matches>(200),
         route!(GET at("tar"), files::get_tar, "Download a folder").limited(Transfer::Tar).query::<TarQuery>().gives_tar(),
         route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").limited(Transfer::Tar).query::<ChangeFolderQuery>().raw_body().gives_nothing(),
-        route!(POST at("processes"), processes::start, "Start a background process").body::<ProcessRequest>().gives::<Process>(201),
-        route!(GET at("processes"), processes::list, "List background processes").gives_list::<Process>(),
-        route!(GET at("processes/{name}"), processes::get, "Get a process's state").gives::<Process>(200),
+        route!(POST at("processes"), processes::start, "Start a background process").body::<ProcessRequest>().gives::<ProcessInfo>(201),
+        route!(GET at("processes"), processes::list, "List background processes").gives_list::<ProcessInfo>(),
+        route!(GET at("processes/{name}"), processes::get, "Get a process's state").gives::<ProcessInfo>(200),
         route!(DELETE at("processes/{name}"), processes::stop, "Stop a process and forget it").gives_nothing(),
         route!(GET at("processes/{name}/output"), processes::output, "Read or follow a process's output").query::<OutputQuery>().gives::<ProcessOutput>(200).streams::<ProcessOutput>(),
         route!(GET at("processes/{name}/attach"), terminals::attach, "Attach to a process, over a WebSocket").query::<AttachQuery>().upgrades(),
         route!(POST at("processes/{name}/stdin"), processes::stdin, "Feed a process").query::<StdinQuery>().raw_body().gives_nothing(),
         route!(POST at("processes/{name}/signal"), processes::signal, "Signal a process").body::<SignalRequest>().gives_nothing(),
-        route!(POST at("processes/{name}/wait"), processes::wait, "Wait for a process to end").optional_body::<WaitRequest>().gives::<Process>(200),
+        route!(POST at("processes/{name}/wait"), processes::wait, "Wait for a process to end").optional_body::<WaitRequest>().gives::<ProcessInfo>(200),
     ]
 }
 

@@ -12,19 +12,26 @@ use super::tree::{Directory, Entries, Node, Root};
 use crate::model::Result;
 
 /// One path that differs between two snapshots.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Change {
     /// Its absolute path in the sandbox.
+    #[serde(with = "crate::model::json")]
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub path: PathBuf,
-    /// How it differs.
+    /// `added`, `modified` or `removed`.
+    #[serde(rename = "change")]
+    #[cfg_attr(feature = "server", schema(value_type = String))]
     pub kind: ChangeKind,
     /// Whether it is a directory, or was one if it is gone.
+    #[serde(rename = "directory")]
     pub is_directory: bool,
 }
 
 /// How a path differs. A change to the mode or owner of a directory of the image is not listed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum ChangeKind {
     /// Only the later snapshot has it.
     Added,

@@ -134,7 +134,7 @@ async fn events(
         let last = match event {
             Ok(ExecEvent::Stdout(bytes)) => return chunk("stdout", stdout.push(encoding, &bytes)),
             Ok(ExecEvent::Stderr(bytes)) => return chunk("stderr", stderr.push(encoding, &bytes)),
-            Ok(ExecEvent::Exit(status)) => sse::event("exit", &wire::Exit::from(status)),
+            Ok(ExecEvent::Exit(status)) => sse::event("exit", &status),
             Err(error) => sse::failure(error.into()),
         };
         [chunk("stdout", stdout.finish(encoding)), chunk("stderr", stderr.finish(encoding)), last]

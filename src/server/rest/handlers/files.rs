@@ -1,7 +1,7 @@
 use actix_web::body::SizedStream;
 use actix_web::web;
 
-use super::{download, no_content, ok, ok_list};
+use super::{download, no_content, ok};
 use crate::api::{Sandbox, Search};
 use crate::model::WriteOptions;
 use crate::server::rest::extract::{Answer, Caller, invalid, upload};
@@ -39,12 +39,12 @@ pub async fn remove(caller: Caller) -> Answer {
 
 pub async fn stat(caller: Caller) -> Answer {
     let wire::PathQuery { path } = caller.query()?;
-    ok(wire::File::from(caller.sandbox()?.stat(path).await?))
+    ok(caller.sandbox()?.stat(path).await?)
 }
 
 pub async fn list(caller: Caller) -> Answer {
     let wire::FolderQuery { path } = caller.query()?;
-    ok_list::<wire::File>(caller.sandbox()?.list(path).await?)
+    ok(caller.sandbox()?.list(path).await?)
 }
 
 pub async fn mkdir(caller: Caller) -> Answer {
@@ -74,9 +74,7 @@ pub async fn put_tar(caller: Caller, payload: web::Payload) -> Answer {
 
 pub async fn lines(caller: Caller) -> Answer {
     let wire::LinesQuery { path, first, count } = caller.query()?;
-    let crate::api::Lines { text, more, truncated } =
-        caller.sandbox()?.read_lines(path, first.unwrap_or(1), count.unwrap_or(2000)).await?;
-    ok(wire::Lines { text, more, truncated })
+    ok(caller.sandbox()?.read_lines(path, first.unwrap_or(1), count.unwrap_or(2000)).await?)
 }
 
 pub async fn edit(caller: Caller, payload: web::Payload) -> Answer {
@@ -87,10 +85,8 @@ pub async fn edit(caller: Caller, payload: web::Payload) -> Answer {
 pub async fn glob(caller: Caller) -> Answer {
     let wire::GlobQuery { pattern, limit } = caller.query()?;
     let found = caller.sandbox()?.glob(&pattern, limit.unwrap_or(1000)).await?;
-    ok(wire::Paths {
-        paths: found.items.iter().map(|path| path.to_string_lossy().into_owned()).collect(),
-        truncated: found.truncated,
-    })
+    let paths = found.items.iter().map(|path| path.to_string_lossy().into_owned()).collect();
+    ok(wire::Paths { paths, truncated: found.truncated })
 }
 
 pub async fn search(caller: Caller, payload: web::Payload) -> Answer {
@@ -101,13 +97,5 @@ pub async fn search(caller: Caller, payload: web::Payload) -> Answer {
     let search = search.path(path.unwrap_or_default()).ignore_case(ignore_case == Some(true));
     let search = limit.into_iter().fold(glob.into_iter().fold(search, Search::glob), Search::limit);
     let found = caller.sandbox()?.search(search).await?;
-    let shape = |crate::api::Match { path, line, text }| wire::Match {
-        path: path.to_string_lossy().into_owned(),
-        line,
-        text,
-    };
-    ok(wire::Matches {
-        matches: found.items.into_iter().map(shape).collect(),
-        truncated: found.truncated,
-    })
+    ok(wire::Matches { matches: found.items, truncated: found.truncated })
 }

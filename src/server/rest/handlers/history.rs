@@ -1,24 +1,22 @@
 use actix_web::{HttpResponse, web};
 
-use super::{download, no_content, ok, ok_list};
+use super::{download, no_content, ok};
 use crate::model::SnapshotRef;
 use crate::server::rest::extract::{Answer, Caller, upload};
 use crate::server::rest::wire;
 
 pub async fn log(caller: Caller) -> Answer {
-    ok_list::<wire::Snapshot>(caller.state.holdover.snapshots(&caller.scope()?).await?)
+    ok(caller.state.holdover.snapshots(&caller.scope()?).await?)
 }
 
 pub async fn diff(caller: Caller) -> Answer {
     let wire::DiffQuery { from, to } = caller.query()?;
     let parse = |text: Option<String>| text.map(|text| text.parse::<SnapshotRef>()).transpose();
-    ok_list::<wire::Change>(
-        caller
-            .state
-            .holdover
-            .diff(&caller.scope()?, parse(from)?, parse(to)?.unwrap_or_default())
-            .await?,
-    )
+    ok(caller
+        .state
+        .holdover
+        .diff(&caller.scope()?, parse(from)?, parse(to)?.unwrap_or_default())
+        .await?)
 }
 
 pub async fn name(caller: Caller, payload: web::Payload) -> Answer {
@@ -37,9 +35,7 @@ pub async fn remove_name(caller: Caller) -> Answer {
 
 pub async fn rollback(caller: Caller, payload: web::Payload) -> Answer {
     let wire::SnapshotRequest { snapshot } = caller.json(payload).await?;
-    ok(wire::Snapshot::from(
-        caller.state.holdover.rollback(&caller.scope()?, snapshot.parse()?).await?,
-    ))
+    ok(caller.state.holdover.rollback(&caller.scope()?, snapshot.parse()?).await?)
 }
 
 pub async fn fork(caller: Caller, payload: web::Payload) -> Answer {
@@ -48,7 +44,7 @@ pub async fn fork(caller: Caller, payload: web::Payload) -> Answer {
     caller.check_fork(&scope, &to).await?;
     let forked =
         caller.state.holdover.fork(&scope, snapshot.unwrap_or_default().parse()?, &to).await?;
-    Ok(HttpResponse::Created().json(wire::Snapshot::from(forked)))
+    Ok(HttpResponse::Created().json(forked))
 }
 
 pub async fn upgrade(caller: Caller, payload: web::Payload) -> Answer {
@@ -56,23 +52,21 @@ pub async fn upgrade(caller: Caller, payload: web::Payload) -> Answer {
     // It runs the template's set-up commands.
     let upgrade = caller.state.holdover.upgrade(&caller.runnable_scope().await?);
     let upgrade = if drop_changes == Some(true) { upgrade.drop_changes() } else { upgrade };
-    ok(wire::Snapshot::from(upgrade.await?))
+    ok(upgrade.await?)
 }
 
 pub async fn import(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::ImportQuery { template } = caller.query()?;
+    let wire::TemplateQuery { template } = caller.query()?;
     let scope = caller.scope()?;
     let template = caller.template_for(&scope, template).await?;
     let imported =
         caller.state.holdover.import(&scope, template.as_deref(), upload(payload)).await?;
-    Ok(HttpResponse::Created().json(wire::Snapshot::from(imported)))
+    Ok(HttpResponse::Created().json(imported))
 }
 
 pub async fn list(caller: Caller) -> Answer {
     let wire::FolderQuery { path } = caller.query()?;
-    ok_list::<wire::File>(
-        caller.state.holdover.list_snapshot(&caller.scope()?, caller.snapshot()?, path).await?,
-    )
+    ok(caller.state.holdover.list_snapshot(&caller.scope()?, caller.snapshot()?, path).await?)
 }
 
 pub async fn read(caller: Caller) -> Answer {

@@ -116,8 +116,8 @@ pub async fn release(caller: Caller) -> Answer {
 }
 
 /// A save that failed is the server's failure, whatever its cause.
-pub fn receipt(saved: crate::model::Result<Receipt>) -> Answer<wire::Receipt> {
-    saved.map(Into::into).map_err(|error| match Problem::from(error) {
+pub fn receipt(saved: crate::model::Result<Receipt>) -> Answer<Receipt> {
+    saved.map_err(|error| match Problem::from(error) {
         problem if problem.status < 500 => {
             Problem::new(StatusCode::BAD_GATEWAY, &problem.code, problem.detail)
         }
@@ -126,5 +126,5 @@ pub fn receipt(saved: crate::model::Result<Receipt>) -> Answer<wire::Receipt> {
 }
 
 pub async fn checkpoint(caller: Caller) -> Answer {
-    ok(wire::Receipt::from(caller.sandbox()?.checkpoint().await?))
+    ok(caller.sandbox()?.checkpoint().await?)
 }

@@ -17,13 +17,14 @@ use rmcp::transport::streamable_http_server::session::never::NeverSessionManager
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
-use url::{Host, Url};
+use url::Url;
 
 use super::tools::tools_of;
+use crate::server::is_loopback;
 use crate::server::mcp::{CANCELLED, Server};
 use crate::server::rest::access::denied;
 use crate::server::rest::extract::{Answer, Caller, MAX_JSON, invalid};
-use crate::server::rest::{relay, wire};
+use crate::server::rest::relay;
 use crate::support::runtime::{lock, random_id};
 
 const SESSION: &str = "mcp-session-id";
@@ -91,12 +92,6 @@ pub fn check_origin(request: &HttpRequest) -> Answer<()> {
 fn is_own_origin(origin: &str, host: &str) -> bool {
     let Ok(origin) = Url::parse(origin) else { return false };
     let Ok(own) = Url::parse(&format!("{}://{host}", origin.scheme())) else { return false };
-    let is_loopback = |url: &Url| match url.host() {
-        Some(Host::Domain(name)) => name == "localhost",
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        None => false,
-    };
     if is_loopback(&origin) && is_loopback(&own) {
         return origin.port_or_known_default() == own.port_or_known_default();
     }
@@ -105,7 +100,7 @@ fn is_own_origin(origin: &str, host: &str) -> bool {
 }
 
 pub async fn serve(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::McpQuery { scope, template } = caller.query()?;
+    let crate::server::mcp::Query { scope, template } = caller.query()?;
     let tools = tools_of(&caller, caller.named_scope(&scope)?, template).await?;
     let body = caller.body(payload).await?;
     let Envelope { method, id, params } = serde_json::from_slice(&body).unwrap_or_default();

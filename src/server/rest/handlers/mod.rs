@@ -23,11 +23,6 @@ fn ok(body: impl Serialize) -> Answer {
     Ok(HttpResponse::Ok().json(body))
 }
 
-/// Answers with a list of the library's values, each in its wire form `W`.
-fn ok_list<W: Serialize>(values: Vec<impl Into<W>>) -> Answer {
-    ok(values.into_iter().map(Into::into).collect::<Vec<W>>())
-}
-
 fn no_content(done: crate::model::Result<()>) -> Answer {
     Ok(done.map(|()| HttpResponse::NoContent().finish())?)
 }

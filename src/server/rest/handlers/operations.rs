@@ -118,7 +118,7 @@ pub async fn events(caller: Caller) -> Answer {
             }
             Ok(event) if !event.scope.as_ref().is_none_or(&is_wanted) => Bytes::new(),
             Ok(event) => {
-                let event = serde_json::json!(wire::Event::from(event));
+                let event = serde_json::json!(event);
                 sse::event(event["type"].as_str().unwrap_or_default(), &event)
             }
             Err(error) => sse::failure(error.into()),
@@ -131,11 +131,7 @@ pub async fn gc(caller: Caller, payload: web::Payload) -> Answer {
     caller.require_operator()?;
     let (wire::GcRequest { dry_run }, holdover) =
         (caller.json(payload).await?, &caller.state.holdover);
-    ok(wire::GcReport::from(if dry_run == Some(true) {
-        holdover.gc_dry_run().await?
-    } else {
-        holdover.gc().await?
-    }))
+    ok(if dry_run == Some(true) { holdover.gc_dry_run().await? } else { holdover.gc().await? })
 }
 
 pub async fn verify(caller: Caller, payload: web::Payload) -> Answer {
@@ -144,5 +140,5 @@ pub async fn verify(caller: Caller, payload: web::Payload) -> Answer {
         Some(name) => Some(caller.named_scope(&name)?),
         None => caller.require_operator().map(|()| None)?,
     };
-    ok(wire::VerifyReport::from(caller.state.holdover.verify(scope.as_ref()).await?))
+    ok(caller.state.holdover.verify(scope.as_ref()).await?)
 }

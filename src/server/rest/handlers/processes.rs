@@ -1,7 +1,7 @@
 use actix_web::{HttpResponse, web};
 use futures_util::{StreamExt, stream};
 
-use super::{no_content, ok, ok_list};
+use super::{no_content, ok};
 use crate::api::Process;
 use crate::server::rest::extract::{Answer, Caller, millis};
 use crate::server::rest::sse::{self, Transcoder};
@@ -15,15 +15,15 @@ pub async fn start(caller: Caller, payload: web::Payload) -> Answer {
     let (name, command, lifetime) =
         caller.json::<wire::ProcessRequest>(payload).await?.into_parts()?;
     Ok(HttpResponse::Created()
-        .json(wire::Process::from(caller.sandbox()?.start_process(name, command, lifetime).await?)))
+        .json(caller.sandbox()?.start_process(name, command, lifetime).await?))
 }
 
 pub async fn list(caller: Caller) -> Answer {
-    ok_list::<wire::Process>(caller.sandbox()?.processes().await?)
+    ok(caller.sandbox()?.processes().await?)
 }
 
 pub async fn get(caller: Caller) -> Answer {
-    ok(wire::Process::from(named(&caller)?.info().await?))
+    ok(named(&caller)?.info().await?)
 }
 
 pub async fn stop(caller: Caller) -> Answer {
@@ -62,10 +62,10 @@ pub async fn output(caller: Caller) -> Answer {
         Err(error) => sse::failure(error.into()),
     });
     let end = async move {
-        process.info().await.map_or_else(
-            |error| sse::failure(error.into()),
-            |info| sse::event("exit", &wire::Process::from(info)),
-        )
+        process
+            .info()
+            .await
+            .map_or_else(|error| sse::failure(error.into()), |info| sse::event("exit", &info))
     };
     Ok(sse::respond(pieces.chain(stream::once(end))))
 }
@@ -84,5 +84,5 @@ pub async fn signal(caller: Caller, payload: web::Payload) -> Answer {
 
 pub async fn wait(caller: Caller, payload: web::Payload) -> Answer {
     let wire::WaitRequest { timeout_ms } = caller.json(payload).await?;
-    ok(wire::Process::from(named(&caller)?.wait(millis("timeout_ms", timeout_ms, 0)?).await?))
+    ok(named(&caller)?.wait(millis("timeout_ms", timeout_ms, 0)?).await?)
 }

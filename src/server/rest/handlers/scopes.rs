@@ -1,7 +1,7 @@
 use actix_web::web;
 use holdover_actors::Scope;
 
-use super::{no_content, ok, ok_list};
+use super::{no_content, ok};
 use crate::model::Error;
 use crate::server::rest::extract::{Answer, Caller, invalid};
 use crate::server::rest::wire;
@@ -13,7 +13,7 @@ pub async fn list(caller: Caller) -> Answer {
         .ok_or_else(|| invalid("`limit` must be between 1 and 10000"))?;
     let (holdover, tenant) = (&caller.state.holdover, &caller.grant.tenant);
     let Some(names) = &caller.grant.scopes else {
-        return ok_list::<wire::Scope>(holdover.scopes(tenant, &after, limit).await?);
+        return ok(holdover.scopes(tenant, &after, limit).await?);
     };
     let mut found = Vec::new();
     for name in names.iter().filter(|name| **name > after) {
@@ -25,11 +25,11 @@ pub async fn list(caller: Caller) -> Answer {
             break;
         }
     }
-    ok_list::<wire::Scope>(found)
+    ok(found)
 }
 
 pub async fn get(caller: Caller) -> Answer {
-    ok(wire::Scope::from(caller.state.holdover.status(&caller.scope()?).await?))
+    ok(caller.state.holdover.status(&caller.scope()?).await?)
 }
 
 pub async fn release(caller: Caller) -> Answer {

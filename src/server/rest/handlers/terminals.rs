@@ -20,7 +20,7 @@ pub async fn attach(caller: Caller, payload: web::Payload) -> Answer {
             typed = type_in(messages, keyboard) => typed,
         };
         if let Err(error) = &ended {
-            tell(&mut session, TerminalNews::Error(error.clone().into())).await;
+            tell(&mut session, TerminalNews::Error(error.into())).await;
         }
         ended
     }))
@@ -34,7 +34,7 @@ async fn tell(session: &mut Session, news: TerminalNews) {
 async fn show(mut terminal: Terminal, session: &mut Session, mut expected: u64) -> Result<()> {
     while let Some(event) = terminal.try_next().await? {
         match event {
-            TerminalEvent::Exit(process) => tell(session, TerminalNews::Exit(process.into())).await,
+            TerminalEvent::Exit(process) => tell(session, TerminalNews::Exit(process)).await,
             TerminalEvent::Output(output) => {
                 if std::mem::replace(&mut expected, output.end()) != output.offset {
                     tell(session, TerminalNews::Skipped { offset: output.offset }).await;
@@ -57,9 +57,7 @@ async fn type_in(mut messages: Messages, keyboard: Keyboard) -> Result<()> {
     while let Some(message) = messages.next().await {
         match message {
             AggregatedMessage::Text(text) => {
-                keyboard
-                    .resize(serde_json::from_str::<wire::TerminalSize>(&text).map_err(bad)?.into())
-                    .await?
+                keyboard.resize(serde_json::from_str(&text).map_err(bad)?).await?
             }
             AggregatedMessage::Binary(bytes) => keyboard.write(bytes).await?,
             _ => continue,

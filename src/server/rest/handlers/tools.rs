@@ -12,7 +12,7 @@ pub async fn tools_of(caller: &Caller, scope: Scope, template: Option<String>) -
 }
 
 pub async fn call(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::ToolQuery { template } = caller.query()?;
+    let wire::TemplateQuery { template } = caller.query()?;
     let tools = tools_of(&caller, caller.scope()?, template).await?;
     ok(tools.call(&caller.segment("tool"), caller.json(payload).await?).await?)
 }

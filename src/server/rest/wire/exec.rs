@@ -1,13 +1,17 @@
+//! Commands and background processes.
+
 use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use holdover_actors::Receipt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Receipt, answer, query, request};
-use crate::api::ProcessInfo;
-use crate::model::{Command, ExitStatus};
+use super::{answer, query, request};
+use crate::api::{Lifetime, ProcessInfo};
+use crate::model::json::Failure;
+use crate::model::{Command, ExitStatus, Output, TerminalSize};
 use crate::server::rest::extract::{Answer, invalid, millis};
 
 /// How bytes are written in JSON. `base64` keeps them exact. `utf8` gives U+FFFD for what is not text.
@@ -69,7 +73,16 @@ macro_rules! command_request {
 
         impl $name {
             fn take_command(&mut self) -> Answer<Command> {
-                command(self.command.take(), self.argv.take(), self.cwd.take(), self.env.take(), self.user.take())
+                let command = match (self.command.take(), self.argv.take()) {
+                    (Some(text), None) => Command::shell(text),
+                    (None, Some(argv)) => Command::argv(argv),
+                    _ => return Err(invalid("give either `command` or `argv`")),
+                };
+                let command = command.cwd(self.cwd.take().unwrap_or_default());
+                let command = self.user.take().into_iter().fold(command, Command::user);
+                let env = self.env.take().into_iter().flatten();
+                let command = env.fold(command, |command, (name, value)| command.env(name, value));
+                Ok(command.check().map(|()| command)?)
             }
         }
     };
@@ -123,58 +136,20 @@ exec_request!(TurnRequest {
 command_request!(ProcessRequest {
     #[schema(min_length = 1, max_length = 256, example = "web")]
     pub name: String,
+    /// The default is `lease`.
     pub lifetime: Option<Lifetime>,
     /// Give it a terminal of this size.
     pub terminal: Option<TerminalSize>,
 });
 
 impl ProcessRequest {
-    pub fn into_parts(mut self) -> Answer<(String, Command, crate::api::Lifetime)> {
-        let lifetime = if self.lifetime == Some(Lifetime::Workspace) {
-            crate::api::Lifetime::Workspace
-        } else {
-            crate::api::Lifetime::Lease
-        };
+    pub fn into_parts(mut self) -> Answer<(String, Command, Lifetime)> {
         if matches!(self.name.as_str(), "." | "..") {
             return Err(invalid("`.` and `..` cannot name a process"));
         }
-        let command = self.take_command()?;
-        Ok((
-            self.name,
-            self.terminal.map(Into::into).into_iter().fold(command, Command::terminal),
-            lifetime,
-        ))
+        let command = self.terminal.into_iter().fold(self.take_command()?, Command::terminal);
+        Ok((self.name, command, self.lifetime.unwrap_or(Lifetime::Lease)))
     }
-}
-
-fn command(
-    text: Option<String>,
-    argv: Option<Vec<String>>,
-    cwd: Option<String>,
-    env: Option<BTreeMap<String, String>>,
-    user: Option<String>,
-) -> Answer<Command> {
-    let command = match (text, argv) {
-        (Some(text), None) => Command::shell(text),
-        (None, Some(argv)) => Command::argv(argv),
-        _ => return Err(invalid("give either `command` or `argv`")),
-    };
-    let command = env
-        .into_iter()
-        .flatten()
-        .fold(command.cwd(cwd.unwrap_or_default()), |command, (name, value)| {
-            command.env(name, value)
-        });
-    let command = user.into_iter().fold(command, Command::user);
-    Ok(command.check().map(|()| command)?)
-}
-
-/// `lease`, the default, ends it at release. `workspace` makes it a service.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Lifetime {
-    Lease,
-    Workspace,
 }
 
 request! {
@@ -182,13 +157,6 @@ request! {
         /// Such as 2 for SIGINT or 15 for SIGTERM.
         #[schema(minimum = 1, maximum = 64)]
         pub signal: i32,
-    }
-
-    pub struct TerminalSize {
-        #[schema(maximum = 65_535)]
-        pub columns: u16,
-        #[schema(maximum = 65_535)]
-        pub rows: u16,
     }
 
     pub struct WaitRequest {
@@ -222,21 +190,9 @@ query! {
 }
 
 answer! {
-    pub struct Exit {
-        /// Null if a signal killed it, or if its status is not known.
-        pub exit_code: Option<i32>,
-        pub signal: Option<i32>,
-        pub timed_out: bool,
-        pub oom_killed: bool,
-        /// Whether it was killed because the sandbox kept filling the disk.
-        pub disk_killed: bool,
-        /// Whether output past the template's `max_output` was dropped.
-        pub truncated: bool,
-    }
-
     pub struct ExecAnswer {
         #[serde(flatten)]
-        pub exit: Exit,
+        pub exit: ExitStatus,
         pub stdout: String,
         pub stderr: String,
     }
@@ -252,31 +208,13 @@ answer! {
         pub data: String,
     }
 
-    pub struct Process {
-        pub name: String,
-        pub pid: u32,
-        pub lifetime: Lifetime,
-        /// Whether it, or anything that it started, still runs.
-        pub running: bool,
-        /// `running`, `ended`, `restarting` for a service that has failed, or `suspended` for one that
-        /// was killed for filling the disk and waits for the next acquire.
-        pub state: String,
-        /// How often a service has been restarted after a failure, in this container.
-        pub restarts: u32,
-        pub exit_code: Option<i32>,
-        pub signal: Option<i32>,
-        pub oom_killed: bool,
-        pub disk_killed: bool,
-        pub output_bytes: u64,
-    }
-
     /// A text message of an attached process.
     #[serde(tag = "type", rename_all = "snake_case")]
     pub enum TerminalNews {
         /// Output was no longer kept, and goes on from here.
         Skipped { offset: u64 },
-        Exit(Process),
-        Error(super::Failure),
+        Exit(ProcessInfo),
+        Error(Failure),
     }
 
     /// Standard output and error, merged. The last 1 MiB is kept.
@@ -289,54 +227,8 @@ answer! {
     }
 }
 
-impl From<ExitStatus> for Exit {
-    fn from(
-        ExitStatus { code, signal, timed_out, oom_killed, disk_killed, truncated }: ExitStatus,
-    ) -> Self {
-        Self { exit_code: code, signal, timed_out, oom_killed, disk_killed, truncated }
-    }
-}
-
 impl ExecAnswer {
-    pub fn new(output: crate::model::Output, encoding: Encoding) -> Self {
-        Self {
-            exit: output.status.into(),
-            stdout: encoding.encode(&output.stdout),
-            stderr: encoding.encode(&output.stderr),
-        }
-    }
-}
-
-impl From<ProcessInfo> for Process {
-    fn from(
-        ProcessInfo { name, pid, lifetime, running, state, restarts, status, output_bytes }: ProcessInfo,
-    ) -> Self {
-        let lifetime = if lifetime == crate::api::Lifetime::Workspace {
-            Lifetime::Workspace
-        } else {
-            Lifetime::Lease
-        };
-        let state = state.to_string();
-        let ExitStatus { code: exit_code, signal, oom_killed, disk_killed, .. } =
-            status.unwrap_or_default();
-        Self {
-            name,
-            pid,
-            lifetime,
-            running,
-            state,
-            restarts,
-            exit_code,
-            signal,
-            oom_killed,
-            disk_killed,
-            output_bytes,
-        }
-    }
-}
-
-impl From<TerminalSize> for crate::model::TerminalSize {
-    fn from(TerminalSize { columns, rows }: TerminalSize) -> Self {
-        Self { columns, rows }
+    pub fn new(Output { status, stdout, stderr }: Output, encoding: Encoding) -> Self {
+        Self { exit: status, stdout: encoding.encode(&stdout), stderr: encoding.encode(&stderr) }
     }
 }

@@ -1,5 +1,7 @@
-use super::{answer, query, request, timestamp};
-use crate::model::{FileInfo, FileKind};
+//! File calls and searches.
+
+use super::{answer, query, request};
+use crate::api::Match;
 
 query! {
     pub struct PathQuery {
@@ -66,9 +68,55 @@ query! {
         #[serde(default)]
         pub ephemeral: bool,
     }
+
+    pub struct GlobQuery {
+        /// `*` stays within one folder, and `**` crosses them.
+        #[param(example = "src/**/*.py")]
+        pub pattern: String,
+        /// The most paths to give. The default is 1,000.
+        #[param(minimum = 1, maximum = 10_000)]
+        pub limit: Option<usize>,
+    }
+
+    pub struct LinesQuery {
+        #[param(example = "notes.txt")]
+        pub path: String,
+        /// The number of the first line to give. The default is 1.
+        #[param(minimum = 1)]
+        pub first: Option<u64>,
+        /// The most lines to give. The default is 2,000.
+        #[param(minimum = 1)]
+        pub count: Option<u64>,
+    }
 }
 
 request! {
+    pub struct SearchRequest {
+        /// A regular expression, which is matched against each line.
+        #[schema(min_length = 1, example = "fn \\w+")]
+        pub pattern: String,
+        /// Take the pattern as plain text.
+        pub literal: Option<bool>,
+        pub ignore_case: Option<bool>,
+        /// The folder or the file, if not `/workspace`.
+        pub path: Option<String>,
+        /// Only files that match. A glob with no `/` is matched against names.
+        pub glob: Option<String>,
+        /// The most lines to give. The default is 200.
+        #[schema(minimum = 1, maximum = 10_000)]
+        pub limit: Option<usize>,
+    }
+
+    pub struct EditRequest {
+        pub path: String,
+        /// Text that the file must have exactly once.
+        #[schema(min_length = 1)]
+        pub old: String,
+        pub new: String,
+        /// Allow a path that no snapshot covers.
+        pub ephemeral: Option<bool>,
+    }
+
     pub struct RenameRequest {
         pub from: String,
         pub to: String,
@@ -78,43 +126,15 @@ request! {
 }
 
 answer! {
-    pub struct File {
-        pub name: String,
-        /// `file`, `directory`, `symlink` or `other`.
-        pub kind: String,
-        pub size: u64,
-        /// Permission bits, in octal.
-        pub mode: String,
-        pub uid: u32,
-        pub gid: u32,
-        #[schema(format = DateTime)]
-        pub modified: String,
-        /// Where a symlink points.
-        pub target: Option<String>,
+    pub struct Paths {
+        pub paths: Vec<String>,
+        /// Whether there are more.
+        pub truncated: bool,
     }
-}
 
-impl From<FileInfo> for File {
-    fn from(FileInfo { name, kind, size, mode, uid, gid, modified, target }: FileInfo) -> Self {
-        let kind = match kind {
-            FileKind::File => "file",
-            FileKind::Directory => "directory",
-            FileKind::Symlink => "symlink",
-            FileKind::Other => "other",
-        };
-        let (name, target) = (
-            name.to_string_lossy().into_owned(),
-            target.map(|target| target.to_string_lossy().into_owned()),
-        );
-        Self {
-            name,
-            kind: kind.into(),
-            size,
-            mode: format!("{mode:04o}"),
-            uid,
-            gid,
-            modified: timestamp(modified),
-            target,
-        }
+    pub struct Matches {
+        pub matches: Vec<Match>,
+        /// Whether there are more.
+        pub truncated: bool,
     }
 }

@@ -1,3 +1,5 @@
+//! Leases and holds.
+
 use std::collections::BTreeMap;
 
 use super::{answer, query, request};
@@ -52,33 +54,5 @@ answer! {
 
     pub struct Id {
         pub id: String,
-    }
-
-    pub struct Receipt {
-        /// The snapshot that has every acknowledged write.
-        pub snapshot: u64,
-        /// Whether holds or calls were cut off.
-        pub forced: bool,
-        pub abandoned_holds: Vec<String>,
-        /// Holds that ended without saying that they were done.
-        pub unfinished_holds: Vec<String>,
-        pub changed_files: u64,
-        pub bytes_written: u64,
-        /// How many things a snapshot cannot keep, such as sockets and devices, were left out.
-        pub skipped: u64,
-    }
-}
-
-impl From<holdover_actors::Receipt> for Receipt {
-    fn from(receipt: holdover_actors::Receipt) -> Self {
-        Self {
-            snapshot: receipt.snapshot,
-            forced: receipt.forced,
-            abandoned_holds: receipt.abandoned_holds,
-            unfinished_holds: receipt.unfinished_holds,
-            changed_files: receipt.changed_files,
-            bytes_written: receipt.bytes_written,
-            skipped: receipt.skipped,
-        }
     }
 }

@@ -1,9 +1,10 @@
+//! Scopes and their history.
+
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{answer, query, request, timestamp};
-use crate::model::{Result, ScopeStatus, SnapshotRef};
-use crate::store::snapshot::ChangeKind;
+use super::{answer, query, request};
+use crate::model::{Result, SnapshotRef};
 
 /// A snapshot's number, its name, or `latest`.
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -67,134 +68,20 @@ query! {
         pub to: Option<String>,
     }
 
-    pub struct ImportQuery {
+    pub struct TemplateQuery {
         /// The template of a new scope.
         pub template: Option<String>,
     }
 }
 
 answer! {
-    pub struct Scope {
-        pub scope: String,
-        /// `starting`, `leased`, `draining`, `stopping`, `snapshotting`, `idle`, `unsaved`,
-        /// `maintaining`, `shutting_down`, `detached` or `gone`.
-        pub state: String,
-        pub template: Option<String>,
-        /// The name of its container.
-        pub container: Option<String>,
-        pub snapshot: Option<u64>,
-        /// The labels of its holds.
-        pub holds: Vec<String>,
-        /// How many callers are in its queue.
-        pub waiting: usize,
-        pub stored_bytes: u64,
-        #[schema(format = DateTime)]
-        pub used_at: Option<String>,
-        /// Why its last save failed, until one works.
-        pub save_error: Option<String>,
-    }
-
     pub struct Released {
         /// Whether there was a lease to release.
         pub released: bool,
     }
 
-    pub struct Snapshot {
-        pub snapshot: u64,
-        #[schema(format = DateTime)]
-        pub created_at: String,
-        /// `turn`, `checkpoint`, `rollback`, `fork`, `seed`, `import`, `upgrade` or `rescue`.
-        pub origin: String,
-        pub names: Vec<String>,
-        pub image: Option<String>,
-        pub files: u64,
-        pub bytes: u64,
-        pub changed_files: u64,
-        pub bytes_written: u64,
-    }
-
     pub struct SnapshotName {
         pub name: String,
         pub snapshot: u64,
-    }
-
-    pub struct Change {
-        pub path: String,
-        /// `added`, `modified` or `removed`.
-        pub change: String,
-        pub directory: bool,
-    }
-}
-
-impl From<ScopeStatus> for Scope {
-    fn from(
-        ScopeStatus {
-            scope,
-            state,
-            template,
-            container,
-            snapshot,
-            holds,
-            waiting,
-            stored_bytes,
-            used_at,
-            save_error,
-        }: ScopeStatus,
-    ) -> Self {
-        Self {
-            scope: scope.to_string(),
-            state: state.to_string(),
-            template,
-            container,
-            snapshot,
-            holds,
-            waiting,
-            stored_bytes,
-            used_at: used_at.map(timestamp),
-            save_error,
-        }
-    }
-}
-
-impl From<crate::model::Snapshot> for Snapshot {
-    fn from(
-        crate::model::Snapshot {
-            number,
-            created_at,
-            origin,
-            names,
-            image,
-            files,
-            bytes,
-            changed_files,
-            bytes_written,
-        }: crate::model::Snapshot,
-    ) -> Self {
-        Self {
-            snapshot: number,
-            created_at: timestamp(created_at),
-            origin: origin.as_str().into(),
-            names,
-            image,
-            files,
-            bytes,
-            changed_files,
-            bytes_written,
-        }
-    }
-}
-
-impl From<crate::store::snapshot::Change> for Change {
-    fn from(change: crate::store::snapshot::Change) -> Self {
-        let kind = match change.kind {
-            ChangeKind::Added => "added",
-            ChangeKind::Modified => "modified",
-            ChangeKind::Removed => "removed",
-        };
-        Self {
-            path: change.path.to_string_lossy().into_owned(),
-            change: kind.into(),
-            directory: change.is_directory,
-        }
     }
 }
