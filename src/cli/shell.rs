@@ -68,10 +68,10 @@ async fn attach(lease: &Client, request: &wire::ProcessRequest) -> Outcome<Optio
         }
         started => started?,
     }
-    converse(process.socket(&format!("/attach?offset={offset}")).await?).await
+    relay(process.socket(&format!("/attach?offset={offset}")).await?).await
 }
 
-async fn converse(socket: Socket) -> Outcome<Option<i32>> {
+async fn relay(socket: Socket) -> Outcome<Option<i32>> {
     let broken =
         |error: &dyn std::fmt::Display| failure!("the terminal's connection broke: {error}");
     let mut resized = signal(SignalKind::window_change()).map_err(|error| broken(&error))?;

@@ -44,14 +44,14 @@ impl Signals {
     /// Finishes `work` despite one signal. The second ends the process, which loses nothing: what
     /// is not saved stays in its container for the next start.
     pub async fn insist<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let impatience = async {
+        let second_signal = async {
             self.next().await;
             super::say("saving; interrupt again to leave that to the next start");
             self.next().await
         };
         tokio::select! {
             value = work => value,
-            signal = impatience => std::process::exit(128 + signal),
+            signal = second_signal => std::process::exit(128 + signal),
         }
     }
 }

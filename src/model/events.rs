@@ -56,6 +56,15 @@ pub enum EventKind {
     /// The container stopped or was removed, though Holdover did not ask for it.
     #[cfg_attr(feature = "server", schema(value_type = json::Failure))]
     ContainerDied(Error),
+    /// A service failed, or could not be started again. It is restarted after a delay.
+    ServiceFailed {
+        /// Its name.
+        name: String,
+        /// What went wrong.
+        #[serde(flatten)]
+        #[cfg_attr(feature = "server", schema(value_type = json::Failure))]
+        error: Error,
+    },
     /// Holdover no longer has a container for the scope.
     SandboxEnded {
         /// Why.
@@ -66,15 +75,6 @@ pub enum EventKind {
     DiskFilled {
         /// The bytes that it had used.
         used: u64,
-    },
-    /// A service failed, or could not be started again. It is restarted after a delay.
-    ServiceFailed {
-        /// Its name.
-        name: String,
-        /// What went wrong.
-        #[serde(flatten)]
-        #[cfg_attr(feature = "server", schema(value_type = json::Failure))]
-        error: Error,
     },
     /// The sandbox asked the proxy for something that its allowlist does not name.
     EgressRefused {

@@ -1,10 +1,13 @@
-//! Serves Holdover over the network. Each protocol only translates to and from the public handles.
+//! Serves Holdover over the network. `sessions` has what every protocol needs, and `rest` and `mcp`
+//! only translate to and from it and the public handles.
 
 #[cfg(feature = "mcp")]
 pub mod mcp;
 pub mod problem;
 #[cfg(feature = "server")]
 pub mod rest;
+#[cfg(feature = "server")]
+mod sessions;
 
 /// Whether a URL leads to this machine, whatever DNS says.
 #[cfg(feature = "mcp")]

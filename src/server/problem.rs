@@ -1,4 +1,4 @@
-//! Errors as HTTP responses.
+//! Turns errors into HTTP responses, and gives each kind its status.
 
 use std::fmt;
 
@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Error, FileErrorKind};
 
-/// An error, as RFC 9457 has it.
+/// The header with which a closing replica says that it did nothing with a request.
+pub const UNSTARTED: &str = "holdover-unstarted";
+
+/// An error, in the form of RFC 9457.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -29,20 +32,18 @@ pub struct Problem {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "server", schema(value_type = Option<crate::server::rest::wire::ExecAnswer>))]
     pub result: Option<Box<serde_json::Value>>,
+    /// Whether the replica that forwarded the request may serve it instead.
+    #[serde(skip)]
+    pub(crate) is_unstarted: bool,
 }
 
 impl Problem {
     /// A problem of your own, in the same form.
     pub fn new(status: StatusCode, code: &str, detail: impl Into<String>) -> Self {
-        let title = status.canonical_reason().unwrap_or("Error").to_owned();
-        Self {
-            kind: "about:blank".into(),
-            title,
-            status: status.as_u16(),
-            code: code.to_owned(),
-            detail: detail.into(),
-            result: None,
-        }
+        let (kind, title) =
+            ("about:blank".into(), status.canonical_reason().unwrap_or("Error").into());
+        let (status, code, detail) = (status.as_u16(), code.into(), detail.into());
+        Self { kind, title, status, code, detail, result: None, is_unstarted: false }
     }
 }
 
@@ -76,6 +77,9 @@ impl ResponseError for Problem {
             }
             _ => &mut response,
         };
+        if self.is_unstarted {
+            response.insert_header((UNSTARTED, "1"));
+        }
         response.content_type("application/problem+json").json(self)
     }
 }

@@ -56,7 +56,7 @@ pub struct Settings {
     pub max_sandboxes: usize,
     /// The most callers that may wait for one scope.
     pub max_waiters_per_scope: usize,
-    /// The most callers that may wait in all.
+    /// The most callers that may wait for all of one tenant's scopes.
     pub max_waiters: usize,
     /// How long an acquire waits for its turn, unless it says otherwise.
     #[serde(deserialize_with = "units::duration")]

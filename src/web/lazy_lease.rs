@@ -1,4 +1,4 @@
-//! The extractor.
+//! The extractor that gives a handler its lease, on first use.
 
 use std::future::{Ready, ready};
 use std::rc::Rc;

@@ -202,7 +202,7 @@ fn the_api_is_as_the_stored_openapi_document_says() {
     assert!(
         stored == served,
         "if this is meant, store the server's /openapi.json as docs/openapi.json\ngone: {:#?}\nnew: {:#?}",
-        stored.difference(&served),
-        served.difference(&stored)
+        Vec::from_iter(stored.difference(&served)),
+        Vec::from_iter(served.difference(&stored))
     );
 }

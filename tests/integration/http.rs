@@ -315,6 +315,38 @@ async fn a_retry_with_an_idempotency_key_never_runs_twice() {
 }
 
 #[tokio::test]
+async fn a_key_that_was_spent_in_format_1_stays_spent() {
+    use sqlx::{ConnectOptions, Connection};
+    let (path, body) = ("/v1/scopes/a/exec", r#"{"command": "echo ran >> runs; wc -l < runs"}"#);
+    // As the released version computes it.
+    let hash = |text: String| blake3::hash(text.as_bytes());
+    let spent =
+        hash(format!("default\n{}\n{}", hash("old".into()), hash(format!("{path}\n{body}"))));
+    let mut rig = Rig::unopened(BUSYBOX, "");
+    rig.store_id = uuid::Uuid::new_v4().simple().to_string();
+    std::fs::create_dir_all(rig.path("data")).unwrap();
+    let file = sqlx::sqlite::SqliteConnectOptions::new().filename(rig.path("data/catalog.db"));
+    let mut catalog = file.create_if_missing(true).connect().await.unwrap();
+    let script = format!(
+        "{} INSERT INTO meta VALUES ('format', '1'), ('store_id', '{}'); INSERT INTO spent_keys VALUES ('{spent}', {});",
+        include_str!("../../src/store/catalog/format-1.sql"),
+        rig.store_id,
+        i64::MAX
+    );
+    sqlx::raw_sql(sqlx::AssertSqlSafe(script)).execute(&mut catalog).await.unwrap();
+    catalog.close().await.unwrap();
+
+    let server = Server::start(&rig).await;
+    let turn = |key| {
+        Answer::to(server.request(Method::POST, path).header("idempotency-key", key).body(body))
+    };
+    server.post("/v1/gc", json!({})).await.expect(200);
+    turn("old").await.refused(409, "already_executed");
+    assert_eq!(turn("new").await.expect(200)["stdout"], "1\n");
+    server.stop(&rig).await;
+}
+
+#[tokio::test]
 async fn health_tells_the_truth_about_the_engine_and_the_store() {
     let mut rig = Rig::new("").await;
     let proxy = rig.behind_proxy();

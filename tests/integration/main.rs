@@ -26,6 +26,7 @@ mod permissions;
 mod recovery;
 mod restarts;
 mod services;
+mod shares;
 mod shutdown;
 mod soak;
 mod support;

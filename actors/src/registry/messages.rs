@@ -66,6 +66,17 @@ crate::messages!(Withdraw, Report, ActorEnded, ReleaseScope; Enqueue, Disowned, 
 /// Longer waits are cut to this, which keeps them within what a timer can express.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
+impl<B: Backend> ScopeRegistry<B> {
+    /// Whether the tenant has its share of the places in the queues, or all shares are taken.
+    fn is_full_for(&self, tenant: &str) -> bool {
+        let (all, share) = (self.deadlines.len(), self.bounds.waiters);
+        let own = self.entries.iter().filter(|(scope, _)| scope.tenant() == tenant);
+        // The first test only saves the count.
+        (all >= share && own.map(|(_, entry)| entry.queue.len()).sum::<usize>() >= share)
+            || all >= share.saturating_mul(super::TENANT_SHARES)
+    }
+}
+
 impl<B: Backend> Handler<Enqueue<B>> for ScopeRegistry<B> {
     type Result = ();
 
@@ -78,7 +89,7 @@ impl<B: Backend> Handler<Enqueue<B>> for ScopeRegistry<B> {
         if self.closing.is_some() {
             return work.answer(Err(Refusal::Closed.into()));
         } else if (queued >= self.bounds.waiters_per_scope && work.turn() != UPKEEP)
-            || self.deadlines.len() >= self.bounds.waiters
+            || self.is_full_for(scope.tenant())
         {
             return work.answer(Err(Refusal::QueueFull.into()));
         }

@@ -21,6 +21,9 @@ pub(crate) use messages::{
     ActorEnded, CloseAll, Disowned, Enqueue, Inspect, ReleaseScope, Report, Withdraw,
 };
 
+/// How many tenants can use the whole of their share of something at once.
+pub const TENANT_SHARES: usize = 16;
+
 /// How much a registry takes on.
 #[derive(Debug, Clone, Copy)]
 pub struct Bounds {
@@ -28,7 +31,7 @@ pub struct Bounds {
     pub sandboxes: usize,
     /// The most callers that may wait for one scope.
     pub waiters_per_scope: usize,
-    /// The most callers that may wait in all.
+    /// The most callers that may wait for all of one tenant's scopes.
     pub waiters: usize,
 }
 

@@ -69,6 +69,8 @@ async fn collect(
 }
 
 async fn forget_what_others_left(core: &Core) -> Result<()> {
+    #[cfg(feature = "server")]
+    core.catalog.forget_expired_keys().await?;
     #[cfg(feature = "postgres")]
     if let Some(cluster) = &core.catalog.cluster {
         cluster.forget_old().await?;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod clip;
+pub mod http;
 mod shell;
 mod tools;
 
@@ -19,7 +20,7 @@ use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde::{Deserialize, Serialize};
 pub use tools::Tools;
 
-pub const CANCELLED: &str = "the call was cancelled";
+const CANCELLED: &str = "the call was cancelled";
 
 const INSTRUCTIONS: &str = "These tools act on a Linux sandbox of your own. Relative paths start at /workspace. \
     Its files, installed packages included, are saved after every call and are still there in later sessions.";
@@ -35,33 +36,14 @@ pub struct ToolAnswer {
     pub is_error: bool,
 }
 
-/// The query of the endpoint, which chooses the sandbox.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Query {
-    #[serde(default = "default_scope")]
-    pub scope: String,
-    pub template: Option<String>,
-}
-
-fn default_scope() -> String {
-    "mcp".into()
-}
-
-type Call =
-    dyn Fn(String, JsonObject) -> BoxFuture<'static, Result<ToolAnswer, String>> + Send + Sync;
+type Reply = BoxFuture<'static, Result<ToolAnswer, String>>;
 
 /// Speaks the protocol, and leaves the tools' work to a function: [`Tools`], here or in a server.
 #[derive(Clone)]
-pub struct Server(Arc<Call>);
+pub struct Server(Arc<dyn Fn(String, JsonObject) -> Reply + Send + Sync>);
 
 impl Server {
-    pub fn new(
-        call: impl Fn(String, JsonObject) -> BoxFuture<'static, Result<ToolAnswer, String>>
-        + Send
-        + Sync
-        + 'static,
-    ) -> Self {
+    pub fn new(call: impl Fn(String, JsonObject) -> Reply + Send + Sync + 'static) -> Self {
         Self(Arc::new(call))
     }
 }
@@ -91,10 +73,8 @@ impl ServerHandler for Server {
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         if self.get_tool(&request.name).is_none() {
-            return Err(ErrorData::invalid_params(
-                format!("there is no tool {:.100?}", request.name),
-                None,
-            ));
+            let message = format!("there is no tool {:.100?}", request.name);
+            return Err(ErrorData::invalid_params(message, None));
         }
         let call = self.0(request.name.into_owned(), request.arguments.unwrap_or_default());
         let answer = tokio::select! {
@@ -102,7 +82,7 @@ impl ServerHandler for Server {
             () = context.ct.cancelled() => Err(CANCELLED.into()),
             Err(error) = report_progress(&context) => Err(format!("the client has gone: {error}")),
         };
-        // A failure is a result too, since the model can often mend it.
+        // A failure is a result too, since the model can often correct its call.
         let ToolAnswer { text, is_error } =
             answer.unwrap_or_else(|text| ToolAnswer { text, is_error: true });
         let content = vec![ContentBlock::text(text)];
@@ -119,9 +99,7 @@ async fn report_progress(context: &RequestContext<RoleServer>) -> Result<(), rmc
         tokio::time::sleep(PROGRESS_INTERVAL).await;
         let seconds = begun.elapsed().as_secs();
         let progress = ProgressNotificationParam::new(token.clone(), seconds as f64);
-        context
-            .peer
-            .notify_progress(progress.with_message(format!("still working after {seconds} s")))
-            .await?;
+        let progress = progress.with_message(format!("still working after {seconds} s"));
+        context.peer.notify_progress(progress).await?;
     }
 }

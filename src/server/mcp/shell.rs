@@ -1,4 +1,4 @@
-//! Chooses the shell for a model's commands. Models write bash, whatever they are told.
+//! Chooses the shell for a model's commands. Models write bash even when told otherwise.
 
 use crate::api::Sandbox;
 use crate::model::{Command, ExitStatus, Result};
@@ -13,8 +13,8 @@ impl Shell {
     /// The template's shell if the operator chose one, and otherwise bash where it runs. A sandbox
     /// may install or break bash at any time, so the answer is not kept.
     pub async fn of(sandbox: &Sandbox) -> Result<Self> {
-        let configured =
-            &sandbox.lease.holdover.settings().template(&sandbox.lease.template)?.shell;
+        let settings = sandbox.lease.holdover.current_settings();
+        let configured = &settings.template(&sandbox.lease.template)?.shell;
         let takes_bash = configured == DEFAULT_SHELL
             && sandbox.exec(Command::argv([BASH, "--version"])).await?.status.success();
         Ok(Self(if takes_bash { BASH } else { configured }.to_owned()))

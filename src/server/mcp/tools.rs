@@ -3,22 +3,21 @@
 use std::path::Path;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt};
 use holdover_actors::Scope;
 use rmcp::model::JsonObject;
-use rmcp::schemars::JsonSchema;
-use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
 use super::ToolAnswer;
-use super::arguments::{self, Action, parse};
+use super::arguments::{self, Action, Edit, Read, Rollback, Services, Write, parse};
 use super::clip::{self, Clip};
 use super::shell::Shell;
-use crate::api::{
-    Acquire, Holdover, Lease, Lifetime, ProcessInfo, ProcessState, Sandbox, Search, TerminalEvent,
-};
+use crate::api::{Acquire, Lifetime, ProcessInfo, ProcessState, Sandbox, Search, TerminalEvent};
 use crate::model::{Command, Error, Result, printable};
 use crate::server::problem::Problem;
+use crate::server::sessions::idempotency::Ticket;
+use crate::server::sessions::turn::{Finished, Turn};
+use crate::server::sessions::{Answer, Caller, Resource, invalid};
 use crate::support::runtime::random_id;
 
 const DEFAULT_TIMEOUT_SECONDS: u64 = 120;
@@ -31,9 +30,9 @@ const STARTING: Duration = Duration::from_millis(500);
 /// The tools of one scope, which the operator chose.
 #[derive(Clone)]
 pub struct Tools {
-    pub holdover: Holdover,
-    pub scope: Scope,
-    pub template: Option<String>,
+    caller: Caller,
+    scope: Scope,
+    template: Option<String>,
 }
 
 impl From<String> for ToolAnswer {
@@ -43,15 +42,15 @@ impl From<String> for ToolAnswer {
 }
 
 /// A call that took effect must not look as if it had not, or the model would repeat it.
-async fn once_saved(lease: &Lease, outcome: Result<ToolAnswer>) -> Result<ToolAnswer> {
-    let Err(unsaved) = lease.release().await else { return outcome };
-    let text = match outcome {
-        Ok(answer) => format!(
-            "{}\n[that was done, but the sandbox could not be saved: {unsaved}]",
-            answer.text
-        ),
-        Err(error) if error.code() == unsaved.code() => return Err(error),
-        Err(error) => {
+fn report(finished: Finished<impl Into<ToolAnswer>>) -> Answer<ToolAnswer> {
+    let text = match finished {
+        Finished::Saved(answer, _) => return Ok(answer.into()),
+        Finished::Failed(error) => return Err(advised(error)),
+        Finished::Unsaved(Ok(answer), unsaved) => {
+            let ToolAnswer { text, .. } = answer.into();
+            format!("{text}\n[that was done, but the sandbox could not be saved: {unsaved}]")
+        }
+        Finished::Unsaved(Err(error), unsaved) => {
             format!("{}\n[also, the sandbox could not be saved: {unsaved}]", advised(error))
         }
     };
@@ -80,107 +79,94 @@ fn shown(path: &Path) -> String {
 }
 
 impl Tools {
-    pub async fn call(&self, name: &str, arguments: JsonObject) -> Result<ToolAnswer, Problem> {
-        let outcome = match name {
+    pub async fn new(caller: &Caller, scope: Scope, template: Option<String>) -> Answer<Self> {
+        let template = caller.template_for(&scope, template).await?;
+        Ok(Self { caller: caller.clone(), scope, template })
+    }
+
+    pub async fn call(&self, name: &str, arguments: JsonObject) -> Answer<ToolAnswer> {
+        match name {
             "run" => self.run(parse(arguments)?).await,
-            "read" => self.with(arguments, read).await,
-            "write" => self.with(arguments, write).await,
-            "edit" => self.with(arguments, edit).await,
-            "search" => self.with(arguments, search).await,
-            "services" => self.with(arguments, services).await,
-            "history" => self.history(parse(arguments)?).await.map(Into::into),
-            "rollback" => self.rollback(parse(arguments)?).await.map(Into::into),
-            _ => Err(Error::InvalidRequest(format!("there is no tool {name:.100?}"))),
-        };
-        outcome.map_err(advised)
+            "read" => self.in_turn(parse(arguments)?, read).await,
+            "write" => self.in_turn(parse(arguments)?, write).await,
+            "edit" => self.in_turn(parse(arguments)?, edit).await,
+            "search" => self.in_turn(parse(arguments)?, search).await,
+            "services" => self.in_turn(parse(arguments)?, services).await,
+            "history" => self.history(parse(arguments)?).await.map(Into::into).map_err(advised),
+            "rollback" => self.rollback(parse(arguments)?).await.map(Into::into).map_err(advised),
+            _ => Err(invalid(format!("there is no tool {name:.100?}"))),
+        }
     }
 
-    fn acquire(&self) -> Acquire {
-        self.template.iter().fold(self.holdover.acquire(self.scope.clone()), Acquire::template)
+    async fn begin(&self) -> Answer<Turn> {
+        let acquire = self.caller.holdover().acquire(self.scope.clone());
+        let acquire = self.template.iter().fold(acquire, Acquire::template);
+        Turn::begin(acquire, &mut Ticket::without_key(&self.caller)).await
     }
 
-    async fn with<
-        A: DeserializeOwned + JsonSchema + 'static,
-        T: Into<ToolAnswer>,
-        F: Future<Output = Result<T>>,
-    >(
+    async fn in_turn<A, T: Into<ToolAnswer>, F: Future<Output = Result<T>>>(
         &self,
-        arguments: JsonObject,
+        arguments: A,
         tool: impl FnOnce(Sandbox, A) -> F,
-    ) -> Result<ToolAnswer> {
-        let arguments = parse(arguments)?;
-        let lease = self.acquire().await?;
-        let outcome = tool(Sandbox::clone(&lease), arguments).await;
-        once_saved(&lease, outcome.map(Into::into)).await
+    ) -> Answer<ToolAnswer> {
+        report(self.begin().await?.run(|sandbox| tool(sandbox, arguments)).await)
     }
 
-    async fn run(&self, arguments: arguments::Run) -> Result<ToolAnswer> {
+    async fn run(&self, arguments: arguments::Run) -> Answer<ToolAnswer> {
         let seconds = arguments.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
         if !(1..=86_400).contains(&seconds) {
-            return Err(Error::InvalidRequest(
-                "`timeout_seconds` must be between 1 and 86400".into(),
-            ));
+            return Err(invalid("`timeout_seconds` must be between 1 and 86400"));
         }
         Command::shell(&arguments.command).check()?;
-        let (lease, holdover, abandoned) =
-            (self.acquire().await?, self.holdover.clone(), CancellationToken::new());
+        let (holdover, abandoned) = (self.caller.holdover().clone(), CancellationToken::new());
         let _abandon_on_drop = abandoned.clone().drop_guard();
-        // To its end, because no release kills this command, so an abandoned call has to.
-        let turn = async move {
-            let given_up = async {
-                tokio::select! {
-                    () = tokio::time::sleep(Duration::from_secs(seconds)) => format!("timed out after {seconds} s, and was killed"),
-                    () = abandoned.cancelled() => "was cancelled".into(),
-                    () = holdover.closing() => "was killed, because Holdover is closing".into(),
-                }
-            };
-            once_saved(&lease, run(&lease, arguments, given_up).await).await
+        let given_up = async move {
+            tokio::select! {
+                () = tokio::time::sleep(Duration::from_secs(seconds)) => format!("timed out after {seconds} s, and was killed"),
+                () = abandoned.cancelled() => "was cancelled".into(),
+                () = holdover.closing() => "was killed, because Holdover is closing".into(),
+            }
         };
-        self.holdover.io().run_to_end(turn).await
+        // No release kills this command, so the turn outlives an abandoned call in order to kill it.
+        let turn = self.begin().await?.run(|sandbox| run(sandbox, arguments, given_up));
+        report(self.caller.holdover().io().run_to_end(turn.map(Ok)).await?)
     }
 
     async fn history(&self, arguments: arguments::History) -> Result<String> {
+        let holdover = self.caller.holdover();
         if let Some(number) = arguments.snapshot {
-            let changes = self.holdover.diff(&self.scope, None, number).await?;
+            let _slot = self.caller.take(Resource::Search, 1).await?;
+            let changes = holdover.diff(&self.scope, None, number).await?;
             let lines =
                 changes.iter().map(|change| format!("{:?} {}", change.kind, shown(&change.path)));
             return Ok(clip::list(lines, false, "It changed no file.", "more files changed"));
         }
-        let snapshots = match self.holdover.snapshots(&self.scope).await {
+        let snapshots = match holdover.snapshots(&self.scope).await {
             Err(Error::ScopeNotFound(_)) => Vec::new(),
             snapshots => snapshots?,
         };
         let lines = snapshots.iter().map(|snapshot| {
-            let (at, origin) =
-                (humantime::format_rfc3339_seconds(snapshot.created_at), snapshot.origin.as_str());
-            format!(
-                "snapshot {}: {at}, {origin}, {} changed file(s) {}",
-                snapshot.number,
-                snapshot.changed_files,
-                snapshot.names.join(" ")
-            )
+            let at = humantime::format_rfc3339_seconds(snapshot.created_at);
+            let (number, changed) = (snapshot.number, snapshot.changed_files);
+            let (origin, names) = (snapshot.origin.as_str(), snapshot.names.join(" "));
+            format!("snapshot {number}: {at}, {origin}, {changed} changed file(s) {names}")
         });
         Ok(clip::list(lines, false, "There are no snapshots yet.", "there are older ones"))
     }
 
-    async fn rollback(
-        &self,
-        arguments::Rollback { snapshot }: arguments::Rollback,
-    ) -> Result<String> {
-        let made = self.holdover.rollback(&self.scope, snapshot).await?;
-        Ok(format!(
-            "The files are as they were in snapshot {snapshot}. This is snapshot {}.",
-            made.number
-        ))
+    async fn rollback(&self, Rollback { snapshot }: Rollback) -> Result<String> {
+        let _slot = self.caller.take(Resource::Rewrite, 1).await?;
+        let made = self.caller.holdover().rollback(&self.scope, snapshot).await?.number;
+        Ok(format!("The files are as they were in snapshot {snapshot}. This is snapshot {made}."))
     }
 }
 
 async fn run(
-    sandbox: &Sandbox,
+    sandbox: Sandbox,
     arguments: arguments::Run,
     given_up: impl Future<Output = String>,
 ) -> Result<ToolAnswer> {
-    let shell = Shell::of(sandbox).await?;
+    let shell = Shell::of(&sandbox).await?;
     let command = shell.command(arguments.command, arguments.cwd);
     let name = format!("run-{:.6}", random_id());
     let (process, mut clip) = (sandbox.start_lingering(&name, command).await?, Clip::default());
@@ -215,10 +201,7 @@ async fn run(
     Ok(ToolAnswer { text: format!("{output}{gap}{status}"), is_error: ended.is_err() })
 }
 
-async fn read(
-    sandbox: Sandbox,
-    arguments::Read { path, first_line, line_count }: arguments::Read,
-) -> Result<String> {
+async fn read(sandbox: Sandbox, Read { path, first_line, line_count }: Read) -> Result<String> {
     let first = first_line.unwrap_or(1);
     let lines = sandbox.read_lines(&path, first, line_count.unwrap_or(2000)).await?;
     if lines.text.contains('\0') {
@@ -226,20 +209,14 @@ async fn read(
             "{path:?} is not a text file; look at it with `run`"
         )));
     }
-    let numbered = lines
-        .text
-        .split_terminator('\n')
-        .zip(first..)
-        .map(|(line, number)| format!("{number}\t{line}"));
+    let numbered = lines.text.split_terminator('\n').zip(first..);
+    let numbered = numbered.map(|(line, number)| format!("{number}\t{line}"));
     let is_last = lines.text.split_terminator('\n').nth(1).is_none() && !lines.more;
     Ok(match clip::fit(numbered) {
         (_, 0, _) => format!("[the file has no line {first}]"),
         (text, 1, true) if text.len() > clip::MAX_TEXT => {
-            let next = if is_last {
-                String::new()
-            } else {
-                format!(", or read on with first_line = {}", first + 1)
-            };
+            let next = format!(", or read on with first_line = {}", first + 1);
+            let next = if is_last { "" } else { &next };
             format!(
                 "{text}[line {first} is truncated; see the rest of it with `run` and `cut -b`{next}]"
             )
@@ -251,22 +228,15 @@ async fn read(
     })
 }
 
-async fn write(
-    sandbox: Sandbox,
-    arguments::Write { path, content, append }: arguments::Write,
-) -> Result<String> {
-    if append {
-        sandbox.append(&path, &content).await
-    } else {
-        sandbox.write(&path, &content).await
-    }?;
+async fn write(sandbox: Sandbox, Write { path, content, append }: Write) -> Result<String> {
+    match append {
+        true => sandbox.append(&path, &content).await?,
+        false => sandbox.write(&path, &content).await?,
+    }
     Ok(format!("Wrote {} bytes to {path}.", content.len()))
 }
 
-async fn edit(
-    sandbox: Sandbox,
-    arguments::Edit { path, old, new }: arguments::Edit,
-) -> Result<String> {
+async fn edit(sandbox: Sandbox, Edit { path, old, new }: Edit) -> Result<String> {
     sandbox.edit(&path, old, new).await.map(|()| format!("Edited {path}."))
 }
 
@@ -279,22 +249,14 @@ async fn search(
         let glob =
             glob.ok_or_else(|| Error::InvalidRequest("give `pattern`, `glob` or both".into()))?;
         let glob = if glob.contains('/') { glob } else { format!("**/{glob}") };
-        let found = sandbox
-            .glob(&Path::new(&globset::escape(&path)).join(glob).to_string_lossy(), MAX_FOUND)
-            .await?;
-        return Ok(clip::list(
-            found.items.iter().map(|path| shown(path)),
-            found.truncated,
-            "No file matches.",
-            narrow,
-        ));
+        let glob = Path::new(&globset::escape(&path)).join(glob);
+        let found = sandbox.glob(&glob.to_string_lossy(), MAX_FOUND).await?;
+        let paths = found.items.iter().map(|path| shown(path));
+        return Ok(clip::list(paths, found.truncated, "No file matches.", narrow));
     };
     let search = Search::regex(pattern).path(path).ignore_case(ignore_case).limit(MAX_FOUND);
     let found = sandbox.search(glob.into_iter().fold(search, Search::glob)).await?;
-    let lines = found
-        .items
-        .iter()
-        .map(|found| format!("{}:{}:{}", shown(&found.path), found.line, found.text));
+    let lines = found.items.iter().map(|it| format!("{}:{}:{}", shown(&it.path), it.line, it.text));
     Ok(clip::list(lines, found.truncated, "No line matches.", narrow))
 }
 
@@ -315,7 +277,7 @@ fn state(process: &ProcessInfo) -> String {
 
 async fn services(
     sandbox: Sandbox,
-    arguments::Services { action, name, command, cwd }: arguments::Services,
+    Services { action, name, command, cwd }: Services,
 ) -> Result<ToolAnswer> {
     let needed = |field: &str| Error::InvalidRequest(format!("this action needs `{field}`"));
     let (name, mut is_error) = (name.ok_or_else(|| needed("name")), false);
@@ -325,12 +287,10 @@ async fn services(
         Ok::<_, Error>(format!("[{}]\n{}", state(&info), clip.text()))
     };
     let text = match action {
-        Action::List => clip::list(
-            sandbox.processes().await?.iter().map(state),
-            false,
-            "There are no services.",
-            "there are more",
-        ),
+        Action::List => {
+            let all = sandbox.processes().await?;
+            clip::list(all.iter().map(state), false, "There are no services.", "there are more")
+        }
         Action::Logs => with_output(sandbox.process(name?).info().await?).await?,
         Action::Stop => format!("Stopped {}.", sandbox.process(name?).stop().await?.name),
         Action::Start => {

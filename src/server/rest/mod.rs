@@ -19,60 +19,33 @@
 //! # }
 //! ```
 
-mod access;
-mod auth;
-mod body;
-#[cfg(feature = "postgres")]
-mod drain;
 mod extract;
-#[cfg(feature = "postgres")]
-mod forward;
+mod guard;
 mod handlers;
-mod idempotency;
-mod ids;
 mod openapi;
-mod relay;
 mod routes;
 mod server;
 mod socket;
 mod sse;
-mod transfers;
 pub(crate) mod wire;
-
-use std::sync::Arc;
 
 use actix_web::dev::HttpServiceFactory;
 use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, web};
 
+use super::sessions::{Resource, Sessions, transfers};
 use crate::api::Holdover;
-pub use access::Access;
-pub use auth::Tokens;
+
+pub use super::sessions::{Access, Tokens};
 pub use server::serve;
-
-/// On the answer of a closing replica that did nothing with the request.
-const UNSTARTED: &str = "holdover-unstarted";
-
-type Authenticate = dyn Fn(&HttpRequest) -> actix_web::Result<Access> + Send + Sync;
-
-/// What the API's handlers share, across workers.
-struct State {
-    holdover: Holdover,
-    authenticate: Box<Authenticate>,
-    ids: ids::Ids,
-    idempotency: idempotency::Keys,
-    transfers: transfers::Slots,
-    #[cfg(feature = "postgres")]
-    drain: drain::Drain,
-    #[cfg(feature = "mcp")]
-    mcp_calls: handlers::mcp::Calls,
-    health: handlers::operations::HealthCheck,
-}
 
 /// The HTTP API of one [`Holdover`]. Clones share their leases and holds.
 #[derive(Clone)]
 pub struct Api {
-    state: Arc<State>,
+    sessions: web::Data<Sessions>,
+    health: web::Data<handlers::operations::HealthCheck>,
+    #[cfg(feature = "mcp")]
+    mcp_calls: web::Data<super::mcp::http::Calls>,
     has_ports: bool,
 }
 
@@ -83,20 +56,13 @@ impl Api {
         holdover: Holdover,
         authenticate: impl Fn(&HttpRequest) -> actix_web::Result<Access> + Send + Sync + 'static,
     ) -> Self {
-        let ids = ids::Ids::new(&holdover);
-        let state = Arc::new(State {
-            holdover,
-            authenticate: Box::new(authenticate),
-            ids,
-            idempotency: Default::default(),
-            transfers: Default::default(),
-            #[cfg(feature = "postgres")]
-            drain: Default::default(),
+        Self {
+            sessions: web::Data::new(Sessions::new(holdover, Box::new(authenticate))),
+            health: Default::default(),
             #[cfg(feature = "mcp")]
             mcp_calls: Default::default(),
-            health: Default::default(),
-        });
-        Self { state, has_ports: false }
+            has_ports: false,
+        }
     }
 
     /// The API with bearer tokens as its authentication.
@@ -113,13 +79,17 @@ impl Api {
 
     /// Every route, under `path`.
     pub fn mount(&self, path: &str) -> impl HttpServiceFactory + use<> {
-        let guarded = routes::register(web::scope(""));
+        let guarded = web::scope("");
+        #[cfg(feature = "mcp")]
+        let guarded = guarded.service(super::mcp::http::endpoint(self.mcp_calls.clone()));
+        let guarded = routes::register(guarded);
         let guarded = if self.has_ports { routes::register_ports(guarded) } else { guarded };
-        let guarded = guarded.wrap(from_fn(auth::guard));
+        let counted = from_fn(|request, next| transfers::limit(Resource::Request, request, next));
         web::scope(path)
-            .app_data(web::Data::from(self.state.clone()))
+            .app_data(self.sessions.clone())
+            .app_data(self.health.clone())
             .service(routes::open())
-            .service(guarded)
+            .service(guarded.wrap(counted).wrap(from_fn(guard::guard)))
     }
 
     /// The OpenAPI document.

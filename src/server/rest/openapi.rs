@@ -6,8 +6,8 @@ use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::routes;
-use super::transfers::Transfer;
 use crate::server::problem::Problem;
+use crate::server::sessions::Resource;
 
 /// The one binary type that client generators know. Routes ignore the type of what they are sent.
 const BYTES: &str = "application/octet-stream";
@@ -20,7 +20,7 @@ pub struct Operation {
     pub method: Method,
     pub path: String,
     pub route: fn() -> Route,
-    pub transfer: Option<Transfer>,
+    pub resource: Option<Resource>,
     description: Value,
     schemas: Map<String, Value>,
 }
@@ -41,7 +41,7 @@ impl Operation {
         let through_hold = if path.starts_with("/v1/holds/{hold}/") { "_through_hold" } else { "" };
         let description = json!({"operationId": format!("{group}_{handler}{through_hold}"), "tags": [group], "summary": summary, "parameters": parameters});
         let mut operation =
-            Self { method, path, route, transfer: None, description, schemas: Map::new() };
+            Self { method, path, route, resource: None, description, schemas: Map::new() };
         let problem =
             json!({"application/problem+json": {"schema": operation.refer_to::<Problem>()}});
         for (class, meaning) in
@@ -89,8 +89,8 @@ impl Operation {
     }
 
     /// Each request needs one of the caller's slots of this kind.
-    pub fn limited(self, kind: Transfer) -> Self {
-        Self { transfer: Some(kind), ..self }
+    pub fn limited(self, kind: Resource) -> Self {
+        Self { resource: Some(kind), ..self }
     }
 
     pub fn idempotent(self) -> Self {

@@ -3,21 +3,22 @@
 use actix_web::dev::HttpServiceFactory;
 use actix_web::http::{Method, StatusCode, header};
 use actix_web::middleware::from_fn;
-use actix_web::{HttpRequest, ResponseError, Scope, web};
+use actix_web::{HttpRequest, Responder, ResponseError, Scope, web};
 use holdover_actors::Receipt;
 
 use super::handlers::{
     exec, files, history, leases, operations, ports, processes, scopes, terminals,
 };
-#[cfg(feature = "mcp")]
-use super::handlers::{mcp, tools};
 use super::openapi::Operation;
-use super::transfers::{self, Transfer};
-use super::wire::*;
 use crate::api::{Lines, ProcessInfo};
 use crate::model::{Event, FileInfo, GcReport, ScopeStatus, Snapshot, VerifyReport};
 use crate::server::problem::Problem;
+use crate::server::sessions::{Resource, transfers};
 use crate::store::snapshot::Change;
+
+#[cfg(feature = "mcp")]
+use super::handlers::tools;
+use super::wire::*;
 
 macro_rules! route {
     ($method:ident $path:expr, $module:ident::$handler:ident, $summary:literal) => {
@@ -53,19 +54,19 @@ pub fn all() -> Vec<Operation> {
         route!(POST "/v1/scopes/{scope}/discard", scopes::discard, "Remove a scope's container without saving it").gives_nothing(),
         route!(PUT "/v1/scopes/{scope}/template", scopes::set_template, "Give a scope another template").body::<TemplateRequest>().gives::<ScopeStatus>(200),
         route!(GET "/v1/scopes/{scope}/snapshots", history::log, "List snapshots, newest first").gives_list::<Snapshot>(),
-        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files", history::read, "Read a snapshot's file").limited(Transfer::History).query::<PathQuery>().gives_bytes(),
-        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").limited(Transfer::History).query::<FolderQuery>().gives_list::<FileInfo>(),
-        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/tar", history::export, "Export a snapshot's folder").limited(Transfer::Export).query::<FolderQuery>().gives_tar(),
-        route!(GET "/v1/scopes/{scope}/diff", history::diff, "List what differs between two snapshots").limited(Transfer::History).query::<DiffQuery>().gives_list::<Change>(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files", history::read, "Read a snapshot's file").limited(Resource::History).query::<PathQuery>().gives_bytes(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").limited(Resource::History).query::<FolderQuery>().gives_list::<FileInfo>(),
+        route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/tar", history::export, "Export a snapshot's folder").limited(Resource::Export).query::<FolderQuery>().gives_tar(),
+        route!(GET "/v1/scopes/{scope}/diff", history::diff, "List what differs between two snapshots").limited(Resource::History).query::<DiffQuery>().gives_list::<Change>(),
         route!(PUT "/v1/scopes/{scope}/names/{name}", history::name, "Name a snapshot, which keeps it").body::<SnapshotRequest>().gives::<SnapshotName>(200),
         route!(DELETE "/v1/scopes/{scope}/names/{name}", history::remove_name, "Take a name off its snapshot").gives_nothing(),
-        route!(POST "/v1/scopes/{scope}/rollback", history::rollback, "Make an old snapshot current, as a new one").body::<SnapshotRequest>().gives::<Snapshot>(200),
-        route!(POST "/v1/scopes/{scope}/fork", history::fork, "Copy a snapshot into a new scope").body::<ForkRequest>().gives::<Snapshot>(201),
+        route!(POST "/v1/scopes/{scope}/rollback", history::rollback, "Make an old snapshot current, as a new one").limited(Resource::Rewrite).body::<SnapshotRequest>().gives::<Snapshot>(200),
+        route!(POST "/v1/scopes/{scope}/fork", history::fork, "Copy a snapshot into a new scope").limited(Resource::Rewrite).body::<ForkRequest>().gives::<Snapshot>(201),
         route!(POST "/v1/scopes/{scope}/upgrade", history::upgrade, "Move a scope to its template's image").optional_body::<UpgradeRequest>().gives::<Snapshot>(200),
-        route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").limited(Transfer::Import).query::<TemplateQuery>().raw_body().gives::<Snapshot>(201),
+        route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").limited(Resource::Import).query::<TemplateQuery>().raw_body().gives::<Snapshot>(201),
         route!(GET "/v1/events", operations::events, "Follow the lifecycle's events").query::<EventsQuery>().streams::<Event>(),
         route!(POST "/v1/gc", operations::gc, "Remove what nothing needs").optional_body::<GcRequest>().gives::<GcReport>(200),
-        route!(POST "/v1/verify", operations::verify, "Check stored data").limited(Transfer::History).optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
+        route!(POST "/v1/verify", operations::verify, "Check stored data").limited(Resource::History).optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
         route!(GET "/v1/doctor", operations::doctor, "Check the engine, the store and the catalog").gives::<Diagnosis>(200),
         route!(GET "/metrics", operations::metrics, "Get the Prometheus metrics").gives_text("application/openmetrics-text"),
         route!(GET "/openapi.json", operations::spec, "Get this document").gives_any_json(),
@@ -83,8 +84,8 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(POST at("holds"), leases::hold, "Keep the sandbox writable after the release").body::<HoldRequest>().gives::<Id>(201),
         route!(POST at("checkpoint"), leases::checkpoint, "Save now, and go on").gives::<Receipt>(200),
         route!(POST at("exec"), exec::exec, "Run a command").idempotent().body::<ExecRequest>().gives::<ExecAnswer>(200).streams::<Chunk>(),
-        route!(GET at("files"), files::read, "Read a file").limited(Transfer::File).query::<ReadQuery>().gives_bytes(),
-        route!(PUT at("files"), files::write, "Write a file atomically").limited(Transfer::File).query::<WriteQuery>().raw_body().gives_nothing(),
+        route!(GET at("files"), files::read, "Read a file").limited(Resource::File).query::<ReadQuery>().gives_bytes(),
+        route!(PUT at("files"), files::write, "Write a file atomically").limited(Resource::File).query::<WriteQuery>().raw_body().gives_nothing(),
         route!(DELETE at("files"), files::remove, "Remove a file or a folder").query::<RemoveQuery>().gives_nothing(),
         route!(GET at("files/stat"), files::stat, "Describe a path").query::<PathQuery>().gives::<FileInfo>(200),
         route!(GET at("files/list"), files::list, "List a folder").query::<FolderQuery>().gives_list::<FileInfo>(),
@@ -92,10 +93,10 @@ fn through(handle: &str) -> Vec<Operation> {
         route!(POST at("files/rename"), files::rename, "Move a file or a folder").body::<RenameRequest>().gives_nothing(),
         route!(GET at("files/lines"), files::lines, "Read some of a file's lines").query::<LinesQuery>().gives::<Lines>(200),
         route!(POST at("files/edit"), files::edit, "Replace text that a file has exactly once").body::<EditRequest>().gives_nothing(),
-        route!(GET at("files/glob"), files::glob, "Find paths").query::<GlobQuery>().gives::<Paths>(200),
-        route!(POST at("files/search"), files::search, "Find lines").body::<SearchRequest>().gives::<Matches>(200),
-        route!(GET at("tar"), files::get_tar, "Download a folder").limited(Transfer::Tar).query::<TarQuery>().gives_tar(),
-        route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").limited(Transfer::Tar).query::<ChangeFolderQuery>().raw_body().gives_nothing(),
+        route!(GET at("files/glob"), files::glob, "Find paths").limited(Resource::Search).query::<GlobQuery>().gives::<Paths>(200),
+        route!(POST at("files/search"), files::search, "Find lines").limited(Resource::Search).body::<SearchRequest>().gives::<Matches>(200),
+        route!(GET at("tar"), files::get_tar, "Download a folder").limited(Resource::Tar).query::<TarQuery>().gives_tar(),
+        route!(PUT at("tar"), files::put_tar, "Unpack a tar into a folder").limited(Resource::Tar).query::<ChangeFolderQuery>().raw_body().gives_nothing(),
         route!(POST at("processes"), processes::start, "Start a background process").body::<ProcessRequest>().gives::<ProcessInfo>(201),
         route!(GET at("processes"), processes::list, "List background processes").gives_list::<ProcessInfo>(),
         route!(GET at("processes/{name}"), processes::get, "Get a process's state").gives::<ProcessInfo>(200),
@@ -129,19 +130,12 @@ pub fn register_ports(scope: Scope) -> Scope {
 }
 
 pub fn register(scope: Scope) -> Scope {
-    #[cfg(feature = "mcp")]
-    let scope = scope.service(web::resource("/mcp").to(mcp::serve));
     let table = all();
-    let scope = table
-        .chunk_by(|a, b| a.path == b.path)
-        .fold(scope, |scope, operations| scope.service(resource(operations)));
-    scope.default_service(web::to(async || {
-        Problem::new(
-            StatusCode::NOT_FOUND,
-            "route_not_found",
-            "there is no such route; /openapi.json lists them, and a `/` in a name is written %2F",
-        )
-        .error_response()
+    let paths = table.chunk_by(|a, b| a.path == b.path).map(resource);
+    paths.fold(scope, Scope::service).default_service(web::to(async || {
+        let detail =
+            "there is no such route; /openapi.json lists them, and a `/` in a name is written %2F";
+        Problem::new(StatusCode::NOT_FOUND, "route_not_found", detail).error_response()
     }))
 }
 
@@ -151,13 +145,9 @@ fn resource(operations: &[Operation]) -> actix_web::Resource {
         operations.iter().map(|operation| operation.method.as_str()).collect::<Vec<_>>().join(", ");
     let refuse = move |request: HttpRequest| {
         let detail = format!("this route takes {allowed}, not {:.20}", request.method().as_str());
-        let mut response =
-            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", detail)
-                .error_response();
-        allowed
-            .parse()
-            .into_iter()
-            .for_each(|allowed| drop(response.headers_mut().insert(header::ALLOW, allowed)));
+        let problem = Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", detail);
+        let response =
+            problem.error_response().customize().insert_header((header::ALLOW, &*allowed));
         std::future::ready(response)
     };
     let resource = web::resource(operations[0].path.as_str()).default_service(web::to(refuse));
@@ -166,7 +156,7 @@ fn resource(operations: &[Operation]) -> actix_web::Resource {
 
 fn route(operation: &Operation) -> actix_web::Route {
     let route = (operation.route)();
-    match operation.transfer {
+    match operation.resource {
         Some(kind) => {
             route.wrap(from_fn(move |request, next| transfers::limit(kind, request, next)))
         }

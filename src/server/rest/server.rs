@@ -20,14 +20,14 @@ pub async fn serve(
     listener: TcpListener,
     shutdown: impl Future<Output = ()>,
 ) -> Result<CloseReport> {
-    let state = api.state.clone();
-    let holdover = &state.holdover;
+    let sessions = api.sessions.clone();
+    let holdover = &sessions.holdover;
     let failed = |error| Error::Settings(format!("the HTTP server failed: {error}").into());
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
     let server = HttpServer::new(move || App::new().service(api.mount("")))
         .workers(workers)
         .disable_signals()
-        // This is what drops the handler of a client that has gone.
+        // Otherwise the handler of a client that has gone would keep running.
         .h1_allow_half_closed(false)
         .tcp_nodelay(true)
         .keep_alive(std::time::Duration::from_secs(75))
@@ -46,13 +46,13 @@ pub async fn serve(
         }
         #[cfg(feature = "postgres")]
         let deadline = {
-            let allowed = holdover.settings().shutdown_timeout;
+            let allowed = holdover.current_settings().shutdown_timeout;
             let last_answers = std::time::Duration::from_secs(LAST_ANSWERS_SECONDS);
             tokio::time::Instant::now() + allowed - last_answers.min(allowed / 4)
         };
         let report = holdover.close().await;
         #[cfg(feature = "postgres")]
-        state.drain.finish(deadline).await;
+        sessions.drain.finish(deadline).await;
         report
     };
     tokio::select! {

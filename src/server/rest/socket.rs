@@ -1,11 +1,11 @@
-//! WebSockets.
+//! Accepts WebSockets, keeps them alive, and closes them with a reason.
 
 use std::time::Duration;
 
 use actix_web::{HttpResponse, web};
 use actix_ws::{AggregatedMessage, AggregatedMessageStream, CloseCode, CloseReason, Session};
 
-use super::extract::{Answer, Caller, invalid};
+use crate::server::sessions::{Answer, Request, invalid};
 
 /// Often enough that no proxy takes a quiet connection for a dead one.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
@@ -35,13 +35,11 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn accept(caller: &Caller, payload: web::Payload) -> Answer<Self> {
-        let (response, session, messages) = actix_ws::handle(&caller.request, payload)
+    pub fn accept(request: &Request, payload: web::Payload) -> Answer<Self> {
+        let (response, session, messages) = actix_ws::handle(&request.http, payload)
             .map_err(|error| invalid(format!("this route takes a WebSocket: {error}")))?;
-        let messages = messages
-            .max_frame_size(MAX_MESSAGE)
-            .aggregate_continuations()
-            .max_continuation_size(MAX_MESSAGE);
+        let messages = messages.max_frame_size(MAX_MESSAGE).aggregate_continuations();
+        let messages = messages.max_continuation_size(MAX_MESSAGE);
         Ok(Self { response, messages: Messages(messages, session.clone()), session })
     }
 

@@ -1,4 +1,4 @@
-//! Server-sent events.
+//! Writes server-sent events, and encodes streamed output for them.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::wire::Encoding;
 use crate::server::problem::Problem;
 
-/// A write is how a server learns that its client has gone, and how a proxy learns that it has not.
+/// Regular writes detect a client that has gone, and keep proxies from closing a quiet stream.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
 /// JSON has no raw line breaks, so no data can end an event early.
@@ -21,6 +21,10 @@ pub fn event(name: &str, data: &impl Serialize) -> Bytes {
         Ok(json) => format!("event: {name}\ndata: {json}\n\n").into(),
         Err(error) => failure(crate::model::Error::Internal(error.to_string()).into()),
     }
+}
+
+pub fn event_or_failure(name: &str, data: Result<impl Serialize, impl Into<Problem>>) -> Bytes {
+    data.map_or_else(|error| failure(error.into()), |data| event(name, &data))
 }
 
 pub fn failure(problem: Problem) -> Bytes {
@@ -32,10 +36,8 @@ pub fn respond(events: impl Stream<Item = Bytes> + 'static) -> HttpResponse {
     // An empty chunk would end the response.
     let events = Box::pin(events.filter(|event| std::future::ready(!event.is_empty())));
     let beating = stream::unfold(events, async |mut events| {
-        Some((
-            tokio::time::timeout(HEARTBEAT, events.next()).await.unwrap_or(Some(COMMENT))?,
-            events,
-        ))
+        let next = tokio::time::timeout(HEARTBEAT, events.next()).await;
+        Some((next.unwrap_or(Some(COMMENT))?, events))
     });
     HttpResponse::Ok()
         .content_type("text/event-stream")

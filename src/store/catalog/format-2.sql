@@ -18,3 +18,19 @@ CREATE TABLE migrated (
     scope_id TEXT PRIMARY KEY,
     head BIGINT NOT NULL
 );
+
+-- One row for each request with an Idempotency-Key that must outlast its process.
+CREATE TABLE idempotency_keys (
+    -- A hash of the tenant and the key, or a copy of `spent` if the request was never routed.
+    key TEXT PRIMARY KEY,
+    -- In a cluster, the process to which the request was sent.
+    process TEXT NOT NULL DEFAULT '',
+    -- 1 once a second copy of the request has been sent there.
+    repeated BIGINT NOT NULL DEFAULT 0,
+    -- Set once a one-request turn has begun: a hash of the tenant, the key and the request.
+    spent TEXT UNIQUE,
+    expires_at BIGINT NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX idempotency_keys_by_age ON idempotency_keys (expires_at);
+INSERT INTO idempotency_keys (key, spent, expires_at) SELECT key, key, expires_at FROM spent_keys;
+DROP TABLE spent_keys;

@@ -1,129 +1,99 @@
-use std::sync::Arc;
+//! Runs commands, through a lease or as a whole turn, buffered or streamed.
 
 use actix_web::http::StatusCode;
 use actix_web::web;
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 
-use super::leases::{acquiring, receipt, refuse_unstarted};
+use super::leases::acquiring;
 use super::no_content;
 use crate::api::{ExecEvent, Sandbox};
-use crate::model::{Command, Error};
+use crate::model::{Command, Error, Output};
 use crate::server::problem::Problem;
-use crate::server::rest::State;
-use crate::server::rest::access::Target;
-use crate::server::rest::extract::{Answer, Caller, invalid, parse_json, upload};
-use crate::server::rest::idempotency::{self, Admission, Outcome, Ticket};
-use crate::server::rest::ids::{Ids, Running, command_ended};
+use crate::server::rest::extract::upload;
 use crate::server::rest::sse::{self, Transcoder};
 use crate::server::rest::wire::{self, Encoding};
+use crate::server::sessions::idempotency::{Admission, Outcome, Ticket, outcome};
+use crate::server::sessions::ids::command_ended;
+use crate::server::sessions::turn::{Finished, Turn};
+use crate::server::sessions::{Answer, Request, Resource, invalid, keep_until_sent, parse_json};
 
-pub async fn exec(caller: Caller, payload: web::Payload) -> Answer {
-    let body = caller.body(payload).await?;
-    let (command, encoding) =
-        parse_json::<wire::ExecRequest>(&body)?.take_exec(caller.wants_stream())?;
-    let id = caller.segment("lease") + &caller.segment("hold");
-    let mut ticket = match caller.state.idempotency.admit(&caller, &id, &body).await? {
+pub async fn exec(request: Request, payload: web::Payload) -> Answer {
+    let (body, is_streamed) = (request.body(payload).await?, request.wants_stream());
+    let (command, encoding) = parse_json::<wire::ExecRequest>(&body)?.take_exec(is_streamed)?;
+    let id = request.segment("lease") + &request.segment("hold");
+    let mut ticket = match request.admit(&id, &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,
     };
-    let sandbox = caller.sandbox()?;
-    if let Some(ticket) = &mut ticket {
-        ticket.bind(&sandbox);
-        ticket.commit();
-    }
-    if caller.wants_stream() {
-        return Ok(sse::respond(events(&caller.state, &sandbox, command, encoding, ticket).await?));
-    }
-    let run = async move {
-        idempotency::outcome(
-            StatusCode::OK,
-            &wire::ExecAnswer::new(sandbox.exec(command).await?, encoding),
-        )
+    let (sandbox, slot) = (request.sandbox()?, request.take(Resource::Command, 1).await?);
+    ticket.commit(&sandbox);
+    let response = if is_streamed {
+        sse::respond(events(&request, &sandbox, command, encoding, ticket).await?)
+    } else {
+        let slot = slot.clone();
+        let run = async move {
+            let _kept_if_the_client_goes = slot;
+            outcome(StatusCode::OK, &wire::ExecAnswer::new(sandbox.exec(command).await?, encoding))
+        };
+        ticket.answer(run).await?
     };
-    buffered(&caller.state, ticket, run).await
+    Ok(keep_until_sent(response, slot))
 }
 
-pub async fn turn(caller: Caller, payload: web::Payload) -> Answer {
-    let body = caller.body(payload).await?;
-    let mut request: wire::TurnRequest = parse_json(&body)?;
-    let (command, encoding) = request.take_exec(caller.wants_stream())?;
-    let scope = caller.scope()?;
-    let template = caller.template_for(&scope, request.template).await?;
-    let acquire =
-        acquiring(caller.state.holdover.acquire(scope.clone()), template, request.wait_ms)?;
-    let mut ticket = match caller.state.idempotency.admit(&caller, scope.name(), &body).await? {
+pub async fn turn(request: Request, payload: web::Payload) -> Answer {
+    let (body, is_streamed) = (request.body(payload).await?, request.wants_stream());
+    let mut asked: wire::TurnRequest = parse_json(&body)?;
+    let ((command, encoding), scope) = (asked.take_exec(is_streamed)?, request.scope()?);
+    let template = request.template_for(&scope, asked.template).await?;
+    let acquire = acquiring(request.holdover().acquire(scope.clone()), template, asked.wait_ms)?;
+    let mut ticket = match request.admit(scope.name(), &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,
     };
-    let lease = match acquire.await {
-        Ok(lease) => lease,
-        Err(error) => return refuse_unstarted(&caller, scope.name(), error).await,
-    };
-    if let Some(ticket) = &mut ticket {
-        ticket.bind(&lease);
-        ticket.commit_durably(&caller).await?;
-    }
-    if caller.wants_stream() {
-        let output = events(&caller.state, &lease, command, encoding, ticket).await?;
-        let saved = async move {
-            receipt(lease.release().await)
-                .map_or_else(sse::failure, |receipt| sse::event("receipt", &receipt))
-        };
+    let turn = Turn::begin(acquire, &mut ticket).await?;
+    if is_streamed {
+        let output = events(&request, &turn.lease, command, encoding, ticket).await?;
+        let saved = turn.save().map(|saved| sse::event_or_failure("receipt", saved));
         return Ok(sse::respond(output.chain(stream::once(saved))));
     }
-    let run = async move {
-        let output = lease.exec(command).await?;
-        let (status, exec) = (output.status, wire::ExecAnswer::new(output, encoding));
-        match receipt(lease.release().await) {
-            Ok(receipt) => {
-                idempotency::outcome(StatusCode::OK, &wire::TurnAnswer { exec, receipt })
-            }
-            Err(unsaved) => Err(Problem {
-                detail: format!(
-                    "the command ran and {status}, but its changes are not saved: {unsaved}"
-                ),
-                result: Some(Box::new(serde_json::json!(exec))),
-                ..unsaved
-            }),
-        }
-    };
-    buffered(&caller.state, ticket, run).await
+    let slot = turn.slot.clone();
+    let run = turn.run(async move |sandbox| sandbox.exec(command).await);
+    let response = ticket.answer(run.map(move |finished| report(finished, encoding))).await?;
+    Ok(keep_until_sent(response, slot))
 }
 
-/// Without a key, a client that goes takes its command with it. With one, it means to come back.
-async fn buffered(
-    state: &State,
-    ticket: Option<Ticket>,
-    run: impl Future<Output = Outcome> + Send + 'static,
-) -> Answer {
-    let Some(ticket) = ticket else { return idempotency::respond(run.await) };
-    let recorded = state.holdover.io().detach(async move {
-        let outcome = run.await;
-        ticket.finish(&outcome);
-        outcome
-    });
-    idempotency::respond(recorded.await.map_err(Error::from)?)
+fn report(finished: Finished<Output>, encoding: Encoding) -> Outcome {
+    match finished {
+        Finished::Saved(output, receipt) => {
+            let exec = wire::ExecAnswer::new(output, encoding);
+            outcome(StatusCode::OK, &wire::TurnAnswer { exec, receipt })
+        }
+        Finished::Failed(error) => Err(error.into()),
+        Finished::Unsaved(Ok(output), unsaved) => {
+            let status = output.status;
+            let detail =
+                format!("the command ran and {status}, but its changes are not saved: {unsaved}");
+            let result = serde_json::json!(wire::ExecAnswer::new(output, encoding));
+            Err(Problem { detail, result: Some(Box::new(result)), ..unsaved })
+        }
+        Finished::Unsaved(Err(error), unsaved) => {
+            let detail = format!("{error}; also, the sandbox could not be saved: {unsaved}");
+            Err(Problem { detail, ..error.into() })
+        }
+    }
 }
 
 /// `started`, then `stdout` and `stderr`, then `exit` or `error`.
 async fn events(
-    state: &Arc<State>,
+    request: &Request,
     sandbox: &Sandbox,
     command: Command,
     encoding: Encoding,
-    ticket: Option<Ticket>,
+    ticket: Ticket,
 ) -> Answer<impl Stream<Item = Bytes> + use<>> {
     let mut execution = sandbox.stream(command).await?;
-    let registered = Ids::add_execution(
-        state,
-        sandbox,
-        Running {
-            stdin: execution.stdin().into(),
-            signaller: execution.signaller(),
-            target: Target::of(sandbox),
-        },
-    );
+    let registered = request.add_command(sandbox, &mut execution);
     let started = sse::event("started", &wire::Id { id: registered.id.clone() });
     let (mut stdout, mut stderr) = (Transcoder::default(), Transcoder::default());
     let chunk = |name, data: String| {
@@ -144,9 +114,9 @@ async fn events(
     Ok(stream::iter([started]).chain(output))
 }
 
-pub async fn stdin(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::StdinQuery { close } = caller.query()?;
-    let running = caller.state.ids.execution(&caller, &caller.segment("command"))?;
+pub async fn stdin(request: Request, payload: web::Payload) -> Answer {
+    let wire::StdinQuery { close } = request.query()?;
+    let running = request.command(&request.segment("command"))?;
     let mut slot = running.stdin.lock().await;
     let stdin = slot
         .as_mut()
@@ -161,9 +131,7 @@ pub async fn stdin(caller: Caller, payload: web::Payload) -> Answer {
     no_content(Ok(()))
 }
 
-pub async fn signal(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::SignalRequest { signal } = caller.json(payload).await?;
-    no_content(
-        caller.state.ids.execution(&caller, &caller.segment("command"))?.signaller.signal(signal),
-    )
+pub async fn signal(request: Request, payload: web::Payload) -> Answer {
+    let wire::SignalRequest { signal } = request.json(payload).await?;
+    no_content(request.command(&request.segment("command"))?.signaller.signal(signal))
 }

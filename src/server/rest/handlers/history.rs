@@ -1,83 +1,80 @@
+//! Reads a scope's snapshots, and makes new ones from them.
+
 use actix_web::{HttpResponse, web};
 
 use super::{download, no_content, ok};
 use crate::model::SnapshotRef;
-use crate::server::rest::extract::{Answer, Caller, upload};
+use crate::server::rest::extract::upload;
 use crate::server::rest::wire;
+use crate::server::sessions::{Answer, Request};
 
-pub async fn log(caller: Caller) -> Answer {
-    ok(caller.state.holdover.snapshots(&caller.scope()?).await?)
+pub async fn log(request: Request) -> Answer {
+    ok(request.holdover().snapshots(&request.scope()?).await?)
 }
 
-pub async fn diff(caller: Caller) -> Answer {
-    let wire::DiffQuery { from, to } = caller.query()?;
+pub async fn diff(request: Request) -> Answer {
+    let wire::DiffQuery { from, to } = request.query()?;
     let parse = |text: Option<String>| text.map(|text| text.parse::<SnapshotRef>()).transpose();
-    ok(caller
-        .state
-        .holdover
-        .diff(&caller.scope()?, parse(from)?, parse(to)?.unwrap_or_default())
-        .await?)
+    let scope = request.scope()?;
+    ok(request.holdover().diff(&scope, parse(from)?, parse(to)?.unwrap_or_default()).await?)
 }
 
-pub async fn name(caller: Caller, payload: web::Payload) -> Answer {
+pub async fn name(request: Request, payload: web::Payload) -> Answer {
     let (wire::SnapshotRequest { snapshot }, name) =
-        (caller.json(payload).await?, caller.segment("name"));
+        (request.json(payload).await?, request.segment("name"));
     let snapshot =
-        caller.state.holdover.name_snapshot(&caller.scope()?, snapshot.parse()?, &name).await?;
+        request.holdover().name_snapshot(&request.scope()?, snapshot.parse()?, &name).await?;
     ok(wire::SnapshotName { name, snapshot })
 }
 
-pub async fn remove_name(caller: Caller) -> Answer {
-    no_content(
-        caller.state.holdover.remove_snapshot_name(&caller.scope()?, &caller.segment("name")).await,
-    )
+pub async fn remove_name(request: Request) -> Answer {
+    let name = request.segment("name");
+    no_content(request.holdover().remove_snapshot_name(&request.scope()?, &name).await)
 }
 
-pub async fn rollback(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::SnapshotRequest { snapshot } = caller.json(payload).await?;
-    ok(caller.state.holdover.rollback(&caller.scope()?, snapshot.parse()?).await?)
+pub async fn rollback(request: Request, payload: web::Payload) -> Answer {
+    let wire::SnapshotRequest { snapshot } = request.json(payload).await?;
+    ok(request.holdover().rollback(&request.scope()?, snapshot.parse()?).await?)
 }
 
-pub async fn fork(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::ForkRequest { to, snapshot } = caller.json(payload).await?;
-    let scope = caller.scope()?;
-    caller.check_fork(&scope, &to).await?;
+pub async fn fork(request: Request, payload: web::Payload) -> Answer {
+    let wire::ForkRequest { to, snapshot } = request.json(payload).await?;
+    let scope = request.scope()?;
+    request.check_fork(&scope, &to).await?;
     let forked =
-        caller.state.holdover.fork(&scope, snapshot.unwrap_or_default().parse()?, &to).await?;
+        request.holdover().fork(&scope, snapshot.unwrap_or_default().parse()?, &to).await?;
     Ok(HttpResponse::Created().json(forked))
 }
 
-pub async fn upgrade(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::UpgradeRequest { drop_changes } = caller.json(payload).await?;
+pub async fn upgrade(request: Request, payload: web::Payload) -> Answer {
+    let wire::UpgradeRequest { drop_changes } = request.json(payload).await?;
     // It runs the template's set-up commands.
-    let upgrade = caller.state.holdover.upgrade(&caller.runnable_scope().await?);
+    let upgrade = request.holdover().upgrade(&request.runnable_scope().await?);
     let upgrade = if drop_changes == Some(true) { upgrade.drop_changes() } else { upgrade };
     ok(upgrade.await?)
 }
 
-pub async fn import(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::TemplateQuery { template } = caller.query()?;
-    let scope = caller.scope()?;
-    let template = caller.template_for(&scope, template).await?;
-    let imported =
-        caller.state.holdover.import(&scope, template.as_deref(), upload(payload)).await?;
+pub async fn import(request: Request, payload: web::Payload) -> Answer {
+    let wire::TemplateQuery { template } = request.query()?;
+    let scope = request.scope()?;
+    let template = request.template_for(&scope, template).await?;
+    let imported = request.holdover().import(&scope, template.as_deref(), upload(payload)).await?;
     Ok(HttpResponse::Created().json(imported))
 }
 
-pub async fn list(caller: Caller) -> Answer {
-    let wire::FolderQuery { path } = caller.query()?;
-    ok(caller.state.holdover.list_snapshot(&caller.scope()?, caller.snapshot()?, path).await?)
+pub async fn list(request: Request) -> Answer {
+    let wire::FolderQuery { path } = request.query()?;
+    ok(request.holdover().list_snapshot(&request.scope()?, request.snapshot()?, path).await?)
 }
 
-pub async fn read(caller: Caller) -> Answer {
-    let wire::PathQuery { path } = caller.query()?;
-    Ok(download("application/octet-stream").streaming(
-        caller.state.holdover.read_snapshot(&caller.scope()?, caller.snapshot()?, path).await?,
-    ))
+pub async fn read(request: Request) -> Answer {
+    let (wire::PathQuery { path }, scope) = (request.query()?, request.scope()?);
+    let file = request.holdover().read_snapshot(&scope, request.snapshot()?, path).await?;
+    Ok(download("application/octet-stream").streaming(file))
 }
 
-pub async fn export(caller: Caller) -> Answer {
-    let wire::FolderQuery { path } = caller.query()?;
-    Ok(download("application/x-tar")
-        .streaming(caller.state.holdover.export(&caller.scope()?, caller.snapshot()?, path).await?))
+pub async fn export(request: Request) -> Answer {
+    let (wire::FolderQuery { path }, scope) = (request.query()?, request.scope()?);
+    let tar = request.holdover().export(&scope, request.snapshot()?, path).await?;
+    Ok(download("application/x-tar").streaming(tar))
 }

@@ -4,8 +4,7 @@ pub mod exec;
 pub mod files;
 pub mod history;
 pub mod leases;
-#[cfg(feature = "mcp")]
-pub mod mcp;
+
 pub mod operations;
 pub mod ports;
 pub mod processes;
@@ -17,7 +16,7 @@ pub mod tools;
 use actix_web::{HttpResponse, HttpResponseBuilder};
 use serde::Serialize;
 
-use super::extract::Answer;
+use crate::server::sessions::Answer;
 
 fn ok(body: impl Serialize) -> Answer {
     Ok(HttpResponse::Ok().json(body))

@@ -1,3 +1,5 @@
+//! Health, metrics, events and maintenance.
+
 use std::time::{Duration, Instant};
 
 use actix_web::http::StatusCode;
@@ -9,10 +11,10 @@ use holdover_actors::Scope;
 use super::ok;
 use crate::api::Holdover;
 use crate::model::{Error, EventKind, Health, Result};
-use crate::server::rest::extract::{Answer, Caller};
-use crate::server::rest::{State, openapi, sse, wire};
+use crate::server::rest::{openapi, sse, wire};
+use crate::server::sessions::{Answer, Request, Sessions};
 
-const HEALTH_PATIENCE: Duration = Duration::from_secs(3);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Anybody may ask, so callers who come together share one probe.
 #[derive(Default)]
@@ -25,16 +27,16 @@ impl HealthCheck {
         match &*last {
             Some((ended, health)) if *ended >= asked => health.clone(),
             _ => {
-                let health = holdover.health(HEALTH_PATIENCE).await;
+                let health = holdover.health(HEALTH_TIMEOUT).await;
                 last.insert((Instant::now(), health)).1.clone()
             }
         }
     }
 }
 
-pub async fn healthz(state: web::Data<State>) -> HttpResponse {
-    let health = state.health.run(&state.holdover).await;
-    let status = match (state.holdover.check_open(), health.is_ok()) {
+pub async fn healthz(sessions: web::Data<Sessions>, probe: web::Data<HealthCheck>) -> HttpResponse {
+    let health = probe.run(&sessions.holdover).await;
+    let status = match (sessions.holdover.check_open(), health.is_ok()) {
         (Err(_), _) => "closing",
         (Ok(()), true) => "ok",
         (Ok(()), false) => "failing",
@@ -46,17 +48,13 @@ pub async fn healthz(state: web::Data<State>) -> HttpResponse {
         store: word(health.store.err()),
         catalog: word(health.catalog.err()),
     };
-    HttpResponse::build(if status == "ok" {
-        StatusCode::OK
-    } else {
-        StatusCode::SERVICE_UNAVAILABLE
-    })
-    .json(body)
+    let code = if status == "ok" { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    HttpResponse::build(code).json(body)
 }
 
-pub async fn doctor(caller: Caller) -> Answer {
-    caller.require_operator()?;
-    let health = caller.state.health.run(&caller.state.holdover).await;
+pub async fn doctor(request: Request, probe: web::Data<HealthCheck>) -> Answer {
+    request.require_operator()?;
+    let health = probe.run(request.holdover()).await;
     let check = |name: &str, outcome: Result<String>| wire::Check {
         name: name.into(),
         ok: outcome.is_ok(),
@@ -71,48 +69,37 @@ pub async fn doctor(caller: Caller) -> Answer {
         check("catalog", health.catalog.map(|()| "takes writes".into())),
     ];
     if let Ok(engine) = health.engine {
-        let unenforced = || {
-            Error::EngineUnavailable(
-                "the engine cannot limit memory and processes; enable their cgroup controllers"
-                    .into(),
-            )
-        };
-        checks.push(check(
-            "limits",
-            engine
-                .enforces_limits
-                .then(|| "memory and processes are limited".into())
-                .ok_or_else(unenforced),
-        ));
+        let advice =
+            "the engine cannot limit memory and processes; enable their cgroup controllers";
+        let limits = engine.enforces_limits.then(|| "memory and processes are limited".into());
+        checks.push(check("limits", limits.ok_or_else(|| Error::EngineUnavailable(advice.into()))));
     }
     // If the catalog does not answer, its own check has said so.
-    for difference in caller.state.holdover.disagreements().await.unwrap_or_default() {
+    for difference in request.holdover().disagreements().await.unwrap_or_default() {
         checks.push(check("templates", Err(Error::Settings(difference.into()))));
     }
     ok(wire::Diagnosis { version: env!("CARGO_PKG_VERSION").into(), checks })
 }
 
-pub async fn metrics(caller: Caller) -> Answer {
-    caller.require_metrics()?;
-    let text = caller.state.holdover.metrics().await?;
-    Ok(HttpResponse::Ok()
-        .content_type("application/openmetrics-text; version=1.0.0; charset=utf-8")
-        .body(text))
+pub async fn metrics(request: Request) -> Answer {
+    request.require_metrics()?;
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    Ok(HttpResponse::Ok().content_type(kind).body(request.holdover().metrics().await?))
 }
 
-pub async fn spec(caller: Caller) -> Answer {
-    ok(openapi::document(caller.request.path().trim_end_matches("openapi.json")))
+pub async fn spec(request: Request) -> Answer {
+    ok(openapi::document(request.http.path().trim_end_matches("openapi.json")))
 }
 
-pub async fn events(caller: Caller) -> Answer {
-    let wire::EventsQuery { scope, progress } = caller.query()?;
-    let only = scope.map(|name| caller.named_scope(&name)).transpose()?;
-    let grant = caller.grant.clone();
+pub async fn events(request: Request) -> Answer {
+    let wire::EventsQuery { scope, progress } = request.query()?;
+    let only = scope.map(|name| request.named_scope(&name)).transpose()?;
+    let grant = request.grant.clone();
     let is_wanted = move |scope: &Scope| {
         grant.includes(scope.name()) && only.as_ref().is_none_or(|only| only == scope)
     };
     let events =
-        caller.state.holdover.tenant_events(&caller.grant.tenant).map(move |event| match event {
+        request.holdover().tenant_events(&request.grant.tenant).map(move |event| match event {
             Ok(event) if !progress && matches!(event.kind, EventKind::Progress { .. }) => {
                 Bytes::new()
             }
@@ -127,18 +114,18 @@ pub async fn events(caller: Caller) -> Answer {
     Ok(sse::respond(stream::iter([Bytes::from_static(b":\n\n")]).chain(events)))
 }
 
-pub async fn gc(caller: Caller, payload: web::Payload) -> Answer {
-    caller.require_operator()?;
+pub async fn gc(request: Request, payload: web::Payload) -> Answer {
+    request.require_operator()?;
     let (wire::GcRequest { dry_run }, holdover) =
-        (caller.json(payload).await?, &caller.state.holdover);
+        (request.json(payload).await?, request.holdover());
     ok(if dry_run == Some(true) { holdover.gc_dry_run().await? } else { holdover.gc().await? })
 }
 
-pub async fn verify(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::VerifyRequest { scope } = caller.json(payload).await?;
+pub async fn verify(request: Request, payload: web::Payload) -> Answer {
+    let wire::VerifyRequest { scope } = request.json(payload).await?;
     let scope = match scope {
-        Some(name) => Some(caller.named_scope(&name)?),
-        None => caller.require_operator().map(|()| None)?,
+        Some(name) => Some(request.named_scope(&name)?),
+        None => request.require_operator().map(|()| None)?,
     };
-    ok(caller.state.holdover.verify(scope.as_ref()).await?)
+    ok(request.holdover().verify(scope.as_ref()).await?)
 }

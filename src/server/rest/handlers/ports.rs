@@ -1,3 +1,5 @@
+//! The HTTP proxy and the WebSocket tunnel to a sandbox's ports.
+
 use actix_web::http::header::{self, HeaderValue};
 use actix_web::web;
 use actix_ws::AggregatedMessage;
@@ -6,17 +8,15 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
 use crate::model::{Error, Result};
-use crate::server::rest::access::denied;
-use crate::server::rest::extract::{Answer, Caller, invalid};
-use crate::server::rest::relay;
 use crate::server::rest::socket::Socket;
+use crate::server::sessions::{Answer, Request, denied, invalid, relay};
 
 /// Without `allow-same-origin`, the page gets an origin of its own that matches nothing.
 const CONFINED: &str =
     "sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads";
 
-fn port(caller: &Caller) -> Answer<u16> {
-    caller.segment("port").parse().map_err(|_| invalid("a port is a number between 1 and 65535"))
+fn port(request: &Request) -> Answer<u16> {
+    request.segment("port").parse().map_err(|_| invalid("a port is a number between 1 and 65535"))
 }
 
 /// The caller's credentials, under the names that gateways and their proxies commonly give them.
@@ -61,57 +61,48 @@ fn confine(location: &str, prefix: &str, target: &str, port: u16) -> Option<Head
     format!("{prefix}{path}").parse().ok()
 }
 
-pub async fn proxy(caller: Caller, payload: web::Payload) -> Answer {
-    let (port, request) = (port(&caller)?, &caller.request);
-    // The rest is taken from the URL as it came, since the router has decoded its own copy.
-    let steps = request.match_info().get("rest").map_or(0, |rest| rest.matches('/').count() + 1);
-    let path = request.uri().path();
-    let (prefix, rest) =
-        path.split_at(path.rmatch_indices('/').take(steps).last().map_or(path.len(), |(at, _)| at));
-    let query = request.uri().query().map_or(String::new(), |query| format!("?{query}"));
+pub async fn proxy(request: Request, payload: web::Payload) -> Answer {
+    let (port, http) = (port(&request)?, &request.http);
+    let steps = http.match_info().get("rest").map_or(0, |rest| rest.matches('/').count() + 1);
+    let (prefix, rest) = relay::split_path(http, steps);
+    let query = http.uri().query().map_or(String::new(), |query| format!("?{query}"));
     let target = format!("/{}{query}", rest.strip_prefix('/').unwrap_or(rest));
-    let head = relay::head(request, &target, |name| {
-        !is_credential(name) && !matches!(name, "host" | "x-forwarded-prefix")
-    })
-    .header("host", format!("localhost:{port}"))
-    .header("x-forwarded-prefix", prefix);
-
-    let tunnel = caller.state.holdover.connect(&caller.runnable_scope().await?, port).await?;
+    let is_kept =
+        |name: &str| !is_credential(name) && !matches!(name, "host" | "x-forwarded-prefix");
+    let head = relay::head(http, &target, is_kept).header("x-forwarded-prefix", prefix);
+    let head = head.header("host", format!("localhost:{port}"));
+    let tunnel = request.holdover().connect(&request.runnable_scope().await?, port).await?;
     let failed = |error: relay::Failure| Error::PortFailed(crate::model::root_cause(&*error));
-    let relayed = relay::send(tunnel, head, request, payload.into_inner()).await.map_err(failed)?;
+    let relayed = relay::send(tunnel, head, http, payload.into_inner()).await.map_err(failed)?;
     let location = relayed.header("location").map(|to| confine(to, prefix, &target, port));
     let mut response = relayed.respond(|name| !acts_on_the_origin(name)).await.map_err(failed)?;
     if response.status().is_redirection() && location == Some(None) {
-        return Err(Error::PortFailed(
-            "it redirects to somewhere else than itself, which the proxy does not allow".into(),
-        )
-        .into());
+        let why = "it redirects to somewhere else than itself, which the proxy does not allow";
+        return Err(Error::PortFailed(why.into()).into());
     }
     let headers = response.headers_mut();
-    location
-        .flatten()
-        .into_iter()
-        .for_each(|location| drop(headers.insert(header::LOCATION, location)));
+    if let Some(Some(location)) = location {
+        headers.insert(header::LOCATION, location);
+    }
     headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(CONFINED));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     Ok(response)
 }
 
 /// Bytes go in binary messages, and an empty one ends its direction.
-pub async fn tunnel(caller: Caller, payload: web::Payload) -> Answer {
+pub async fn tunnel(request: Request, payload: web::Payload) -> Answer {
     // Any site may open a WebSocket, and a browser would add the user's cookies or password.
-    let headers = caller.request.headers();
-    if headers.contains_key(header::ORIGIN)
-        && !headers
-            .get(header::AUTHORIZATION)
-            .is_some_and(|value| value.as_bytes().starts_with(b"Bearer "))
-    {
+    let headers = request.http.headers();
+    let has_token = headers
+        .get(header::AUTHORIZATION)
+        .is_some_and(|value| value.as_bytes().starts_with(b"Bearer "));
+    if headers.contains_key(header::ORIGIN) && !has_token {
         return Err(denied("a web page cannot open a tunnel; use the proxy"));
     }
     let (scope, port, socket) =
-        (caller.runnable_scope().await?, port(&caller)?, Socket::accept(&caller, payload)?);
+        (request.runnable_scope().await?, port(&request)?, Socket::accept(&request, payload)?);
     let (from_sandbox, mut to_sandbox) =
-        tokio::io::split(caller.state.holdover.connect(&scope, port).await?);
+        tokio::io::split(request.holdover().connect(&scope, port).await?);
     Ok(socket.serve(async move |mut session, mut messages| {
         let down = async {
             let mut chunks = ReaderStream::with_capacity(from_sandbox, 64 << 10);
@@ -126,10 +117,9 @@ pub async fn tunnel(caller: Caller, payload: web::Payload) -> Answer {
         };
         let up = async {
             while let Some(AggregatedMessage::Binary(bytes)) = messages.next().await {
-                let sent = if bytes.is_empty() {
-                    to_sandbox.shutdown().await
-                } else {
-                    to_sandbox.write_all(&bytes).await
+                let sent = match bytes.is_empty() {
+                    true => to_sandbox.shutdown().await,
+                    false => to_sandbox.write_all(&bytes).await,
                 };
                 sent.map_err(|error| Error::PortFailed(error.to_string()))?;
             }

@@ -1,17 +1,19 @@
+//! Attaches a WebSocket to a background process.
+
 use actix_web::web;
 use actix_ws::{AggregatedMessage, Session};
 use futures_util::TryStreamExt;
 
 use crate::api::{Keyboard, Terminal, TerminalEvent};
 use crate::model::{Error, Result};
-use crate::server::rest::extract::{Answer, Caller};
 use crate::server::rest::socket::{Messages, Socket};
 use crate::server::rest::wire::{self, TerminalNews};
+use crate::server::sessions::{Answer, Request};
 
-pub async fn attach(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::AttachQuery { offset } = caller.query()?;
-    let process = caller.sandbox()?.process(caller.segment("name"));
-    let socket = Socket::accept(&caller, payload)?;
+pub async fn attach(request: Request, payload: web::Payload) -> Answer {
+    let wire::AttachQuery { offset } = request.query()?;
+    let process = request.sandbox()?.process(request.segment("name"));
+    let socket = Socket::accept(&request, payload)?;
     let terminal = process.attach(offset).await?;
     Ok(socket.serve(async move |mut session, messages| {
         let keyboard = terminal.keyboard();
@@ -26,7 +28,7 @@ pub async fn attach(caller: Caller, payload: web::Payload) -> Answer {
     }))
 }
 
-/// A client that has gone needs no news.
+/// Sending fails only if the client has gone.
 async fn tell(session: &mut Session, news: TerminalNews) {
     drop(session.text(serde_json::json!(news).to_string()).await);
 }

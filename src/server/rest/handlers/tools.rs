@@ -1,18 +1,14 @@
+//! MCP's tools, as plain requests.
+
 use actix_web::web;
-use holdover_actors::Scope;
 
 use super::ok;
 use crate::server::mcp::Tools;
-use crate::server::rest::extract::{Answer, Caller};
 use crate::server::rest::wire;
+use crate::server::sessions::{Answer, Request};
 
-pub async fn tools_of(caller: &Caller, scope: Scope, template: Option<String>) -> Answer<Tools> {
-    let template = caller.template_for(&scope, template).await?;
-    Ok(Tools { holdover: caller.state.holdover.clone(), scope, template })
-}
-
-pub async fn call(caller: Caller, payload: web::Payload) -> Answer {
-    let wire::TemplateQuery { template } = caller.query()?;
-    let tools = tools_of(&caller, caller.scope()?, template).await?;
-    ok(tools.call(&caller.segment("tool"), caller.json(payload).await?).await?)
+pub async fn call(request: Request, payload: web::Payload) -> Answer {
+    let wire::TemplateQuery { template } = request.query()?;
+    let tools = Tools::new(&request, request.scope()?, template).await?;
+    ok(tools.call(&request.segment("tool"), request.json(payload).await?).await?)
 }

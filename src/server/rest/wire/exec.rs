@@ -12,7 +12,8 @@ use super::{answer, query, request};
 use crate::api::{Lifetime, ProcessInfo};
 use crate::model::json::Failure;
 use crate::model::{Command, ExitStatus, Output, TerminalSize};
-use crate::server::rest::extract::{Answer, invalid, millis};
+use crate::server::rest::extract::millis;
+use crate::server::sessions::{Answer, invalid};
 
 /// How bytes are written in JSON. `base64` keeps them exact. `utf8` gives U+FFFD for what is not text.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

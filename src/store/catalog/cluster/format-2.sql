@@ -7,3 +7,7 @@ CREATE TABLE members (
     templates TEXT NOT NULL,
     seen_at BIGINT NOT NULL
 );
+
+INSERT INTO idempotency_keys (key, process, repeated, expires_at)
+    SELECT key, process, repeated, expires_at FROM requests;
+DROP TABLE requests;

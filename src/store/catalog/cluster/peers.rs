@@ -5,7 +5,7 @@ use holdover_actors::Scope;
 use super::Cluster;
 use crate::model::Result;
 use crate::store::catalog::database::{Row, sql};
-use crate::store::catalog::keys::REQUEST_MILLIS;
+use crate::store::catalog::keys::KEY_MILLIS;
 
 /// A live process, and where it serves the HTTP API.
 #[derive(Clone)]
@@ -43,25 +43,21 @@ impl Cluster {
         Ok(found.filter(|peer| peer.process != self.process))
     }
 
-    /// Records where a request goes, or gives the process to which an earlier copy of it went.
-    pub async fn direct_request(&self, key: &str, process: &str) -> Result<Option<String>> {
-        let text = "INSERT INTO requests VALUES ($1, $2, 0, now_ms() + $3) ON CONFLICT (key) DO UPDATE SET repeated = 1 RETURNING process, repeated";
+    /// Records where a keyed request goes, or gives the process to which an earlier copy went.
+    pub async fn direct_key(&self, key: &str, process: &str) -> Result<Option<String>> {
+        let text =
+            "INSERT INTO idempotency_keys (key, process, expires_at) VALUES ($1, $2, now_ms() + $3)
+            ON CONFLICT (key) DO UPDATE SET repeated = 1 RETURNING process, repeated";
         let earlier = |row: &Row| row.flag("repeated")?.then(|| row.text("process")).transpose();
-        Ok(sql!(text, key, process, REQUEST_MILLIS).first(&self.pool, earlier).await?.flatten())
+        Ok(sql!(text, key, process, KEY_MILLIS).first(&self.pool, earlier).await?.flatten())
     }
 
     /// Takes over a request of which this copy had no effect in `from`. Unless it `is_harmless` to
     /// repeat, no other copy may have gone there.
-    pub async fn take_request(&self, key: &str, from: &str, is_harmless: bool) -> Result<bool> {
-        let text = "INSERT INTO requests VALUES ($1, $2, 0, now_ms() + $3) ON CONFLICT (key) DO UPDATE SET process = $2, repeated = 1
-            WHERE requests.process = $2 OR (requests.process = $4 AND requests.repeated <= $5) RETURNING 1";
-        sql!(text, key, &self.process, REQUEST_MILLIS, from, is_harmless).any(&self.pool).await
-    }
-
-    /// For a request that has not run here, and never will.
-    pub async fn free_request(&self, key: &str) -> Result<()> {
-        sql!("DELETE FROM requests WHERE key = $1 AND process = $2", key, &self.process)
-            .run(&self.pool)
-            .await
+    pub async fn take_key(&self, key: &str, from: &str, is_harmless: bool) -> Result<bool> {
+        let text = "INSERT INTO idempotency_keys AS k (key, process, expires_at) VALUES ($1, $2, now_ms() + $3)
+            ON CONFLICT (key) DO UPDATE SET process = $2, repeated = 1
+            WHERE k.process = $2 OR (k.process = $4 AND k.repeated <= $5) RETURNING 1";
+        sql!(text, key, &self.process, KEY_MILLIS, from, is_harmless).any(&self.pool).await
     }
 }

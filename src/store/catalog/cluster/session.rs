@@ -145,9 +145,8 @@ impl Cluster {
         }
     }
 
-    /// Forgets sessions that have long been dead, and requests that nobody will repeat.
+    /// Forgets sessions that have long been dead.
     pub async fn forget_old(&self) -> Result<()> {
-        sql!("DELETE FROM sessions WHERE expires_at < now_ms() - 3600000").run(&self.pool).await?;
-        sql!("DELETE FROM requests WHERE expires_at < now_ms()").run(&self.pool).await
+        sql!("DELETE FROM sessions WHERE expires_at < now_ms() - 3600000").run(&self.pool).await
     }
 }

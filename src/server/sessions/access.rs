@@ -7,13 +7,13 @@ use actix_web::http::StatusCode;
 use holdover_actors::Scope;
 use serde::{Deserialize, Serialize};
 
-use super::extract::{Answer, Caller};
+use super::{Answer, Caller, denied};
 use crate::api::Sandbox;
 use crate::model::Error;
 use crate::server::problem::Problem;
 use crate::settings::{DEFAULT_TEMPLATE, Settings};
 
-/// What one caller of the HTTP API may reach. The function given to [`Api::new`](super::Api::new)
+/// What one caller of the HTTP API may reach. The function given to [`Api::new`](crate::http::Api::new)
 /// returns it.
 ///
 /// ```
@@ -29,11 +29,11 @@ use crate::settings::{DEFAULT_TEMPLATE, Settings};
 #[must_use]
 pub struct Access(pub(super) Grant);
 
-/// The content of an [`Access`]. It is a type apart so that only replicas, which sign it, can read
-/// one from text.
+/// The content of an [`Access`]. It is a separate type so that the public one cannot be
+/// deserialized: only replicas, which sign a grant, read one from text.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Grant {
+pub struct Grant {
     pub tenant: String,
     /// Whether it began as [`Access::operator`]. It may have been narrowed since.
     from_operator: bool,
@@ -47,7 +47,7 @@ impl Access {
     /// Every scope of one tenant, with the templates that `[tenants.NAME]` lists. A tenant that
     /// the settings lack gets only the default template.
     ///
-    /// The name may be one that a user chose. None makes the caller an operator, or gives it the
+    /// The name may be one that a user chose. No name makes the caller an operator, or gives it the
     /// scopes that your own code makes: those of [`Scope::DEFAULT_TENANT`] are granted only one by
     /// one, with [`Self::scopes`]. Without that, the name stands for a tenant of its own.
     pub fn tenant(name: impl Into<String>) -> Self {
@@ -81,19 +81,19 @@ impl Access {
     }
 }
 
-/// The tenant of a caller whose name happens to be that of the default one.
-const NAMESAKE: &str = "default (a caller's own)";
+/// Stands in for a tenant that a caller named `default`, which must not get the gateway's scopes.
+const OTHER_DEFAULT: &str = "default (a caller's own)";
 
 impl Grant {
     /// The grant as it is used, or `None` if its tenant's name cannot be a caller's.
     pub fn admitted(mut self) -> Option<Self> {
-        if self.tenant == NAMESAKE || Scope::new(&self.tenant).validate().is_err() {
+        if self.tenant == OTHER_DEFAULT || Scope::new(&self.tenant).validate().is_err() {
             return None;
         } else if self.tenant == Scope::DEFAULT_TENANT
             && !self.from_operator
             && self.scopes.is_none()
         {
-            self.tenant = NAMESAKE.into();
+            self.tenant = OTHER_DEFAULT.into();
         }
         Some(self)
     }
@@ -149,23 +149,15 @@ pub struct Target {
 
 impl Target {
     pub fn of(sandbox: &Sandbox) -> Self {
-        let lease = &sandbox.lease;
-        Self {
-            scope: lease.scope.clone(),
-            template: lease.template.clone(),
-            is_borrowed: lease.is_borrowed,
-        }
+        let (scope, template) = (sandbox.scope().clone(), sandbox.lease.template.clone());
+        Self { scope, template, is_borrowed: sandbox.lease.is_borrowed }
     }
 }
 
-pub fn denied(detail: impl Into<String>) -> Problem {
-    Problem::new(StatusCode::FORBIDDEN, "permission_denied", detail)
-}
-
-/// Every check of a caller's access. Handlers get scopes and templates only through these.
+/// Every check of a caller's access.
 impl Caller {
-    fn settings(&self) -> &Settings {
-        self.state.holdover.settings()
+    fn settings(&self) -> std::sync::Arc<Settings> {
+        self.holdover().current_settings()
     }
 
     /// The refusal is the same whether or not the scope exists.
@@ -185,17 +177,14 @@ impl Caller {
         }
         target.scope.tenant() == self.grant.tenant
             && self.grant.includes(target.scope.name())
-            && self.grant.may_run(self.settings(), &target.template)
+            && self.grant.may_run(&self.settings(), &target.template)
     }
 
     /// Fails unless the caller may give a scope this template. The error is the same as for one
     /// that does not exist, so that nobody learns of another's.
     pub fn check_template(&self, name: &str) -> Answer<()> {
-        if self.grant.grants(self.settings(), name) {
-            Ok(())
-        } else {
-            Err(Error::UnknownTemplate(name.to_owned()).into())
-        }
+        let is_granted = self.grant.grants(&self.settings(), name);
+        if is_granted { Ok(()) } else { Err(Error::UnknownTemplate(name.to_owned()).into()) }
     }
 
     /// The template to name when the scope is started or made, given the one that was asked for.
@@ -205,7 +194,7 @@ impl Caller {
         scope: &Scope,
         asked: Option<String>,
     ) -> Answer<Option<String>> {
-        if self.grant.leaves_templates_to(self.settings()) {
+        if self.grant.leaves_templates_to(&self.settings()) {
             return Ok(asked);
         }
         let has = self.template_of(scope).await?;
@@ -213,25 +202,19 @@ impl Caller {
             (has, Some(asked)) if has.as_ref() != Some(&asked) => {
                 self.check_template(&asked).map(|()| Some(asked))
             }
-            (Some(has), _) if self.grant.may_run(self.settings(), &has) => Ok(Some(has)),
+            (Some(has), _) if self.grant.may_run(&self.settings(), &has) => Ok(Some(has)),
             (Some(has), _) => Err(lacks_template(&has)),
-            (None, _) => match self.grant.first_template(self.settings()) {
+            (None, _) => match self.grant.first_template(&self.settings()) {
                 Some(first) => Ok(Some(first.to_owned())),
                 None => Err(denied("your access includes no template; ask the operator for one")),
             },
         }
     }
 
-    /// The scope in the path, for a call that may start its sandbox and names no template.
-    pub async fn runnable_scope(&self) -> Answer<Scope> {
-        let scope = self.scope()?;
-        self.template_for(&scope, None).await.map(|_| scope)
-    }
-
-    /// A scope's template may be what confines it, so only one who may give that can take it away.
+    /// A scope's template may be what confines it, so only a caller who may use it can replace it.
     pub async fn check_move(&self, scope: &Scope, to: &str) -> Answer<()> {
         self.check_template(to)?;
-        let is_left_to_library = self.grant.leaves_templates_to(self.settings());
+        let is_left_to_library = self.grant.leaves_templates_to(&self.settings());
         match self.template_of(scope).await? {
             Some(has) if !is_left_to_library && self.settings().template(&has).is_ok() => {
                 self.check_template(&has).map_err(|_| lacks_template(&has))
@@ -253,8 +236,7 @@ impl Caller {
 
     async fn template_of(&self, scope: &Scope) -> crate::model::Result<Option<String>> {
         let scope = scope.clone();
-        let stored =
-            self.state.holdover.with_core(async move |core| core.catalog.scope(&scope).await);
+        let stored = self.holdover().with_core(async move |core| core.catalog.scope(&scope).await);
         Ok(stored.await?.map(|stored| stored.template))
     }
 

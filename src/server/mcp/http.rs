@@ -3,8 +3,7 @@
 //! It stores no session, so any replica can take any request. The session id that it gives a client
 //! only tells that client's request ids from another's, when one of them cancels a call.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpRequest, HttpResponse, web};
@@ -16,18 +15,28 @@ use rmcp::model::RequestId;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use serde::Deserialize;
-use tokio_util::sync::CancellationToken;
+use tokio::sync::watch;
 use url::Url;
 
-use super::tools::tools_of;
+use super::{CANCELLED, Server, Tools};
 use crate::server::is_loopback;
-use crate::server::mcp::{CANCELLED, Server};
-use crate::server::rest::access::denied;
-use crate::server::rest::extract::{Answer, Caller, MAX_JSON, invalid};
-use crate::server::rest::relay;
-use crate::support::runtime::{lock, random_id};
+use crate::server::sessions::{Answer, InUse, MAX_JSON, Request, denied, invalid, relay};
+use crate::support::runtime::random_id;
 
 const SESSION: &str = "mcp-session-id";
+
+/// The query of the endpoint, which chooses the sandbox.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Query {
+    #[serde(default = "default_scope")]
+    pub scope: String,
+    pub template: Option<String>,
+}
+
+fn default_scope() -> String {
+    "mcp".into()
+}
 
 /// What this transport needs to know of a message. The protocol's library checks the rest.
 #[derive(Default, Deserialize)]
@@ -44,38 +53,15 @@ struct Params {
     request_id: Option<RequestId>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
-struct CallKey {
-    scope: Scope,
-    session: Option<Vec<u8>>,
-    id: RequestId,
-}
+/// A call's scope, its client's session id, and its request id.
+type CallKey = (Scope, Option<Vec<u8>>, RequestId);
 
 /// The tool calls in flight. A cancellation comes as a request of its own, and finds its call here.
 #[derive(Default)]
-pub struct Calls(Mutex<HashMap<CallKey, Vec<Weak<CancellationToken>>>>);
+pub struct Calls(InUse<CallKey, watch::Sender<()>>);
 
-impl Calls {
-    /// The call can be cancelled for as long as its token is kept.
-    fn add(&self, key: CallKey) -> Arc<CancellationToken> {
-        let (mut calls, token) = (lock(&self.0), Arc::default());
-        calls.retain(|_, tokens| {
-            tokens.retain(|token| token.strong_count() > 0);
-            !tokens.is_empty()
-        });
-        calls.entry(key).or_default().push(Arc::downgrade(&token));
-        token
-    }
-
-    /// Clients that send no session id may share a key. Then none of their commands is killed,
-    /// since it could be the wrong one.
-    fn cancel(&self, key: &CallKey) {
-        let calls = lock(&self.0);
-        let live: Vec<_> = calls.get(key).into_iter().flatten().filter_map(Weak::upgrade).collect();
-        if let [only] = &live[..] {
-            only.cancel();
-        }
-    }
+pub fn endpoint(calls: web::Data<Calls>) -> actix_web::Resource {
+    web::resource("/mcp").app_data(calls).to(serve)
 }
 
 /// Refuses a request from a web page that is not this server's own.
@@ -99,33 +85,37 @@ fn is_own_origin(origin: &str, host: &str) -> bool {
     origin.origin() == own.origin() && (origin.scheme() == "https" || origin.domain().is_none())
 }
 
-pub async fn serve(caller: Caller, payload: web::Payload) -> Answer {
-    let crate::server::mcp::Query { scope, template } = caller.query()?;
-    let tools = tools_of(&caller, caller.named_scope(&scope)?, template).await?;
-    let body = caller.body(payload).await?;
+async fn serve(request: Request, calls: web::Data<Calls>, payload: web::Payload) -> Answer {
+    let Query { scope, template } = request.query()?;
+    let scope = request.named_scope(&scope)?;
+    let tools = Tools::new(&request, scope.clone(), template).await?;
+    let body = request.body(payload).await?;
     let Envelope { method, id, params } = serde_json::from_slice(&body).unwrap_or_default();
-    let session = caller.request.headers().get(SESSION).map(|id| id.as_bytes().to_vec());
-    let key = |id| CallKey { scope: tools.scope.clone(), session, id };
-    let calls = &caller.state.mcp_calls;
-    let cancelled = match (method.as_str(), id, params.request_id) {
-        ("tools/call", Some(id), _) => calls.add(key(id)),
-        ("notifications/cancelled", _, Some(id)) => {
-            calls.cancel(&key(id));
-            Arc::default()
-        }
+    let session = request.http.headers().get(SESSION).map(|id| id.as_bytes().to_vec());
+    let signal_of = |id| calls.0.get_or((scope, session, id), Default::default);
+    let signal = match (method.as_str(), id, params.request_id) {
+        ("tools/call", Some(id), _) | ("notifications/cancelled", _, Some(id)) => signal_of(id),
         _ => Arc::default(),
     };
+    // Clients that send no session id may share a key. Unless exactly one call holds the signal
+    // besides this request, none is cancelled, since it could be the wrong one.
+    if method == "notifications/cancelled" && Arc::strong_count(&signal) == 2 {
+        signal.send_replace(());
+    }
+    let cancelled = signal.subscribe();
     let server = Server::new(move |name, arguments| {
-        let (tools, cancelled) = (tools.clone(), cancelled.clone());
+        let _kept_while_it_runs = &signal;
+        let (tools, mut cancelled) = (tools.clone(), cancelled.clone());
         let call = async move {
-            match cancelled.run_until_cancelled(tools.call(&name, arguments)).await {
-                Some(answer) => answer.map_err(|problem| problem.detail),
-                None => Err(CANCELLED.to_owned()),
+            tokio::select! {
+                biased;
+                Ok(()) = cancelled.changed() => Err(CANCELLED.to_owned()),
+                answer = tools.call(&name, arguments) => answer.map_err(|problem| problem.detail),
             }
         };
         call.boxed()
     });
-    exchange(server, &caller.request, body, (method == "initialize").then(random_id)).await
+    exchange(server, &request.http, body, (method == "initialize").then(random_id)).await
 }
 
 /// Has `server` answer one message.
@@ -135,24 +125,20 @@ async fn exchange(
     body: Bytes,
     new_session: Option<String>,
 ) -> Answer {
-    // The check of `Host` guards servers that want no token, which this one always does.
+    // The check of `Host` protects servers that need no token, and this one always needs one.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
         .with_json_response(true)
         .with_max_request_body_bytes(MAX_JSON)
         .disable_allowed_hosts();
-    let service = StreamableHttpService::new(
-        move || Ok(server.clone()),
-        Arc::new(NeverSessionManager::default()),
-        config,
-    );
+    let sessions = Arc::new(NeverSessionManager::default());
+    let service = StreamableHttpService::new(move || Ok(server.clone()), sessions, config);
     let request = relay::head(request, "/mcp", |name| !matches!(name, "authorization" | SESSION))
         .body(Full::new(body))
         .map_err(|error| invalid(error.to_string()))?;
     let (head, body) = service.handle(request).await.into_parts();
-    let mut response = HttpResponse::build(
-        StatusCode::from_u16(head.status.as_u16()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
-    );
+    let status = StatusCode::from_u16(head.status.as_u16());
+    let mut response = HttpResponse::build(status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR));
     for (name, value) in &head.headers {
         response.append_header((name.as_str(), value.as_bytes()));
     }

@@ -1,6 +1,6 @@
 //! Passes one request on to another server, and its answer back. Bodies and WebSockets stream.
 
-use actix_web::body::SizedStream;
+use actix_web::body::{BodyStream, SizedStream};
 use actix_web::dev::Payload;
 use actix_web::http::{Method, StatusCode, Version, header};
 use actix_web::{HttpRequest, HttpResponse, HttpResponseBuilder};
@@ -24,6 +24,12 @@ pub struct Relayed {
     connection: AbortOnDropHandle<hyper::Result<()>>,
 }
 
+/// Splits the path before its last `steps` segments. The router's own copy has been decoded.
+pub fn split_path(request: &HttpRequest, steps: usize) -> (&str, &str) {
+    let path = request.uri().path();
+    path.split_at(path.rmatch_indices('/').take(steps).last().map_or(path.len(), |(at, _)| at))
+}
+
 /// The head of the request to pass on, with the headers that `keep` accepts.
 pub fn head(
     request: &HttpRequest,
@@ -31,10 +37,8 @@ pub fn head(
     keep: impl Fn(&str) -> bool,
 ) -> hyper::http::request::Builder {
     let start = hyper::Request::builder().method(request.method().as_str()).uri(target);
-    let kept = request
-        .headers()
-        .iter()
-        .filter(|(name, _)| !is_hop_by_hop(name.as_str()) && keep(name.as_str()));
+    let is_kept = |name: &str| !is_hop_by_hop(name) && keep(name);
+    let kept = request.headers().iter().filter(|(name, _)| is_kept(name.as_str()));
     kept.fold(start, |head, (name, value)| head.header(name.as_str(), value.as_bytes()))
 }
 
@@ -50,10 +54,8 @@ pub async fn send(
         || (request.version() == Version::HTTP_2
             && !matches!(*request.method(), Method::GET | Method::HEAD));
     let (mut body, mut upgrading) = (Either::Left(Empty::new()), None);
-    if headers
-        .get(header::UPGRADE)
-        .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
-    {
+    let upgrade = headers.get(header::UPGRADE);
+    if upgrade.is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")) {
         head = head.header("connection", "upgrade").header("upgrade", "websocket");
         upgrading = Some(payload);
     } else if has_body {
@@ -65,7 +67,7 @@ pub async fn send(
     Ok(Relayed { answer: sender.send_request(head.body(body)?).await?, upgrading, connection })
 }
 
-fn broken(error: actix_web::error::PayloadError) -> std::io::Error {
+pub fn broken(error: actix_web::error::PayloadError) -> std::io::Error {
     std::io::Error::other(error.to_string())
 }
 
@@ -91,20 +93,15 @@ impl Relayed {
                     tokio::io::split(TokioIo::new(hyper::upgrade::on(&mut answer).await?));
                 // If this fails, so does the other direction, which ends the response.
                 let sending = AbortOnDropHandle::new(actix_web::rt::spawn(async move {
-                    tokio::io::copy_buf(
-                        &mut StreamReader::new(payload.map_err(broken)),
-                        &mut to_server,
-                    )
-                    .await?;
+                    let mut from_client = StreamReader::new(payload.map_err(broken));
+                    tokio::io::copy_buf(&mut from_client, &mut to_server).await?;
                     to_server.shutdown().await
                 }));
                 let frames =
                     ReaderStream::with_capacity(from_server, 64 << 10).inspect(move |_| {
                         let _kept_while_it_streams = &sending;
                     });
-                return Ok(response
-                    .upgrade("websocket")
-                    .body(actix_web::body::BodyStream::new(frames)));
+                return Ok(response.upgrade("websocket").body(BodyStream::new(frames)));
             }
             (StatusCode::SWITCHING_PROTOCOLS, None) => {
                 return Err("it switched protocols unasked".into());
@@ -120,7 +117,7 @@ impl Relayed {
         });
         Ok(match length {
             Some(length) => response.body(SizedStream::new(length, body)),
-            None => response.body(actix_web::body::BodyStream::new(body)),
+            None => response.body(BodyStream::new(body)),
         })
     }
 }

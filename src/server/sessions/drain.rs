@@ -7,11 +7,9 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use actix_web::HttpResponse;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::body::keep_until_sent;
 use crate::store::catalog::Peer;
 use crate::support::runtime::lock;
 
@@ -75,13 +73,6 @@ impl Drain {
 }
 
 pub struct InFlight(watch::Sender<Activity>);
-
-impl InFlight {
-    /// Goes on counting the request until all of the response has been sent.
-    pub fn until_sent(self, response: HttpResponse) -> HttpResponse {
-        keep_until_sent(response, self)
-    }
-}
 
 impl Drop for InFlight {
     fn drop(&mut self) {
