@@ -65,7 +65,7 @@ impl FromStr for Allowed {
 
     fn from_str(entry: &str) -> Result<Self, Error> {
         let malformed =
-            |why: &str| Error::Settings(format!("the allowlist entry {entry:.300?} {why}").into());
+            |why: &str| Error::settings(format!("the allowlist entry {entry:.300?} {why}"));
         let text = entry.trim();
         if text.contains('/') {
             return Err(malformed(

@@ -1,5 +1,6 @@
 //! Everything that can go wrong, each with its cause and its way out.
 
+use std::error::Error as StdError;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -288,19 +289,21 @@ pub enum Error {
 #[derive(Clone)]
 pub struct Cause {
     text: String,
-    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    source: Option<Arc<dyn StdError + Send + Sync>>,
 }
 
 impl Cause {
-    pub(crate) fn new(
-        text: String,
-        source: impl std::error::Error + Send + Sync + 'static,
-    ) -> Self {
-        Self { text, source: Some(Arc::new(source)) }
+    pub(crate) fn new(text: String, source: impl Into<Box<dyn StdError + Send + Sync>>) -> Self {
+        Self { text, source: Some(source.into().into()) }
+    }
+
+    /// The same source, with other words around the text.
+    pub(crate) fn reworded(self, words: impl FnOnce(&str) -> String) -> Self {
+        Self { text: words(&self.text), ..self }
     }
 
     /// The error, described by its root cause.
-    pub(crate) fn of(source: impl std::error::Error + Send + Sync + 'static) -> Self {
+    pub(crate) fn of(source: impl StdError + Send + Sync + 'static) -> Self {
         Self::new(root_cause(&source), source)
     }
 }
@@ -332,8 +335,8 @@ impl fmt::Debug for Cause {
     }
 }
 
-impl std::error::Error for Cause {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+impl StdError for Cause {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
         self.source.as_deref().map(|source| source as _)
     }
 }
@@ -423,6 +426,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn settings(cause: impl Into<Cause>) -> Self {
+        Self::Settings(cause.into())
+    }
+
     pub(crate) fn unexpected_answer() -> Self {
         Self::Guest("it gave an answer that does not fit the call".into())
     }
@@ -446,7 +453,7 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// The last of an error's causes, which is usually the one that says something.
-pub(crate) fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+pub(crate) fn root_cause(mut error: &(dyn StdError + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

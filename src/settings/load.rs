@@ -1,12 +1,13 @@
 //! Layers the defaults, a file and the environment.
 
 use std::ffi::OsString;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use config::{Config, ConfigError, File, FileFormat, Map, Source, Value, ValueKind};
 
 use super::{Secret, Settings};
-use crate::model::{Error, Result, printable};
+use crate::model::{Cause, Error, Result, printable};
 
 const DEFAULTS: &str = include_str!("../../config/default.toml");
 const PREFIX: &str = "HOLDOVER_";
@@ -39,7 +40,7 @@ impl Settings {
 
     /// The defaults, overridden by TOML text. The environment is not read.
     pub fn from_toml(text: &str) -> Result<Self> {
-        build(text, Vec::new()).map_err(|error| explain(&error, None))
+        build(text, Vec::new()).map_err(|error| explain(error, None))
     }
 
     pub(super) fn layered(
@@ -49,7 +50,7 @@ impl Settings {
         let text = file.map(read).transpose()?.unwrap_or_default();
         let overrides = overrides(variables)?;
         let data_dir_is_the_files = !overrides.iter().any(|(key, _)| key == "data_dir");
-        let mut settings = build(&text, overrides).map_err(|error| explain(&error, file))?;
+        let mut settings = build(&text, overrides).map_err(|error| explain(error, file))?;
 
         let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
         settings.data_dir =
@@ -66,21 +67,22 @@ impl Settings {
 }
 
 fn read(file: &Path) -> Result<String> {
-    let unreadable = |cause: &dyn std::fmt::Display| {
-        Error::Settings(format!("cannot read the settings file {file:?}: {cause}").into())
+    let unreadable = |cause: Cause| {
+        Error::Settings(
+            cause.reworded(|why| format!("cannot read the settings file {file:?}: {why}")),
+        )
     };
     let mut bytes = Vec::new();
-    let opened =
-        std::fs::File::open(file).map(|file| std::io::Read::take(file, MAX_FILE_BYTES + 1));
-    opened
-        .and_then(|mut file| std::io::Read::read_to_end(&mut file, &mut bytes))
-        .map_err(|error| unreadable(&error))?;
+    std::fs::File::open(file)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| unreadable(Cause::of(error)))?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(unreadable(&"it is larger than 16 MiB"));
+        return Err(unreadable("it is larger than 16 MiB".into()));
     }
-    String::from_utf8(bytes).map_err(|_| unreadable(&"it is not UTF-8; save it as UTF-8"))
+    String::from_utf8(bytes).map_err(|_| unreadable("it is not UTF-8; save it as UTF-8".into()))
 }
 
+/// Expands `~`, and makes a relative path absolute from `folder`.
 fn anchor(path: &Path, folder: &Path) -> PathBuf {
     match (path.strip_prefix("~"), dirs::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
@@ -95,7 +97,7 @@ fn overrides(
 ) -> Result<Vec<(String, String)>> {
     let defaults = File::from_str(DEFAULTS, FileFormat::Toml)
         .collect()
-        .map_err(|error| explain(&error, None))?;
+        .map_err(|error| explain(error, None))?;
     let known: Vec<&str> = defaults.keys().map(String::as_str).chain(OPTIONAL).collect();
     let mut overrides = Vec::new();
     for (variable, value) in variables {
@@ -118,13 +120,10 @@ fn overrides(
                 } else {
                     meant.to_uppercase()
                 };
-                return Err(Error::Settings(
-                    format!(
-                        "{PREFIX}{} is not a setting; did you mean {PREFIX}{example}?",
-                        printable(name)
-                    )
-                    .into(),
-                ));
+                return Err(Error::settings(format!(
+                    "{PREFIX}{} is not a setting; did you mean {PREFIX}{example}?",
+                    printable(name)
+                )));
             }
             continue;
         }
@@ -134,9 +133,9 @@ fn overrides(
         {
             original.clone_into(last);
         }
-        let value = value.into_string().map_err(|_| {
-            Error::Settings(format!("{PREFIX}{} is not UTF-8", printable(name)).into())
-        })?;
+        let value = value
+            .into_string()
+            .map_err(|_| Error::settings(format!("{PREFIX}{} is not UTF-8", printable(name))))?;
         // An empty variable is how shells and compose files leave one unset.
         if !value.trim().is_empty() {
             overrides.push((key.join("."), value.trim().to_owned()));
@@ -183,12 +182,14 @@ fn inherit(value: &mut Value, parent: &Map<String, Value>) {
     }
 }
 
-fn explain(error: &ConfigError, file: Option<&Path>) -> Error {
+fn explain(error: ConfigError, file: Option<&Path>) -> Error {
     let text = error.to_string();
     let cause = if let ConfigError::FileParse { .. } = error {
-        // The parser quotes the line between these two, and the line may hold a token.
+        // The parser quotes the bad line, which may hold a token. Keep only the words around it.
         let mut lines = text.lines().filter(|line| !line.trim().is_empty());
-        format!("{}: {}", lines.next().unwrap_or_default(), lines.next_back().unwrap_or_default())
+        let (place, why) =
+            (lines.next().unwrap_or_default(), lines.next_back().unwrap_or_default());
+        Cause::from(format!("{place}: {why}"))
     } else if let Some((unknown, rest)) = text.split_once(", expected one of ") {
         let (known, place) = rest
             .split_once(" for key ")
@@ -203,10 +204,11 @@ fn explain(error: &ConfigError, file: Option<&Path>) -> Error {
             Some(nearest) => format!("did you mean `{nearest}`?"),
             None => "config/default.toml lists the keys".to_owned(),
         };
-        format!("{}{place}; {hint}", unknown.replace("unknown field", "unknown key"))
+        let unknown = unknown.replace("unknown field", "unknown key");
+        Cause::new(format!("{unknown}{place}; {hint}"), error)
     } else {
-        text
+        Cause::new(text, error)
     };
     let source = file.map_or(String::new(), |file| format!(" in {file:?} or the environment"));
-    Error::Settings(format!("bad settings{source}: {}", printable(&cause)).into())
+    Error::Settings(cause.reworded(|why| format!("bad settings{source}: {}", printable(why))))
 }

@@ -141,7 +141,7 @@ fn only_the_default_template() -> Vec<String> {
 
 /// Fails with a message that names `key`, unless `holds`.
 fn require(holds: bool, key: &str, rule: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::Settings(format!("the setting `{key}` {rule}").into())) }
+    if holds { Ok(()) } else { Err(Error::settings(format!("the setting `{key}` {rule}"))) }
 }
 
 impl Settings {

@@ -99,3 +99,20 @@ fn other_programs_variables_are_left_alone() {
     ];
     assert_eq!(load("", &variables).unwrap().sandbox.image, None);
 }
+
+#[test]
+fn an_error_leads_to_its_original_and_debug_shows_only_the_text() {
+    let originals = |error: &dyn std::error::Error| {
+        std::iter::successors(error.source(), |error| error.source())
+            .skip(1)
+            .map(|original| original.downcast_ref::<std::io::Error>().map(std::io::Error::kind))
+            .collect::<Vec<_>>()
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let error = Settings::load_from(folder.path().join("missing.toml")).unwrap_err();
+    assert_eq!(originals(&error), [Some(std::io::ErrorKind::NotFound)]);
+    assert_eq!(format!("{error:?}"), format!("Settings({:?})", error.to_string()));
+
+    // The parser's own error would quote the line.
+    assert_eq!(originals(&Settings::from_toml("token = hunter2").unwrap_err()), []);
+}

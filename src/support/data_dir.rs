@@ -80,12 +80,9 @@ pub fn local_path(
     let Some(url) = url else { return Ok(default) };
     let path = url.strip_prefix(local).filter(|path| path.starts_with('/'));
     path.map(PathBuf::from).ok_or_else(|| {
-        Error::Settings(
-            format!(
-                "the setting `{key}` must begin with {remote}, or be {local} and an absolute path"
-            )
-            .into(),
-        )
+        Error::settings(format!(
+            "the setting `{key}` must begin with {remote}, or be {local} and an absolute path"
+        ))
     })
 }
 
@@ -100,9 +97,7 @@ pub fn kept_line(path: &Path, make: impl FnOnce() -> String) -> Result<String> {
         read => read,
     };
     match text.map_err(|error| unusable(path, error))?.trim_start_matches('\u{feff}').trim() {
-        "" => Err(Error::Settings(
-            format!("{path:?} is empty; delete it, and it is made again").into(),
-        )),
+        "" => Err(Error::settings(format!("{path:?} is empty; delete it, and it is made again"))),
         line => Ok(line.to_owned()),
     }
 }

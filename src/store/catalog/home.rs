@@ -73,10 +73,10 @@ impl Catalog {
             (None, Some(original))
                 if shares_store && (original.is_occupied() || is_taken(original)) =>
             {
-                return Err(Error::Settings(format!(
+                return Err(Error::settings(format!(
                     "this catalog is a copy of {:?}, and two catalogs cannot share a store; use that one, or move it away",
                     original.path
-                ).into()));
+                )));
             }
             (None, Some(Home { host, path, label, .. })) => {
                 tracing::warn!(

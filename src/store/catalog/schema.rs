@@ -51,9 +51,9 @@ async fn upgrade(writer: &Pool, is_sqlite: bool) -> Result<()> {
     if !is_sqlite && (1..MIGRATIONS.len()).contains(&found) {
         let running = sql!("SELECT replica FROM sessions WHERE expires_at > now_ms()");
         if let Some(replica) = running.first(&mut transaction, |row| row.text("replica")).await? {
-            return Err(Error::Settings(format!(
+            return Err(Error::settings(format!(
                 "the replica {replica:?} runs an earlier version, which cannot use this version's catalog; stop every replica, wait for `ownership_ttl` if one was killed, and then start the new version"
-            ).into()));
+            )));
         }
     }
     for Migration { tables, only_postgres } in &MIGRATIONS[found..] {

@@ -59,10 +59,10 @@ pub async fn pair(store: &mut Store, catalog: &mut Catalog, unpaired: Unpaired) 
     }
     let marker = marker(&catalog.store_id, &catalog.meta("has_store").await?.unwrap_or_default());
     if !store.has(&marker.as_str().into()).await? {
-        return Err(Error::Settings(format!(
+        return Err(Error::settings(format!(
             "the snapshot store is not this catalog's, since {}{marker} is missing; check `store_url`, and that its disk is mounted; if another catalog has taken it over, `holdover recover` takes it back",
             store.place
-        ).into()));
+        )));
     }
     store.marker = Some(marker);
     if unpaired == Unpaired::StandIn && !store.has(&BESIDE.into()).await? {
@@ -99,12 +99,11 @@ async fn adopt(
     all: &[(String, String)],
     unpaired: Unpaired,
 ) -> Result<()> {
-    let refuse =
-        |advice| {
-            Err(Error::Settings(format!(
+    let refuse = |advice| {
+        Err(Error::settings(format!(
             "the catalog is new, and the snapshot store has another catalog's scopes; {advice}"
-        ).into()))
-        };
+        )))
+    };
     let pairing = match unpaired {
         _ if all.iter().any(|(other, _)| other != store_id) => {
             return refuse("it has been shared by several, so restore the catalog from a backup");

@@ -50,8 +50,7 @@ impl Store {
         let (url, timeout) = (settings.store_url.as_deref(), settings.store_timeout);
         if let Some(bucket) = url.and_then(|url| url.strip_prefix("s3://")) {
             #[cfg(not(feature = "s3"))]
-            let objects =
-                Err(Error::Settings("a store in S3 needs Holdover's `s3` feature".into()));
+            let objects = Err(Error::settings("a store in S3 needs Holdover's `s3` feature"));
             #[cfg(feature = "s3")]
             let objects = super::s3::open(bucket, settings);
             let (store, place) = (
@@ -64,7 +63,9 @@ impl Store {
                 ..store
             });
         } else if url.is_none() && settings.is_cluster() {
-            return Err(Error::Settings("a PostgreSQL catalog needs a `store_url` that every replica can reach, such as s3://BUCKET".into()));
+            return Err(Error::settings(
+                "a PostgreSQL catalog needs a `store_url` that every replica can reach, such as s3://BUCKET",
+            ));
         }
         Self::local(
             data_dir::local_path(

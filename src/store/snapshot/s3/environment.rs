@@ -8,7 +8,7 @@ use object_store::{Certificate, ClientOptions};
 
 use super::profile::{Profile, expand_home};
 use super::variable;
-use crate::model::{Error, Result, root_cause};
+use crate::model::{Cause, Error, Result};
 
 pub fn builder() -> Result<AmazonS3Builder> {
     let profile = Profile::current()?;
@@ -41,17 +41,16 @@ fn client_options(profile: &Profile) -> Result<ClientOptions> {
     else {
         return Ok(ClientOptions::new());
     };
-    let unusable = |cause: &str| {
-        Error::Settings(format!(
-            "cannot use the CA bundle {path:?}: {cause}; check AWS_CA_BUNDLE, or the profile's `ca_bundle`"
-        ).into())
+    let unusable = |cause: Cause| {
+        let advice = "check AWS_CA_BUNDLE, or the profile's `ca_bundle`";
+        let words = |why: &str| format!("cannot use the CA bundle {path:?}: {why}; {advice}");
+        Error::Settings(cause.reworded(words))
     };
-    let pem = std::fs::read(expand_home(&path).unwrap_or_default())
-        .map_err(|error| unusable(&error.to_string()))?;
-    let roots =
-        Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&root_cause(&error)))?;
+    let pem = std::fs::read(expand_home(&path).unwrap_or_default()).map_err(Cause::of);
+    let roots = pem.and_then(|pem| Certificate::from_pem_bundle(&pem).map_err(Cause::of));
+    let roots = roots.map_err(unusable)?;
     if roots.is_empty() {
-        return Err(unusable("it holds no PEM certificate"));
+        return Err(unusable("it holds no PEM certificate".into()));
     }
     let options = ClientOptions::new().with_no_system_certificates(true);
     Ok(roots.into_iter().fold(options, ClientOptions::with_root_certificate))
@@ -67,10 +66,10 @@ fn with_credentials(builder: AmazonS3Builder, profile: &Profile) -> Result<Amazo
         return Ok(builder);
     }
     let refusal = |what: &str| {
-        Error::Settings(format!(
+        Error::settings(format!(
             "the AWS profile {:?} {what}; set AWS_PROFILE to one that has keys, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
             profile.name
-        ).into())
+        ))
     };
     let refuse_any = |keys: &[&str]| match keys.iter().find(|key| profile.get(key).is_some()) {
         Some(key) => Err(refusal(&format!("uses `{key}`, which Holdover does not support"))),
@@ -121,7 +120,7 @@ fn check_machine_role(builder: &AmazonS3Builder) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::Settings(format!(
+    Err(Error::settings(format!(
         "there are no credentials for S3, since {problem}; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-    ).into()))
+    )))
 }

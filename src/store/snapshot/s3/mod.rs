@@ -10,14 +10,16 @@ use object_store::aws::AmazonS3ConfigKey;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
 
-use crate::model::{Error, Result};
+use crate::model::{Cause, Error, Result};
 use crate::settings::Settings;
 
 pub fn open(bucket_and_prefix: &str, settings: &Settings) -> Result<Arc<dyn ObjectStore>> {
     let (bucket, prefix) = bucket_and_prefix.split_once('/').unwrap_or((bucket_and_prefix, ""));
     // The URL is not quoted, since a mistaken one may hold a key.
     let malformed = || {
-        Error::Settings("the setting `store_url` must look like s3://BUCKET/PREFIX; credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into())
+        Error::settings(
+            "the setting `store_url` must look like s3://BUCKET/PREFIX; credentials go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+        )
     };
     if bucket.is_empty()
         || !bucket.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
@@ -46,9 +48,8 @@ pub fn open(bucket_and_prefix: &str, settings: &Settings) -> Result<Arc<dyn Obje
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none());
         let url = url.ok_or_else(|| {
-            Error::Settings(
-                "AWS_ENDPOINT_URL, or the profile's `endpoint_url`, must look like https://HOST:PORT, with no credentials in it"
-                    .into(),
+            Error::settings(
+                "AWS_ENDPOINT_URL, or the profile's `endpoint_url`, must look like https://HOST:PORT, with no credentials in it",
             )
         })?;
         if url.scheme() == "http" {
@@ -56,8 +57,12 @@ pub fn open(bucket_and_prefix: &str, settings: &Settings) -> Result<Arc<dyn Obje
         }
     }
     let timeout = humantime::format_duration(settings.store_timeout).to_string();
-    let bucket = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout).build().map_err(|error| {
-        Error::Settings(format!("cannot set up S3: {}; check the AWS_ variables, and that the system has CA certificates", crate::model::root_cause(&error)).into())
+    let builder = builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout);
+    let bucket = builder.build().map_err(|error| {
+        let advice = "check the AWS_ variables, and that the system has CA certificates";
+        Error::Settings(
+            Cause::of(error).reworded(|why| format!("cannot set up S3: {why}; {advice}")),
+        )
     })?;
     Ok(Arc::new(PrefixStore::new(bucket, prefix)))
 }

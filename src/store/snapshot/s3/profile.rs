@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use super::variable;
-use crate::model::{Error, Result};
+use crate::model::{Cause, Error, Result};
 
 type Section = HashMap<String, String>;
 
@@ -31,16 +31,16 @@ impl Profile {
         if let Some((source, _)) = chosen
             && sections.iter().all(Option::is_none)
         {
-            return Err(Error::Settings(format!(
+            return Err(Error::settings(format!(
                 "{source} names the profile {name:?}, which is in neither ~/.aws/config nor ~/.aws/credentials; add it, or unset {source}"
-            ).into()));
+            )));
         }
         let mut values: Section = sections.into_iter().flatten().flatten().collect();
         if let Some(services) = values.get("services") {
             let mut section = config.remove(&format!("services {services}")).ok_or_else(|| {
-                Error::Settings(format!(
+                Error::settings(format!(
                     "the AWS profile {name:?} names the services {services:?}, which ~/.aws/config lacks"
-                ).into())
+                ))
             })?;
             values
                 .extend(section.remove("s3.endpoint_url").map(|url| ("endpoint_url".into(), url)));
@@ -59,13 +59,14 @@ fn read(source: &str, default: &str) -> Result<HashMap<String, Section>> {
     let Some(path) = expand_home(&path).filter(|path| path.is_file()) else {
         return Ok(HashMap::new());
     };
-    let unusable = |cause: String| {
-        Error::Settings(format!("cannot use the AWS file {path:?}: {cause}").into())
+    let unusable = |cause: Cause| {
+        Error::Settings(cause.reworded(|why| format!("cannot use the AWS file {path:?}: {why}")))
     };
-    let text = std::fs::read(&path).map_err(|error| unusable(error.to_string()))?;
+    let text = std::fs::read(&path).map_err(|error| unusable(Cause::of(error)))?;
     // The line is not quoted, since it may hold a key.
-    parse(&String::from_utf8_lossy(&text))
-        .map_err(|line| unusable(format!("line {line} is neither `[section]` nor `key = value`")))
+    parse(&String::from_utf8_lossy(&text)).map_err(|line| {
+        unusable(format!("line {line} is neither `[section]` nor `key = value`").into())
+    })
 }
 
 pub fn expand_home(path: &str) -> Option<PathBuf> {

@@ -40,25 +40,24 @@ impl Parameters {
     pub fn parse(url: &Secret) -> Result<(PgConnectOptions, Self)> {
         // The parsers' own messages may quote the URL.
         let malformed = || {
-            Error::Settings("the setting `catalog_url` must look like postgres://USER:PASSWORD@HOST:5432/DATABASE, with any special character in the password percent-encoded".into())
+            Error::settings(
+                "the setting `catalog_url` must look like postgres://USER:PASSWORD@HOST:5432/DATABASE, with any special character in the password percent-encoded",
+            )
         };
         let parsed = url::Url::parse(url.expose()).map_err(|_| malformed())?;
         let given: HashMap<String, String> = parsed.query_pairs().into_owned().collect();
         // sqlx logs the value of a parameter that it does not know, which may be a password.
         if let Some(name) = given.keys().find(|name| !KNOWN.contains(&name.as_str())) {
-            return Err(Error::Settings(
-                format!(
-                    "the setting `catalog_url` takes the parameters {}, and not {name:.20?}",
-                    KNOWN.join(", ")
-                )
-                .into(),
-            ));
+            return Err(Error::settings(format!(
+                "the setting `catalog_url` takes the parameters {}, and not {name:.20?}",
+                KNOWN.join(", ")
+            )));
         }
         for (name, harmless) in UNSUPPORTED {
             if variable(name).is_some_and(|value| !harmless.contains(&value.as_str())) {
-                return Err(Error::Settings(format!(
+                return Err(Error::settings(format!(
                     "Holdover cannot do what {name} asks for; unset it, and check the server with `sslmode=verify-full` in `catalog_url`"
-                ).into()));
+                )));
             }
         }
         Ok((url.expose().parse().map_err(|_| malformed())?, Self(given)))

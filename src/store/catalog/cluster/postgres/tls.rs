@@ -14,7 +14,7 @@ use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use super::parameters::Parameters;
 use super::tunnel::{Tunnel, Upstream};
 use super::verifier::Verifier;
-use crate::model::{Error, Result};
+use crate::model::{Cause, Error, Result};
 use crate::settings::Settings;
 
 /// The value of `sslrootcert` that means the system's roots.
@@ -37,8 +37,8 @@ pub async fn secure(
     let identity = identity(parameters)?;
     let root = Pem::find(parameters, "sslrootcert", "root.crt").filter(|_| !trusts_system);
     match (mode, root) {
-        (PgSslMode::VerifyCa, None) => Err(Error::Settings(
-            "`sslmode=verify-ca` needs a root certificate; name one with `sslrootcert` in `catalog_url`, or use `sslmode=verify-full` for the system's roots".into(),
+        (PgSslMode::VerifyCa, None) => Err(Error::settings(
+            "`sslmode=verify-ca` needs a root certificate; name one with `sslrootcert` in `catalog_url`, or use `sslmode=verify-full` for the system's roots",
         )),
         // Under `prefer`, libpq too goes on with a server that it cannot verify.
         (PgSslMode::Prefer, _) | (_, None) => {
@@ -70,9 +70,9 @@ pub async fn secure(
 fn mode(parameters: &Parameters, trusts_system: bool) -> Result<PgSslMode> {
     let mode = match parameters.get("sslmode") {
         Some(mode) => mode.parse().map_err(|_| {
-            Error::Settings(format!(
+            Error::settings(format!(
                 "PGSSLMODE must be disable, allow, prefer, require, verify-ca or verify-full, and not {mode:.20?}"
-            ).into())
+            ))
         })?,
         None if parameters.get("requiressl").as_deref() == Some("1") && !trusts_system => {
             PgSslMode::Require
@@ -81,8 +81,8 @@ fn mode(parameters: &Parameters, trusts_system: bool) -> Result<PgSslMode> {
         None => PgSslMode::Prefer,
     };
     if trusts_system && !matches!(mode, PgSslMode::VerifyFull) {
-        return Err(Error::Settings(
-            "`sslrootcert=system` needs `sslmode=verify-full`, since anybody can get a certificate from those roots".into(),
+        return Err(Error::settings(
+            "`sslrootcert=system` needs `sslmode=verify-full`, since anybody can get a certificate from those roots",
         ));
     }
     Ok(mode)
@@ -117,7 +117,7 @@ impl Trust {
         };
         let verifier =
             Verifier::new(self.root.parse().await?, revoked, self.checks_name, provider.clone())
-                .map_err(|cause| self.root.unusable(cause))?;
+                .map_err(|error| self.root.unusable(Cause::new(error.to_string(), error)))?;
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(|error| Error::Internal(error.to_string()))?
@@ -129,7 +129,8 @@ impl Trust {
         let chain: Vec<CertificateDer> = certificate.parse().await?;
         let private = PrivateKeyDer::from_pem_slice(&key.read().await?)
             .map_err(|_| key.unusable("it holds no unencrypted PEM key"))?;
-        builder.with_client_auth_cert(chain, private).map_err(|cause| certificate.unusable(cause))
+        let config = builder.with_client_auth_cert(chain, private);
+        config.map_err(|error| certificate.unusable(Cause::of(error)))
     }
 }
 
@@ -161,24 +162,27 @@ impl Pem {
 
     async fn read(&self) -> Result<Vec<u8>> {
         match &self.source {
-            Source::File(path) => tokio::fs::read(path).await.map_err(|cause| self.unusable(cause)),
+            Source::File(path) => {
+                tokio::fs::read(path).await.map_err(|error| self.unusable(Cause::of(error)))
+            }
             Source::Text(text) => Ok(text.clone().into_bytes()),
         }
     }
 
     async fn parse<T: PemObject>(&self) -> Result<Vec<T>> {
         let items = T::pem_slice_iter(&self.read().await?).collect::<Result<Vec<T>, _>>();
+        // The parser's error is dropped, since it may quote a line of a key.
         let items = items.ok().filter(|items| !items.is_empty());
         items.ok_or_else(|| self.unusable("it is not a PEM file of that kind"))
     }
 
-    fn unusable(&self, cause: impl std::fmt::Display) -> Error {
+    fn unusable(&self, cause: impl Into<Cause>) -> Error {
         let place = match &self.source {
             Source::File(path) => format!(" {path:?}"),
             Source::Text(_) => String::new(),
         };
-        Error::Settings(
-            format!("cannot use PostgreSQL's `{}`{place}: {cause}", self.parameter).into(),
-        )
+        let words =
+            |why: &str| format!("cannot use PostgreSQL's `{}`{place}: {why}", self.parameter);
+        Error::Settings(cause.into().reworded(words))
     }
 }

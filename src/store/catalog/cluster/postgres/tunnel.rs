@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::CONNECT_TIMEOUT;
 use super::tls::Trust;
-use crate::model::{Error, Result};
+use crate::model::{Cause, Error, Result};
 use crate::support::runtime::random_id;
 
 /// PostgreSQL's `SSLRequest` message: its length, and its code.
@@ -56,10 +56,11 @@ impl Tunnel {
         // A data directory's path may be too long for a socket, and a container may have no /tmp.
         let (folder, listener) =
             listen(&std::env::temp_dir()).or_else(|_| listen(data_dir)).map_err(|error| {
-                Error::Settings(format!(
-                    "cannot make the local socket that TLS to PostgreSQL needs: {error}; set TMPDIR to a writable folder with a short path"
-                ).into())
-            })?;
+                let text = format!(
+"cannot make the local socket that TLS to PostgreSQL needs: {error}; set TMPDIR to a writable folder with a short path"
+                );
+Error::Settings(Cause::new(text, error))
+})?;
         let path = folder.0.clone();
         let accepting = tokio::spawn(accept(listener, folder, Arc::new(upstream)));
         Ok(Self { folder: path, _listener: AbortOnDropHandle::new(accepting) })
