@@ -8,6 +8,7 @@ use config::{Config, ConfigError, File, FileFormat, Map, Source, Value, ValueKin
 
 use super::{Secret, Settings};
 use crate::model::{Cause, Error, Result, printable};
+use crate::support::environment::variable;
 
 const DEFAULTS: &str = include_str!("../../config/default.toml");
 const PREFIX: &str = "HOLDOVER_";
@@ -29,8 +30,7 @@ impl Settings {
     /// The defaults, overridden by the file that `HOLDOVER_CONFIG` names, if any, and then by the
     /// environment.
     pub fn load() -> Result<Self> {
-        let file = std::env::var_os("HOLDOVER_CONFIG").filter(|path| !path.is_empty());
-        Self::layered(file.as_deref().map(Path::new), std::env::vars_os())
+        Self::layered(variable("HOLDOVER_CONFIG").as_deref().map(Path::new), std::env::vars_os())
     }
 
     /// The defaults, overridden by a TOML file and then by the environment.

@@ -1,6 +1,7 @@
 //! Plumbing for the layers below: threads, the data directory, TLS, metrics and event delivery.
 
 pub mod data_dir;
+pub mod environment;
 pub mod events;
 pub mod metrics;
 pub mod reserve;

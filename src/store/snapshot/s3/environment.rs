@@ -7,8 +7,8 @@ use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::{Certificate, ClientOptions};
 
 use super::profile::{Profile, expand_home};
-use super::variable;
 use crate::model::{Cause, Error, Result};
+use crate::support::environment::text_variable;
 
 pub fn builder() -> Result<AmazonS3Builder> {
     let profile = Profile::current()?;
@@ -16,12 +16,13 @@ pub fn builder() -> Result<AmazonS3Builder> {
     // Not `from_env`, which takes an empty variable for a value.
     for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
         if name.starts_with("AWS_")
-            && let (Ok(key), Some(value)) = (name.to_ascii_lowercase().parse(), variable(&name))
+            && let (Ok(key), Some(value)) =
+                (name.to_ascii_lowercase().parse(), text_variable(&name))
         {
             builder = builder.with_config(key, value);
         }
     }
-    let metadata_endpoint = variable("AWS_EC2_METADATA_SERVICE_ENDPOINT");
+    let metadata_endpoint = text_variable("AWS_EC2_METADATA_SERVICE_ENDPOINT");
     let fallbacks = [
         (Key::Region, profile.get("region")),
         (Key::Endpoint, profile.get("endpoint_url")),
@@ -37,7 +38,8 @@ pub fn builder() -> Result<AmazonS3Builder> {
 
 /// A CA bundle takes the place of the system's roots.
 fn client_options(profile: &Profile) -> Result<ClientOptions> {
-    let Some(path) = variable("AWS_CA_BUNDLE").or_else(|| profile.get("ca_bundle").map(Into::into))
+    let Some(path) =
+        text_variable("AWS_CA_BUNDLE").or_else(|| profile.get("ca_bundle").map(Into::into))
     else {
         return Ok(ClientOptions::new());
     };
@@ -61,7 +63,7 @@ fn with_credentials(builder: AmazonS3Builder, profile: &Profile) -> Result<Amazo
     if has(Key::AccessKeyId)
         || has(Key::SecretAccessKey)
         || (has(Key::WebIdentityTokenFile) && has(Key::RoleArn))
-        || variable("AWS_SKIP_SIGNATURE").is_some_and(|value| value.eq_ignore_ascii_case("true"))
+        || is_true("AWS_SKIP_SIGNATURE")
     {
         return Ok(builder);
     }
@@ -113,9 +115,7 @@ fn check_machine_role(builder: &AmazonS3Builder) -> Result<()> {
         return Ok(());
     } else if has_uri {
         "AWS_CONTAINER_CREDENTIALS_FULL_URI needs AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"
-    } else if variable("AWS_EC2_METADATA_DISABLED")
-        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
-    {
+    } else if is_true("AWS_EC2_METADATA_DISABLED") {
         "AWS_EC2_METADATA_DISABLED rules out the machine's role"
     } else {
         return Ok(());
@@ -123,4 +123,8 @@ fn check_machine_role(builder: &AmazonS3Builder) -> Result<()> {
     Err(Error::settings(format!(
         "there are no credentials for S3, since {problem}; set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     )))
+}
+
+fn is_true(name: &str) -> bool {
+    text_variable(name).is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }

@@ -66,8 +66,3 @@ pub fn open(bucket_and_prefix: &str, settings: &Settings) -> Result<Arc<dyn Obje
     })?;
     Ok(Arc::new(PrefixStore::new(bucket, prefix)))
 }
-
-/// An empty variable counts as unset.
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}

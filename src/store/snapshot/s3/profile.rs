@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use super::variable;
 use crate::model::{Cause, Error, Result};
+use crate::support::environment::text_variable;
 
 type Section = HashMap<String, String>;
 
@@ -18,7 +18,7 @@ impl Profile {
     pub fn current() -> Result<Self> {
         let chosen = ["AWS_PROFILE", "AWS_DEFAULT_PROFILE"]
             .into_iter()
-            .find_map(|source| Some((source, variable(source)?)));
+            .find_map(|source| Some((source, text_variable(source)?)));
         let name = chosen.as_ref().map_or("default", |(_, name)| name).to_owned();
         let mut config = read("AWS_CONFIG_FILE", "config")?;
         let mut credentials = read("AWS_SHARED_CREDENTIALS_FILE", "credentials")?;
@@ -55,7 +55,7 @@ impl Profile {
 
 /// The sections of the file that the variable names, or of the one in `~/.aws`. It may be absent.
 fn read(source: &str, default: &str) -> Result<HashMap<String, Section>> {
-    let path = variable(source).unwrap_or_else(|| format!("~/.aws/{default}"));
+    let path = text_variable(source).unwrap_or_else(|| format!("~/.aws/{default}"));
     let Some(path) = expand_home(&path).filter(|path| path.is_file()) else {
         return Ok(HashMap::new());
     };

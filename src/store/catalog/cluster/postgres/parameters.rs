@@ -6,6 +6,7 @@ use sqlx::postgres::PgConnectOptions;
 
 use crate::model::{Error, Result};
 use crate::settings::Secret;
+use crate::support::environment::text_variable;
 
 const KNOWN: [&str; 12] = [
     "application_name",
@@ -54,7 +55,7 @@ impl Parameters {
             )));
         }
         for (name, harmless) in UNSUPPORTED {
-            if variable(name).is_some_and(|value| !harmless.contains(&value.as_str())) {
+            if text_variable(name).is_some_and(|value| !harmless.contains(&value.as_str())) {
                 return Err(Error::settings(format!(
                     "Holdover cannot do what {name} asks for; unset it, and check the server with `sslmode=verify-full` in `catalog_url`"
                 )));
@@ -66,11 +67,6 @@ impl Parameters {
     /// The parameter of this name, or else its variable: `PGSSLMODE` for `sslmode`.
     pub fn get(&self, name: &str) -> Option<String> {
         let given = self.0.get(name).filter(|value| !value.is_empty()).cloned();
-        given.or_else(|| variable(&format!("PG{}", name.to_uppercase())))
+        given.or_else(|| text_variable(&format!("PG{}", name.to_uppercase())))
     }
-}
-
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name).filter(|value| !value.is_empty())?;
-    Some(value.to_string_lossy().into_owned())
 }
