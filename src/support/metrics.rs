@@ -10,98 +10,53 @@ use crate::model::{Error, Result};
 
 type Labelled<const N: usize> = Family<[(&'static str, String); N], Counter>;
 
-pub struct Metrics {
-    registry: Registry,
-    pub queue_wait: Histogram,
-    pub deferral: Histogram,
-    pub save: Histogram,
-    pub saved_bytes: Counter,
-    pub forced_releases: Counter,
-    pub unfinished_holds: Counter,
-    pub leases_started: Labelled<1>,
-    pub leases_ended: Labelled<1>,
-    pub sandboxes_ended: Labelled<1>,
-    failures: Labelled<2>,
-    pub sandboxes: Gauge,
-    pub unsaved: Gauge,
-    pub waiting: Gauge,
-    pub pooled: Gauge,
+/// Declares [`Metrics`] from rows of a field, its first value, its name and its help text.
+macro_rules! metrics {
+    ($($field:ident: $type:ty = $new:expr, $name:literal, $help:literal;)*) => {
+        pub struct Metrics {
+            registry: Registry,
+            $(pub $field: $type,)*
+        }
+
+        impl Metrics {
+            pub fn new() -> Self {
+                let registry = Registry::with_prefix("holdover");
+                let mut all = Self { registry, $($field: $new,)* };
+                $(all.registry.register($name, $help, all.$field.clone());)*
+                all
+            }
+        }
+    };
+}
+
+metrics! {
+    queue_wait: Histogram = seconds(), "queue_wait_seconds",
+        "How long acquires waited for their turn";
+    deferral: Histogram = seconds(), "deferral_seconds",
+        "How long holds kept a sandbox after its release";
+    save: Histogram = seconds(), "save_seconds", "How long stopping and saving took";
+    saved_bytes: Counter = Counter::default(), "saved_bytes", "Bytes that saves added to the store";
+    forced_releases: Counter = Counter::default(), "forced_releases",
+        "Releases that cut off holds or calls";
+    unfinished_holds: Counter = Counter::default(), "unfinished_holds",
+        "Holds that were dropped, or whose task failed, before they were done";
+    leases_started: Labelled<1> = Family::default(), "leases_started",
+        "Leases, by how their sandbox came to be";
+    leases_ended: Labelled<1> = Family::default(), "leases_ended", "Leases, by why they ended";
+    sandboxes_ended: Labelled<1> = Family::default(), "sandboxes_ended",
+        "Sandboxes, by why they ended";
+    failures: Labelled<2> = Family::default(), "failures", "Failures, by stage and error code";
+    sandboxes: Gauge = Gauge::default(), "sandboxes", "Live sandboxes";
+    unsaved: Gauge = Gauge::default(), "unsaved_scopes", "Scopes whose last save failed";
+    waiting: Gauge = Gauge::default(), "waiting", "Callers in queues";
+    pooled: Gauge = Gauge::default(), "pooled_containers", "Containers that are ready for a scope";
+}
+
+fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 2.0, 18))
 }
 
 impl Metrics {
-    pub fn new() -> Self {
-        let mut registry = Registry::with_prefix("holdover");
-        macro_rules! register {
-            ($name:literal, $help:literal, $metric:expr) => {{
-                let metric = $metric;
-                registry.register($name, $help, Clone::clone(&metric));
-                metric
-            }};
-        }
-        let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 18));
-        Self {
-            queue_wait: register!(
-                "queue_wait_seconds",
-                "How long acquires waited for their turn",
-                seconds()
-            ),
-            deferral: register!(
-                "deferral_seconds",
-                "How long holds kept a sandbox after its release",
-                seconds()
-            ),
-            save: register!("save_seconds", "How long stopping and saving took", seconds()),
-            saved_bytes: register!(
-                "saved_bytes",
-                "Bytes that saves added to the store",
-                <Counter>::default()
-            ),
-            forced_releases: register!(
-                "forced_releases",
-                "Releases that cut off holds or calls",
-                <Counter>::default()
-            ),
-            unfinished_holds: register!(
-                "unfinished_holds",
-                "Holds that were dropped, or whose task failed, before they were done",
-                <Counter>::default()
-            ),
-            leases_started: register!(
-                "leases_started",
-                "Leases, by how their sandbox came to be",
-                Labelled::default()
-            ),
-            leases_ended: register!(
-                "leases_ended",
-                "Leases, by why they ended",
-                Labelled::default()
-            ),
-            sandboxes_ended: register!(
-                "sandboxes_ended",
-                "Sandboxes, by why they ended",
-                Labelled::default()
-            ),
-            failures: register!(
-                "failures",
-                "Failures, by stage and error code",
-                Labelled::default()
-            ),
-            sandboxes: register!("sandboxes", "Live sandboxes", <Gauge>::default()),
-            unsaved: register!(
-                "unsaved_scopes",
-                "Scopes whose last save failed",
-                <Gauge>::default()
-            ),
-            waiting: register!("waiting", "Callers in queues", <Gauge>::default()),
-            pooled: register!(
-                "pooled_containers",
-                "Containers that are ready for a scope",
-                <Gauge>::default()
-            ),
-            registry,
-        }
-    }
-
     pub fn failed(&self, stage: &str, error: &Error) {
         self.failures
             .get_or_create(&[("stage", stage.to_owned()), ("code", error.code().to_owned())])
