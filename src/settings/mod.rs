@@ -139,9 +139,22 @@ fn only_the_default_template() -> Vec<String> {
     vec![DEFAULT_TEMPLATE.to_owned()]
 }
 
-/// Fails with a message that names `key`, unless `holds`.
-fn require(holds: bool, key: &str, rule: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::settings(format!("the setting `{key}` {rule}"))) }
+/// Checks rows of `"key": condition => "rule";`, and returns an error for the first that fails.
+/// The key and the rule are format strings.
+macro_rules! require {
+    ($($key:literal: $holds:expr => $rule:literal;)*) => {$(
+        let holds: bool = $holds;
+        if !holds {
+            let (key, rule) = (format_args!($key), format_args!($rule));
+            return Err(Error::settings(format!("the setting `{key}` {rule}")));
+        }
+    )*};
+}
+use require;
+
+/// Tenants and replicas are named by the same rule as scopes.
+fn is_name(name: &str) -> bool {
+    Scope::new(name).validate().is_ok()
 }
 
 impl Settings {
@@ -192,45 +205,43 @@ impl Settings {
 
     /// Checks that the values make sense, and names the first that does not.
     pub fn validate(&self) -> Result<()> {
-        require(
-            !self.data_dir.as_os_str().is_empty(),
-            "data_dir",
-            "must name a folder; set HOLDOVER_DATA_DIR",
-        )?;
-        let port = self
-            .listen
-            .rsplit_once(':')
-            .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-        require(port, "listen", "must be an address and a port, such as 127.0.0.1:7878")?;
-        for (key, count) in [
-            ("max_sandboxes", self.max_sandboxes),
-            ("max_waiters_per_scope", self.max_waiters_per_scope),
-            ("max_waiters", self.max_waiters),
-        ] {
-            require(count > 0, key, "must be at least 1")?;
+        let is_address =
+            |(host, port): (&str, &str)| !host.is_empty() && port.parse::<u16>().is_ok();
+        require! {
+            "data_dir": !self.data_dir.as_os_str().is_empty()
+                => "must name a folder; set HOLDOVER_DATA_DIR";
+            "listen": self.listen.rsplit_once(':').is_some_and(is_address)
+                => "must be an address and a port, such as 127.0.0.1:7878";
+            "max_sandboxes": self.max_sandboxes > 0 => "must be at least 1";
+            "max_waiters_per_scope": self.max_waiters_per_scope > 0 => "must be at least 1";
+            "max_waiters": self.max_waiters > 0 => "must be at least 1";
         }
         for (key, time) in [
             ("engine_timeout", self.engine_timeout),
             ("store_timeout", self.store_timeout),
             ("shutdown_timeout", self.shutdown_timeout),
         ] {
-            require(
-                !time.is_zero() && time <= LONGEST,
-                key,
-                "must be more than 0 and at most 10 years",
-            )?;
+            require! {
+                "{key}": !time.is_zero() && time <= LONGEST
+                    => "must be more than 0 and at most 10 years";
+            }
         }
-        self.validate_cluster()?;
-        require(self.gc_interval <= LONGEST, "gc_interval", "must be at most 10 years")?;
-        require(
-            !self.templates.contains_key(DEFAULT_TEMPLATE),
-            "templates.default",
-            "is `[sandbox]`; move its keys there",
-        )?;
+        let ttls = Duration::from_secs(1)..=Duration::from_secs(3600);
+        let is_url = |url: hyper::Uri| url.scheme_str() == Some("http") && url.query().is_none();
+        require! {
+            "ownership_ttl": ttls.contains(&self.ownership_ttl) => "must be between 1s and 1h";
+            "replica": self.replica.as_deref().is_none_or(is_name)
+                => "needs 1 to 256 bytes with no control characters";
+            "advertise_url": self.advertise_url.iter().all(|url| url.parse().is_ok_and(is_url))
+                => "must look like http://10.0.0.5:7878";
+            "gc_interval": self.gc_interval <= LONGEST => "must be at most 10 years";
+            "templates.default": !self.templates.contains_key(DEFAULT_TEMPLATE)
+                => "is `[sandbox]`; move its keys there";
+        }
         self.sandbox.validate("sandbox")?;
-        self.templates
-            .iter()
-            .try_for_each(|(name, template)| template.validate(&format!("templates.{name}")))?;
+        for (name, template) in &self.templates {
+            template.validate(&format!("templates.{name}"))?;
+        }
         self.validate_tenants()
     }
 
@@ -240,64 +251,37 @@ impl Settings {
         url.starts_with("postgres://") || url.starts_with("postgresql://")
     }
 
-    fn validate_cluster(&self) -> Result<()> {
-        let ttls = Duration::from_secs(1)..=Duration::from_secs(3600);
-        require(ttls.contains(&self.ownership_ttl), "ownership_ttl", "must be between 1s and 1h")?;
-        let is_name = |name: &String| Scope::new(name).validate().is_ok();
-        require(
-            self.replica.as_ref().is_none_or(is_name),
-            "replica",
-            "needs 1 to 256 bytes with no control characters",
-        )?;
-        let is_url = |url: hyper::Uri| url.scheme_str() == Some("http") && url.query().is_none();
-        require(
-            self.advertise_url.as_ref().is_none_or(|url| url.parse().is_ok_and(is_url)),
-            "advertise_url",
-            "must look like http://10.0.0.5:7878",
-        )
-    }
-
     fn validate_tenants(&self) -> Result<()> {
         let mut tokens = HashSet::new();
-        let mut check_token = |key: &str, token: &Secret| {
-            let usable = !token.0.is_empty() && token.0.bytes().all(|byte| byte.is_ascii_graphic());
-            require(usable, key, "must be printable ASCII with no spaces, and not empty")?;
-            require(
-                tokens.insert(token.0.clone()),
-                key,
-                "is also another's token; give each tenant its own",
-            )
+        let mut check_token = |key: &str, Secret(token): &Secret| {
+            require! {
+                "{key}": !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic())
+                    => "must be printable ASCII with no spaces, and not empty";
+                "{key}": tokens.insert(token.clone())
+                    => "is also another's token; give each tenant its own";
+            }
+            Ok(())
         };
         self.token.iter().try_for_each(|token| check_token("token", token))?;
         for (name, tenant) in &self.tenants {
             let key = format!("tenants.{name}");
-            require(
-                name != Scope::DEFAULT_TENANT,
-                &key,
-                "is the tenant of the top-level `token`; choose another name",
-            )?;
-            require(
-                Scope::new(name).validate().is_ok(),
-                &key,
-                "needs a name of 1 to 256 bytes with no control characters",
-            )?;
+            require! {
+                "{key}": name != Scope::DEFAULT_TENANT
+                    => "is the tenant of the top-level `token`; choose another name";
+                "{key}": is_name(name)
+                    => "needs a name of 1 to 256 bytes with no control characters";
+            }
             check_token(&format!("{key}.token"), &tenant.token)?;
-            require(
-                tenant.max_sandboxes != Some(0),
-                &format!("{key}.max_sandboxes"),
-                "must be at least 1",
-            )?;
-            require(
-                !tenant.templates.is_empty(),
-                &format!("{key}.templates"),
-                "must name at least one template",
-            )?;
+            require! {
+                "{key}.max_sandboxes": tenant.max_sandboxes != Some(0) => "must be at least 1";
+                "{key}.templates": !tenant.templates.is_empty()
+                    => "must name at least one template";
+            }
             for template in &tenant.templates {
-                require(
-                    self.template(template).is_ok(),
-                    &format!("{key}.templates"),
-                    &format!("names {template:?}, which is no template"),
-                )?;
+                require! {
+                    "{key}.templates": self.template(template).is_ok()
+                        => "names {template:?}, which is no template";
+                }
             }
         }
         Ok(())

@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use holdover_actors::Scope;
 use holdover_actors::machine::Timers;
 use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE, capability_number};
 use serde::{Deserialize, Serialize};
 
-use super::{LONGEST, Secret, require, units};
-use crate::model::{Allowed, Image, Result};
+use super::{LONGEST, Secret, is_name, require, units};
+use crate::model::{Allowed, Error, Image, Result, is_valid_variable};
 
 /// Named settings for a sandbox. A scope remembers which template it was made with.
 #[derive(Debug, Clone, Deserialize)]
@@ -217,71 +216,52 @@ impl Template {
         blake3::hash(all.as_bytes()).to_hex()[..32].to_owned()
     }
 
+    /// `table` is where the template stands in a settings file.
     pub(super) fn validate(&self, table: &str) -> Result<()> {
-        let require =
-            |holds, key: &str, rule: &str| require(holds, &format!("{table}.{key}"), rule);
         let is_word = |text: &String| {
             !text.is_empty() && !text.contains(|c: char| c.is_whitespace() || c.is_control())
         };
-        for (key, value) in
-            [("image", &self.image), ("user", &self.user), ("runtime", &self.runtime)]
-        {
-            require(
-                value.as_ref().is_none_or(is_word),
-                key,
-                "must be a name with no spaces; leave it out for the default",
-            )?;
+        let names = [("image", &self.image), ("user", &self.user), ("runtime", &self.runtime)];
+        for (key, value) in names {
+            require! {
+                "{table}.{key}": value.as_ref().is_none_or(is_word)
+                    => "must be a name with no spaces; leave it out for the default";
+            }
         }
-        require(is_word(&self.shell), "shell", "must be one program, such as /bin/bash")?;
         for (name, value) in &self.env {
-            require(
-                crate::model::is_valid_variable(name, value.expose()),
-                "env",
-                &format!("cannot set the variable {name:?}"),
-            )?;
+            require! {
+                "{table}.env": is_valid_variable(name, value.expose())
+                    => "cannot set the variable {name:?}";
+            }
         }
-        require(
-            (16 << 20..=1 << 60).contains(&self.memory),
-            "memory",
-            "must be at least 16MiB; write a size such as \"2GiB\"",
-        )?;
-        require(
-            self.cpus.is_none_or(|cpus| (0.01..=4096.0).contains(&cpus)),
-            "cpus",
-            "must be between 0.01 and 4096",
-        )?;
-        require(
-            self.allow.is_empty() || self.network != Network::Open,
-            "allow",
-            "limits nothing while `network` is \"open\"; set `network = \"allowlist\"`, or `allow = []`",
-        )?;
         for name in &self.capabilities {
-            require(
-                capability_number(name).is_some(),
-                "capabilities",
-                &format!("names {name:?}, which is no Linux capability; write one as \"NET_RAW\""),
-            )?;
+            require! {
+                "{table}.capabilities": capability_number(name).is_some()
+                    => "names {name:?}, which is no Linux capability; write one as \"NET_RAW\"";
+            }
         }
-        require(self.pids >= 16, "pids", "must be at least 16")?;
-        require(self.disk == 0 || self.disk >= 1 << 20, "disk", "must be 0 or at least 1MiB")?;
-        require(
-            (1..=DEEPEST).contains(&self.max_snapshot_depth),
-            "max_snapshot_depth",
-            "must be between 1 and 1024",
-        )?;
-        require(
-            (1..=1 << 31).contains(&self.max_snapshot_entries),
-            "max_snapshot_entries",
-            "must be between 1 and 2147483648",
-        )?;
-        require(self.max_snapshot_bytes > 0, "max_snapshot_bytes", "must be more than 0")?;
-        require(self.keep_snapshots >= 1, "keep_snapshots", "must be at least 1")?;
-        require(self.pool.is_none_or(|pool| pool <= 256), "pool", "must be at most 256")?;
-        require(
-            self.service_grace <= Duration::from_secs(600),
-            "service_grace",
-            "must be at most 10m",
-        )?;
+        require! {
+            "{table}.shell": is_word(&self.shell) => "must be one program, such as /bin/bash";
+            "{table}.memory": (16 << 20..=1 << 60).contains(&self.memory)
+                => "must be at least 16MiB; write a size such as \"2GiB\"";
+            "{table}.cpus": self.cpus.is_none_or(|cpus| (0.01..=4096.0).contains(&cpus))
+                => "must be between 0.01 and 4096";
+            "{table}.allow": self.allow.is_empty() || self.network != Network::Open
+                => "limits nothing while `network` is \"open\"; set `network = \"allowlist\"`, or `allow = []`";
+            "{table}.pids": self.pids >= 16 => "must be at least 16";
+            "{table}.disk": self.disk == 0 || self.disk >= 1 << 20 => "must be 0 or at least 1MiB";
+            "{table}.max_snapshot_depth": (1..=DEEPEST).contains(&self.max_snapshot_depth)
+                => "must be between 1 and {DEEPEST}";
+            "{table}.max_snapshot_entries": (1..=1 << 31).contains(&self.max_snapshot_entries)
+                => "must be between 1 and 2147483648";
+            "{table}.max_snapshot_bytes": self.max_snapshot_bytes > 0 => "must be more than 0";
+            "{table}.keep_snapshots": self.keep_snapshots >= 1 => "must be at least 1";
+            "{table}.pool": self.pool.is_none_or(|pool| pool <= 256) => "must be at most 256";
+            "{table}.service_grace": self.service_grace <= Duration::from_secs(600)
+                => "must be at most 10m";
+            "{table}.seed_scope": self.seed_scope.iter().all(|seed| is_name(&seed.scope))
+                => "must name a scope";
+        }
         let never_zero = [
             ("lease_ttl", self.lease_ttl),
             ("exec_timeout", self.exec_timeout),
@@ -294,44 +274,27 @@ impl Template {
             ("keep_within", self.keep_within),
             ("expire_after", self.expire_after),
         ];
-        never_zero
-            .iter()
-            .try_for_each(|(key, time)| require(!time.is_zero(), key, "must be more than 0"))?;
-        never_zero.iter().chain(&others).try_for_each(|(key, time)| {
-            require(*time <= LONGEST, key, "must be at most 10 years")
-        })?;
-        require(
-            self.seed_scope.iter().all(|seed| Scope::new(&seed.scope).validate().is_ok()),
-            "seed_scope",
-            "must name a scope",
-        )?;
-
-        let copied = |key, list: &'_ [Copied]| {
-            list.iter().map(|copied| (key, copied.to.clone())).collect::<Vec<_>>()
-        };
-        let excluded = self.exclude.iter().map(|path| ("exclude", path.clone()));
-        let mounted = self.mounts.iter().map(|mount| ("mounts", mount.to.clone()));
-        for (key, path) in excluded
-            .chain(mounted)
-            .chain(copied("sync", &self.sync))
-            .chain(copied("seed", &self.seed))
-        {
-            let plain = path.starts_with('/')
+        for (key, time) in never_zero {
+            require! { "{table}.{key}": !time.is_zero() => "must be more than 0"; }
+        }
+        for (key, time) in never_zero.into_iter().chain(others) {
+            require! { "{table}.{key}": time <= LONGEST => "must be at most 10 years"; }
+        }
+        let paths = (self.exclude.iter().map(|path| ("exclude", path)))
+            .chain(self.mounts.iter().map(|mount| ("mounts", &mount.to)))
+            .chain(self.sync.iter().map(|copied| ("sync", &copied.to)))
+            .chain(self.seed.iter().map(|copied| ("seed", &copied.to)));
+        for (key, path) in paths {
+            let is_plain = path.starts_with('/')
                 && !path.contains(['\0', '*'])
-                && Path::new(&path).components().all(|part| part != Component::ParentDir);
-            require(
-                plain,
-                key,
-                &format!("needs absolute paths with no `..` or `*`, which {path:?} is not"),
-            )?;
-            let takes_everything = key != "seed" && Path::new(WORKSPACE).starts_with(&path);
-            require(
-                !takes_everything && !Path::new(&path).starts_with(GUEST_DIR),
-                key,
-                &format!(
-                    "cannot take all of {path:?}; name a folder under /workspace or beside it"
-                ),
-            )?;
+                && Path::new(path).components().all(|part| part != Component::ParentDir);
+            let takes_everything = key != "seed" && Path::new(WORKSPACE).starts_with(path);
+            require! {
+                "{table}.{key}": is_plain
+                    => "needs absolute paths with no `..` or `*`, which {path:?} is not";
+                "{table}.{key}": !takes_everything && !Path::new(path).starts_with(GUEST_DIR)
+                    => "cannot take all of {path:?}; name a folder under /workspace or beside it";
+            }
         }
         Ok(())
     }

@@ -6,6 +6,8 @@ use bytesize::ByteSize;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::model::Allowed;
+
 /// No timer runs longer, so that adding one to a time cannot overflow.
 pub const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 60 * 60);
 
@@ -25,18 +27,16 @@ pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error>
 }
 
 /// A list, or as the environment gives one, entries with commas between them.
-pub fn allowlist<'de, D: serde::Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Vec<crate::model::Allowed>, D::Error> {
-    #[derive(serde::Deserialize)]
+pub fn allowlist<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Allowed>, D::Error> {
+    #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a list of hosts, such as [\"example.org\"]")]
     enum Entries {
         List(Vec<String>),
         Text(String),
     }
-    let entries = match serde::Deserialize::deserialize(deserializer)? {
+    let entries = match Entries::deserialize(deserializer)? {
         Entries::List(entries) => entries,
         Entries::Text(text) => text.split(',').map(String::from).collect(),
     };
-    entries.iter().map(|entry| entry.parse().map_err(serde::de::Error::custom)).collect()
+    entries.iter().map(|entry| entry.parse().map_err(D::Error::custom)).collect()
 }
