@@ -13,7 +13,7 @@ mod processes;
 mod snapshots;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub(crate) mod wire;
 
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use capabilities::{Capabilities, capability_number};

@@ -14,47 +14,24 @@ use std::process;
 use std::sync::Arc;
 
 use crate::program::{borrowed, sys};
-use crate::protocol::{Capabilities, Command, Malformed, Program, Wire};
+use crate::protocol::wire::wire_struct;
+use crate::protocol::{Capabilities, Command, Program, Wire};
 
-/// What the guest tells a supervisor.
-pub struct Orders {
-    /// With its directory absolute and its environment complete.
-    pub command: Command,
-    pub shell: String,
-    pub ids: (u32, u32),
-    pub groups: Vec<u32>,
-    /// Whether the standard streams are a terminal for the command to take.
-    pub terminal: bool,
-    pub sudo: bool,
-    /// The capabilities that it gets besides the default ones.
-    pub capabilities: Vec<String>,
-    /// The bound on its files, in a sandbox that is over its disk limit.
-    pub max_file_size: Option<u64>,
-}
-
-impl Wire for Orders {
-    fn put(&self, out: &mut Vec<u8>) {
-        self.command.put(out);
-        self.shell.put(out);
-        self.ids.put(out);
-        self.groups.put(out);
-        self.terminal.put(out);
-        self.sudo.put(out);
-        self.capabilities.put(out);
-        self.max_file_size.put(out);
-    }
-
-    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
-        Ok(Self {
-            command: Wire::take(input)?,
-            shell: Wire::take(input)?,
-            ids: Wire::take(input)?,
-            groups: Wire::take(input)?,
-            terminal: Wire::take(input)?,
-            sudo: Wire::take(input)?,
-            capabilities: Wire::take(input)?,
-            max_file_size: Wire::take(input)?,
-        })
+wire_struct! {
+    /// What the guest tells a supervisor.
+    Orders {
+        /// With its directory absolute and its environment complete.
+        command: Command,
+        shell: String,
+        ids: (u32, u32),
+        groups: Vec<u32>,
+        /// Whether the standard streams are a terminal for the command to take.
+        terminal: bool,
+        sudo: bool,
+        /// The capabilities that it gets besides the default ones.
+        capabilities: Vec<String>,
+        /// The bound on its files, in a sandbox that is over its disk limit.
+        max_file_size: Option<u64>,
     }
 }
 
