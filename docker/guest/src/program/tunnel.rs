@@ -1,6 +1,6 @@
 //! Carries TCP connections between the sandbox's loopback and the host.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::OnceLock;
@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::call::Call;
 use super::fault::{Context, Result};
+use super::process::feeder::{Feeder, is_hang_up};
 use super::sys::{self, Interest};
-use crate::protocol::{CHUNK, Fault, FaultKind, Input, Output, PROXY_PORT, Reply};
+use crate::protocol::{CHUNK, Fault, FaultKind, Output, PROXY_PORT, Reply};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a peer may go without reading what the host wrote before it hung up.
@@ -71,14 +72,14 @@ fn relay(call: &Call, socket: &TcpStream) -> Result<Reply> {
 fn carry(call: &Call, mut socket: &TcpStream) -> Result<Reply> {
     socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true)).map_err(broke)?;
     call.send(Output::Connected)?;
-    let mut inbound = Inbound { socket, pending: Vec::new(), open: true };
+    let mut inbound = Feeder::new(Some(socket));
     let (mut buffer, mut reading) = (vec![0; CHUNK], true);
     loop {
         call.check()?;
         if !call.take_signals().is_empty() {
-            return inbound.deliver_the_rest(call);
+            return deliver_the_rest(inbound, call);
         }
-        inbound.feed(call).map_err(broke)?;
+        feed(&mut inbound, call)?;
         if reading && call.can_send() {
             match unless_blocked(socket.read(&mut buffer)).map_err(broke)? {
                 Some(0) => {
@@ -92,7 +93,7 @@ fn carry(call: &Call, mut socket: &TcpStream) -> Result<Reply> {
                 None => {}
             }
         }
-        if !reading && !inbound.open {
+        if !reading && inbound.to.is_none() {
             return Ok(Reply::Done);
         }
         let readable = (reading && call.can_send()).then(|| Interest::Read(socket.as_fd()));
@@ -100,65 +101,29 @@ fn carry(call: &Call, mut socket: &TcpStream) -> Result<Reply> {
     }
 }
 
-/// What goes from the host to the socket.
-struct Inbound<'a> {
-    socket: &'a TcpStream,
-    pending: Vec<u8>,
-    open: bool,
+/// Passes on what the host has sent, and the end of its input.
+fn feed(inbound: &mut Feeder<&TcpStream>, call: &Call) -> Result<()> {
+    if inbound.feed(call).map_err(broke)?.is_some()
+        && let Some(Err(error)) = inbound.to.take().map(|socket| socket.shutdown(Shutdown::Write))
+        && !is_hang_up(&error)
+    {
+        return Err(broke(error));
+    }
+    Ok(())
 }
 
-impl Inbound<'_> {
-    fn interest(&self) -> Option<Interest<'_>> {
-        (self.open && !self.pending.is_empty()).then(|| Interest::Write(self.socket.as_fd()))
-    }
-
-    /// Passes on as much as the socket takes now.
-    fn feed(&mut self, call: &Call) -> io::Result<()> {
-        while self.open {
-            let written = if self.pending.is_empty() {
-                match call.try_receive() {
-                    Some(Input::Data { bytes }) => {
-                        self.pending = bytes;
-                        continue;
-                    }
-                    Some(_) => {
-                        self.open = false;
-                        self.socket.shutdown(Shutdown::Write).map(|()| Some(0))
-                    }
-                    None => break,
-                }
-            } else {
-                unless_blocked(self.socket.write(&self.pending))
-            };
-            match written {
-                Ok(Some(length)) => drop(self.pending.drain(..length)),
-                Ok(None) => break,
-                // A server may answer and hang up without reading, and its answer must get through.
-                Err(error) if is_hang_up(&error) => self.open = false,
-                Err(error) => return Err(error),
-            }
+/// The host has hung up, and all that it wrote is in the queue.
+fn deliver_the_rest(mut inbound: Feeder<&TcpStream>, call: &Call) -> Result<Reply> {
+    let mut moved = Instant::now();
+    loop {
+        feed(&mut inbound, call)?;
+        if inbound.interest().is_none() {
+            return Ok(Reply::Done);
+        } else if call.wait([inbound.interest(), None, None, None], Some(LINGER))?[0] {
+            moved = Instant::now();
+        } else if moved.elapsed() >= LINGER {
+            return Err(broke(ErrorKind::TimedOut.into()));
         }
-        Ok(())
+        call.check()?;
     }
-
-    /// The host has hung up, and all that it wrote is in the queue.
-    fn deliver_the_rest(&mut self, call: &Call) -> Result<Reply> {
-        let mut moved = Instant::now();
-        loop {
-            self.feed(call).map_err(broke)?;
-            if self.interest().is_none() {
-                return Ok(Reply::Done);
-            } else if call.wait([self.interest(), None, None, None], Some(LINGER))?[0] {
-                moved = Instant::now();
-            } else if moved.elapsed() >= LINGER {
-                return Err(broke(ErrorKind::TimedOut.into()));
-            }
-            call.check()?;
-        }
-    }
-}
-
-fn is_hang_up(error: &io::Error) -> bool {
-    use ErrorKind::*;
-    matches!(error.kind(), BrokenPipe | ConnectionReset | NotConnected)
 }

@@ -1,16 +1,17 @@
 //! Runs a command for the length of a call.
 
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Read};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use super::feeder::Feeder;
 use super::launch::Launched;
 use super::spawn::Streams;
 use crate::program::Guest;
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Interest};
-use crate::protocol::{CHUNK, Exit, Input, Launch, Output, Reply};
+use crate::protocol::{CHUNK, Exit, Launch, Output, Reply};
 
 /// A command's output pipes. What it left running may still write to them after it has ended.
 #[derive(Default)]
@@ -58,7 +59,7 @@ pub fn run(
     let mut relay = Relay {
         call,
         outputs,
-        stdin: Stdin { pipe: pipes.stdin, pending: Vec::new() },
+        stdin: Feeder::new(pipes.stdin),
         allowance: [output_limit.unwrap_or(u64::MAX); 2],
         truncated: false,
         buffer: vec![0; CHUNK],
@@ -75,7 +76,7 @@ pub fn run(
 struct Relay<'a> {
     call: &'a Call,
     outputs: &'a mut Leftovers,
-    stdin: Stdin,
+    stdin: Feeder<PipeWriter>,
     allowance: [u64; 2],
     truncated: bool,
     buffer: Vec<u8>,
@@ -99,7 +100,9 @@ impl Relay<'_> {
                 let _not_frozen = guest.changing();
                 launched.family.signal(signal)?;
             }
-            self.stdin.feed(self.call).context("writing standard input")?;
+            if self.stdin.feed(self.call).context("writing standard input")?.is_some() {
+                self.stdin.to = None;
+            }
 
             // Output waits in the pipes while the window is full, which slows the command to the
             // reader's pace and leaves this thread free to enforce the deadline.
@@ -156,41 +159,5 @@ impl Relay<'_> {
             })?;
         }
         Ok(length)
-    }
-}
-
-struct Stdin {
-    pipe: Option<PipeWriter>,
-    pending: Vec<u8>,
-}
-
-impl Stdin {
-    fn interest(&self) -> Option<Interest<'_>> {
-        self.pipe
-            .as_ref()
-            .filter(|_| !self.pending.is_empty())
-            .map(|pipe| Interest::Write(pipe.as_fd()))
-    }
-
-    /// Passes on as much input as the pipe takes now.
-    fn feed(&mut self, call: &Call) -> io::Result<()> {
-        while let Some(pipe) = &mut self.pipe {
-            if self.pending.is_empty() {
-                match call.try_receive() {
-                    Some(Input::Data { bytes }) => self.pending = bytes,
-                    Some(_) => self.pipe = None,
-                    None => break,
-                }
-                continue;
-            }
-            match pipe.write(&self.pending) {
-                Ok(length) => drop(self.pending.drain(..length)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                // A command need not read its input.
-                Err(error) if error.kind() == ErrorKind::BrokenPipe => self.pipe = None,
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
     }
 }

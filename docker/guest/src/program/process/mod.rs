@@ -2,6 +2,7 @@
 
 mod attach;
 mod background;
+pub mod feeder;
 mod foreground;
 mod freeze;
 mod ids;
