@@ -41,6 +41,19 @@ pub fn private_file(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
+/// The files in a folder, by name. One that another process removes meanwhile is left out.
+pub fn files_in(folder: &Path) -> io::Result<Vec<(String, fs::Metadata)>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        match entry.metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            file => files.push((entry.file_name().to_string_lossy().into_owned(), file?)),
+        }
+    }
+    Ok(files)
+}
+
 /// Writes a private file so that a reader sees all of it or none.
 pub fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
     publish(path, content, |temporary| fs::rename(temporary, path))

@@ -59,31 +59,17 @@ impl Cache {
     pub fn open(folder: PathBuf, capacity: u64) -> Result<Arc<Self>> {
         let cache = Self { folder, capacity, files: Mutex::default() };
         data_dir::private_dir(&cache.folder)
-            .and_then(|()| cache.take_stock())
+            .and_then(|()| cache.scan())
             .map_err(|error| data_dir::unusable(&cache.folder, error))?;
         Ok(Arc::new(cache))
     }
 
     /// Counts the files that earlier processes left, or that others have added.
-    fn take_stock(&self) -> io::Result<()> {
-        let mut found = Vec::new();
-        for entry in fs::read_dir(&self.folder)? {
-            // Another process may have removed it.
-            if let (name, Ok(metadata)) =
-                entry.map(|entry| (entry.file_name(), entry.metadata()))?
-            {
-                found.push((
-                    metadata.modified()?,
-                    name.to_string_lossy().into_owned(),
-                    metadata.len(),
-                ));
-            }
-        }
-        found.sort();
-        found
-            .iter()
-            .filter(|(_, name, _)| !self.has(name))
-            .try_for_each(|(_, name, size)| self.admit(name, *size))
+    fn scan(&self) -> io::Result<()> {
+        let mut found = data_dir::files_in(&self.folder)?;
+        found.sort_by_cached_key(|(name, file)| (file.modified().ok(), name.clone()));
+        let mut new = found.iter().filter(|(name, _)| !self.has(name));
+        new.try_for_each(|(name, file)| self.admit(name, file.len()))
     }
 
     fn admit(&self, name: &str, size: u64) -> io::Result<()> {
@@ -106,7 +92,7 @@ impl Cache {
         }
     }
 
-    async fn quietly<T: Send + 'static>(
+    async fn best_effort<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
     ) -> Option<T> {
@@ -133,7 +119,7 @@ impl Cache {
             let size = files.remove(&name)?;
             files.add(&name, size);
         }
-        self.quietly(move |cache| {
+        self.best_effort(move |cache| {
             let mut bytes = vec![0; (range.end - range.start) as usize];
             let read = File::open(cache.folder.join(&name))
                 .and_then(|file| file.read_exact_at(&mut bytes, range.start));
@@ -154,7 +140,7 @@ impl Cache {
             written.and(cache.unlink(&partial))?;
             cache.admit(&name, bytes.len() as u64)
         };
-        self.quietly(write).await;
+        self.best_effort(write).await;
     }
 
     /// Removes the files whose names begin with `prefix`, and says whether there were any.
@@ -169,11 +155,11 @@ impl Cache {
             drop(files);
             names.iter().try_for_each(|name| cache.unlink(name)).map(|()| !names.is_empty())
         };
-        self.quietly(forget).await.unwrap_or(true)
+        self.best_effort(forget).await.unwrap_or(true)
     }
 
     pub async fn scope_ids(self: &Arc<Self>) -> HashSet<String> {
-        self.quietly(Self::take_stock).await;
+        self.best_effort(Self::scan).await;
         lock(&self.files)
             .by_name
             .keys()

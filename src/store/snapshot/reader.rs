@@ -1,6 +1,7 @@
 //! Reads objects, and checks each against its id.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 use bytes::Bytes;
 use holdover_guest::protocol::is_valid_name;
@@ -84,10 +85,8 @@ impl<'a> Reader<'a> {
         {
             if !self.downloads.contains_key(&number) && self.space.is_worth_downloading(pack) {
                 let (space, pack) = (self.space.clone(), pack.clone());
-                self.downloads.insert(
-                    number,
-                    Some(self.bridge.io.spawn(async move { space.download(&pack).await })),
-                );
+                let download = self.bridge.io.spawn(async move { space.download(&pack).await });
+                self.downloads.insert(number, Some(download));
             }
         }
         self.downloads
@@ -103,27 +102,25 @@ impl<'a> Reader<'a> {
         let range = u64::from(place.offset)..u64::from(place.offset) + u64::from(place.length);
         let number = range.start / SEGMENT;
         if self.access == Access::Sparse || range.end > (number + 1) * SEGMENT {
-            return self
-                .bridge
-                .wait(self.space.get(&self.index.packs[place.pack as usize].id, range));
+            return self.get(place.pack, range);
         }
         let start = (range.start % SEGMENT) as usize;
         Ok(self.segment(place.pack, number)?.slice(start..start + place.length as usize))
     }
 
+    fn get(&self, pack: u32, range: Range<u64>) -> Result<Bytes> {
+        self.bridge.wait(self.space.get(&self.index.packs[pack as usize].id, range))
+    }
+
     fn segment(&mut self, pack: u32, number: u64) -> Result<Bytes> {
         let cached = self.segments.iter().position(|(key, _)| *key == (pack, number));
-        let bytes =
-            match cached.and_then(|position| self.segments.remove(position)) {
-                Some((_, bytes)) => bytes,
-                None => {
-                    let record = &self.index.packs[pack as usize];
-                    self.bridge.wait(self.space.get(
-                        &record.id,
-                        number * SEGMENT..record.bytes.min((number + 1) * SEGMENT),
-                    ))?
-                }
-            };
+        let bytes = match cached.and_then(|position| self.segments.remove(position)) {
+            Some((_, bytes)) => bytes,
+            None => {
+                let end = self.index.packs[pack as usize].bytes.min((number + 1) * SEGMENT);
+                self.get(pack, number * SEGMENT..end)?
+            }
+        };
         self.segments.truncate(CACHED_SEGMENTS - 1);
         self.segments.push_front(((pack, number), bytes.clone()));
         Ok(bytes)

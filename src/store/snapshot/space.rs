@@ -13,6 +13,7 @@ use super::cache::{self, Cache};
 use super::store::failed;
 use super::{PackRecord, Store};
 use crate::model::{Error, Result};
+use crate::support::data_dir;
 
 #[derive(Clone)]
 pub struct Space {
@@ -118,42 +119,20 @@ impl Space {
 
     /// The name and size of every file that is really there, half-written ones included.
     pub async fn files(&self) -> Result<Vec<(String, u64)>> {
-        let prefix = Path::from(self.scope_id.as_str());
         let mut files = match &self.store.folder {
             Some(folder) => {
                 let folder = folder.join(&self.scope_id);
-                let list = move || -> std::io::Result<Vec<(String, u64)>> {
-                    let mut files = Vec::new();
-                    for entry in std::fs::read_dir(folder)? {
-                        let entry = entry?;
-                        match entry.metadata() {
-                            Err(error) if error.kind() == ErrorKind::NotFound => {}
-                            file => files.push((
-                                entry.file_name().to_string_lossy().into_owned(),
-                                file?.len(),
-                            )),
-                        }
-                    }
-                    Ok(files)
-                };
-                self.locally("listing", tokio::task::spawn_blocking(list).await?)?
+                let listed =
+                    tokio::task::spawn_blocking(move || data_dir::files_in(&folder)).await?;
+                let listed = self.locally("listing", listed)?.into_iter();
+                listed.map(|(name, file)| (name, file.len())).collect::<Vec<_>>()
             }
             None => {
-                let listed = self
-                    .store
-                    .ask(
-                        "listing",
-                        &prefix,
-                        self.store.objects.list(Some(&prefix)).try_collect::<Vec<_>>(),
-                    )
-                    .await?;
-                listed
-                    .unwrap_or_default()
-                    .into_iter()
-                    .map(|file| {
-                        (file.location.filename().unwrap_or_default().to_owned(), file.size)
-                    })
-                    .collect()
+                let prefix = Path::from(self.scope_id.as_str());
+                let listing = self.store.objects.list(Some(&prefix)).map_ok(|file| {
+                    (file.location.filename().unwrap_or_default().to_owned(), file.size)
+                });
+                self.store.ask("listing", &prefix, listing.try_collect()).await?.unwrap_or_default()
             }
         };
         if files.is_empty() {

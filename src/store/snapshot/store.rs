@@ -53,41 +53,26 @@ impl Store {
             let objects = Err(Error::settings("a store in S3 needs Holdover's `s3` feature"));
             #[cfg(feature = "s3")]
             let objects = super::s3::open(bucket, settings);
-            let (store, place) = (
-                Self::custom(objects?, timeout),
-                format!("s3://{}/", bucket.trim_end_matches('/')),
-            );
-            return Ok(Self {
-                cache: Some(Cache::open(settings.data_dir.join("cache"), settings.cache_size)?),
-                place,
-                ..store
-            });
+            let store = Self::custom(objects?, timeout);
+            let cache = Cache::open(settings.data_dir.join("cache"), settings.cache_size)?;
+            let place = format!("s3://{}/", bucket.trim_end_matches('/'));
+            return Ok(Self { cache: Some(cache), place, ..store });
         } else if url.is_none() && settings.is_cluster() {
             return Err(Error::settings(
                 "a PostgreSQL catalog needs a `store_url` that every replica can reach, such as s3://BUCKET",
             ));
         }
-        Self::local(
-            data_dir::local_path(
-                "store_url",
-                url,
-                ["file://", "s3://"],
-                settings.data_dir.join("store"),
-            )?,
-            timeout,
-        )
+        let default = settings.data_dir.join("store");
+        Self::local(data_dir::local_path("store_url", url, ["file://", "s3://"], default)?, timeout)
     }
 
     pub fn local(folder: PathBuf, timeout: Duration) -> Result<Self> {
         data_dir::private_dir(&folder).map_err(|error| data_dir::unusable(&folder, error))?;
         let objects = LocalFileSystem::new_with_prefix(&folder)
             .map_err(|error| failed(format!("opening {folder:?}"), error))?;
-        Ok(Self {
-            folder: Some(
-                folder.canonicalize().map_err(|error| data_dir::unusable(&folder, error))?,
-            ),
-            ..Self::custom(Arc::new(objects.with_fsync(true)), timeout)
-        })
+        let folder = folder.canonicalize().map_err(|error| data_dir::unusable(&folder, error))?;
+        let store = Self::custom(Arc::new(objects.with_fsync(true)), timeout);
+        Ok(Self { folder: Some(folder), ..store })
     }
 
     pub fn custom(objects: Arc<dyn ObjectStore>, timeout: Duration) -> Self {
