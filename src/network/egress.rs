@@ -22,7 +22,7 @@ use tokio::time::timeout;
 use super::{Tunnel, is_hop_by_hop};
 use crate::guest::{Connection, Share};
 use crate::model::allowlist::{self, Allowed, Host};
-use crate::model::{EventKind, Result};
+use crate::model::{EventKind, Result, root_cause};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const HALF_CLOSED: Duration = Duration::from_secs(300);
@@ -38,11 +38,8 @@ pub fn proxy_variables(list: &[Allowed]) -> impl Iterator<Item = (String, String
         let host = name.parse().map_or_else(|_| Host::Name(name.to_string()), Host::Address);
         !list.iter().any(|entry| entry.names(&host))
     };
-    let direct = ["localhost", "sandbox", "127.0.0.1", "::1"]
-        .into_iter()
-        .filter(is_own)
-        .collect::<Vec<_>>()
-        .join(",");
+    let loopback = ["localhost", "sandbox", "127.0.0.1", "::1"];
+    let direct = loopback.into_iter().filter(is_own).collect::<Vec<_>>().join(",");
     let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
     [("http_proxy", proxy.clone()), ("https_proxy", proxy), ("no_proxy", direct)]
         .into_iter()
@@ -89,9 +86,8 @@ impl Proxy {
         let answer = hyper::service::service_fn(|request| {
             let (proxy, upgrade) = (self.clone(), upgrade.clone());
             async move {
-                Ok::<_, Infallible>(
-                    proxy.answer(request, upgrade).await.unwrap_or_else(Refusal::into_answer),
-                )
+                let answer = proxy.answer(request, upgrade).await;
+                Ok::<_, Infallible>(answer.unwrap_or_else(Refusal::into_answer))
             }
         });
         let served = hyper::server::conn::http1::Builder::new()
@@ -121,10 +117,8 @@ impl Proxy {
             _ => None,
         };
         let (host, port) = target.host().zip(port).ok_or_else(|| {
-            Refusal(
-                StatusCode::BAD_REQUEST,
-                "this is a proxy; send it CONNECT HOST:PORT, or a whole http:// URL".into(),
-            )
+            let why = "this is a proxy; send it CONNECT HOST:PORT, or a whole http:// URL";
+            Refusal(StatusCode::BAD_REQUEST, why.into())
         })?;
         let outside = self.dial(host, port).await?;
         if is_tunnel {
@@ -133,10 +127,8 @@ impl Proxy {
             return Ok(Response::new(Either::Right(Full::default())));
         }
         forward(request, &target, outside).await.map_err(|error| {
-            Refusal(
-                StatusCode::BAD_GATEWAY,
-                format!("{host}:{port} did not answer: {}", crate::model::root_cause(&*error)),
-            )
+            let why = format!("{host}:{port} did not answer: {}", root_cause(&*error));
+            Refusal(StatusCode::BAD_GATEWAY, why)
         })
     }
 
@@ -237,12 +229,11 @@ impl Refusal {
         let mut answer = Response::new(Either::Right(Full::from(format!("{why}\n"))));
         *answer.status_mut() = status;
         // Of a refused tunnel, most programs show only the status line.
-        hyper::ext::ReasonPhrase::try_from(why)
-            .into_iter()
-            .for_each(|phrase| drop(answer.extensions_mut().insert(phrase)));
-        answer
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, header::HeaderValue::from_static("text/plain"));
+        if let Ok(phrase) = hyper::ext::ReasonPhrase::try_from(why) {
+            answer.extensions_mut().insert(phrase);
+        }
+        let plain = header::HeaderValue::from_static("text/plain");
+        answer.headers_mut().insert(header::CONTENT_TYPE, plain);
         answer
     }
 }

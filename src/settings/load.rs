@@ -105,27 +105,21 @@ fn overrides(
         else {
             continue;
         };
+        let shown = printable(name);
         let mut key: Vec<String> = name.split("__").map(str::to_lowercase).collect();
         if !known.contains(&key[0].as_str()) {
             // Other programs use the prefix too, Kubernetes among them, so only a near miss is ours.
             let near = |known: &&&str| {
                 strsim::levenshtein(known, &key[0]) <= 2
-                    || key[0]
-                        .strip_prefix(**known)
-                        .is_some_and(|rest| rest.starts_with('_') && **known == "sandbox")
+                    || (**known == "sandbox" && key[0].starts_with("sandbox_"))
             };
-            if let Some(meant) = known.iter().find(near) {
-                let example = if *meant == "sandbox" {
-                    "SANDBOX__KEY, with two underscores".into()
-                } else {
-                    meant.to_uppercase()
-                };
-                return Err(Error::settings(format!(
-                    "{PREFIX}{} is not a setting; did you mean {PREFIX}{example}?",
-                    printable(name)
-                )));
-            }
-            continue;
+            let meant = match known.iter().find(near) {
+                None => continue,
+                Some(&"sandbox") => "SANDBOX__KEY, with two underscores".into(),
+                Some(meant) => meant.to_uppercase(),
+            };
+            let text = format!("{PREFIX}{shown} is not a setting; did you mean {PREFIX}{meant}?");
+            return Err(Error::settings(text));
         }
         if let ([.., table, last], Some((_, original))) =
             (key.as_mut_slice(), name.rsplit_once("__"))
@@ -135,7 +129,7 @@ fn overrides(
         }
         let value = value
             .into_string()
-            .map_err(|_| Error::settings(format!("{PREFIX}{} is not UTF-8", printable(name))))?;
+            .map_err(|_| Error::settings(format!("{PREFIX}{shown} is not UTF-8")))?;
         // An empty variable is how shells and compose files leave one unset.
         if !value.trim().is_empty() {
             overrides.push((key.join("."), value.trim().to_owned()));

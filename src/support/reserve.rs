@@ -5,8 +5,10 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+
+use super::data_dir;
 
 /// Enough for SQLite's log at its longest, and for a scope's record.
 const RESERVED: u64 = 1 << 20;
@@ -44,13 +46,7 @@ impl Reserve {
             // Noise, since zeros take no room on a disk that compresses.
             let mut noise = vec![0; added as usize];
             blake3::Hasher::new().finalize_xof().fill(&mut noise);
-            let mut options = fs::File::options();
-            options
-                .write(true)
-                .create(true)
-                .mode(0o600)
-                .open(&self.file)?
-                .write_all_at(&noise, size)?;
+            data_dir::private_file(&self.file)?.write_all_at(&noise, size)?;
         }
         if free < NEARLY_FULL || size + added < RESERVED {
             return Err(ErrorKind::StorageFull.into());

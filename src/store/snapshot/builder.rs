@@ -74,6 +74,10 @@ fn invalid(what: &str) -> Error {
     Error::Guest(format!("its snapshot has {what}"))
 }
 
+fn over(what: &str, limit: u64) -> Error {
+    Error::OverLimit(format!("{what}, {limit}"))
+}
+
 /// The guest's idea of the base is not ours. Like damage, a full capture mends that.
 fn out_of_step() -> Error {
     Error::Corrupt("the sandbox's changes do not fit the last snapshot".into())
@@ -152,10 +156,10 @@ impl<'a, 'w> Builder<'a, 'w> {
         self.entries += 1;
         // Each entry may also stand for one that was removed.
         if self.entries > 2 * self.limits.entries + 2 {
-            return Err(Error::OverLimit(format!(
-                "there are more files than `max_snapshot_entries`, {}",
-                self.limits.entries
-            )));
+            return Err(over(
+                "there are more files than `max_snapshot_entries`",
+                self.limits.entries,
+            ));
         }
         let level = self.level();
         if !is_valid_name(name) || name <= level.last_name.as_slice() {
@@ -213,10 +217,8 @@ impl<'a, 'w> Builder<'a, 'w> {
         if self.open.is_empty() && name != WORKSPACE_ROOT && name != SYSTEM_ROOT {
             return Err(invalid("an unknown root"));
         } else if self.open.len() > self.limits.depth as usize {
-            return Err(Error::OverLimit(format!(
-                "directories are nested deeper than `max_snapshot_depth`, {}",
-                self.limits.depth
-            )));
+            let limit = self.limits.depth.into();
+            return Err(over("directories are nested deeper than `max_snapshot_depth`", limit));
         }
         let meta = self.checked(meta, 0)?;
         let (old, path) = (self.take_old(&name)?, self.path_of(&name));
@@ -307,10 +309,7 @@ impl<'a, 'w> Builder<'a, 'w> {
         self.bytes +=
             (bytes.len() as u64).min(u64::from(pages.count_ones()) * protocol::PAGE as u64);
         if self.bytes > self.limits.bytes {
-            return Err(Error::OverLimit(format!(
-                "the files take more than `max_snapshot_bytes`, {}",
-                self.limits.bytes
-            )));
+            return Err(over("the files take more than `max_snapshot_bytes`", self.limits.bytes));
         }
         let file = self.file.as_mut().ok_or_else(|| invalid("a block outside any file"))?;
         if pages == 0

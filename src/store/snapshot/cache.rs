@@ -98,10 +98,9 @@ impl Cache {
     ) -> Option<T> {
         let cache = self.clone();
         let done = tokio::task::spawn_blocking(move || work(&cache)).await.ok()?;
-        done.inspect_err(
-            |error| tracing::warn!(%error, "the cache of packs failed, so the store is used"),
-        )
-        .ok()
+        let warn =
+            |error| tracing::warn!(%error, "the cache of packs failed, so the store is used");
+        done.map_err(warn).ok()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -160,11 +159,8 @@ impl Cache {
 
     pub async fn scope_ids(self: &Arc<Self>) -> HashSet<String> {
         self.best_effort(Self::scan).await;
-        lock(&self.files)
-            .by_name
-            .keys()
-            .filter_map(|name| Some(name.split_once('-')?.0.to_owned()))
-            .collect()
+        let files = lock(&self.files);
+        files.by_name.keys().filter_map(|name| Some(name.split_once('-')?.0.to_owned())).collect()
     }
 }
 

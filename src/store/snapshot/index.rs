@@ -73,12 +73,8 @@ impl Index {
 
     pub fn place(&self, id: ObjectId) -> Result<Place> {
         self.places.get(&key(id)).copied().ok_or_else(|| {
-            Error::Corrupt(
-                self.damage
-                    .first()
-                    .cloned()
-                    .unwrap_or_else(|| format!("no pack holds the object {id}")),
-            )
+            let damage = self.damage.first().cloned();
+            Error::Corrupt(damage.unwrap_or_else(|| format!("no pack holds the object {id}")))
         })
     }
 }

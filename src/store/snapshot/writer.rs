@@ -34,10 +34,9 @@ impl Written {
     }
 
     pub fn add_to(&self, index: &mut Index) {
-        self.packs
-            .iter()
-            .zip(&self.tables)
-            .for_each(|(pack, table)| index.add(pack.clone(), table));
+        for (pack, table) in self.packs.iter().zip(&self.tables) {
+            index.add(pack.clone(), table);
+        }
     }
 
     pub fn append(&mut self, mut later: Self) {
@@ -189,12 +188,8 @@ impl<'a> Writer<'a> {
         let blocks = if blocks.len() <= INLINE_BLOCKS {
             BlockList::Inline(blocks)
         } else {
-            BlockList::Paged(
-                blocks
-                    .chunks(BLOCKS_PER_PAGE)
-                    .map(|page| self.put_value(page))
-                    .collect::<Result<_>>()?,
-            )
+            let pages = blocks.chunks(BLOCKS_PER_PAGE).map(|page| self.put_value(page));
+            BlockList::Paged(pages.collect::<Result<_>>()?)
         };
         Ok(Content::File { size, data, blocks })
     }

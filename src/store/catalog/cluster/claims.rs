@@ -116,13 +116,8 @@ impl Cluster {
                 if Instant::now() >= deadline {
                     return Ok(None);
                 }
-                drop(
-                    timeout_at(
-                        deadline.min(Instant::now() + pause),
-                        claim.key.maybe_free.notified(),
-                    )
-                    .await,
-                );
+                let retry_at = deadline.min(Instant::now() + pause);
+                drop(timeout_at(retry_at, claim.key.maybe_free.notified()).await);
                 if claim.session.id != self.session().id {
                     break;
                 }
@@ -188,12 +183,8 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         self.key.is_leaving.store(true, SeqCst);
-        let (cluster, session, name, key) = (
-            self.cluster.clone(),
-            self.session.clone(),
-            std::mem::take(&mut self.name),
-            self.key.clone(),
-        );
+        let (cluster, session) = (self.cluster.clone(), self.session.clone());
+        let (name, key) = (std::mem::take(&mut self.name), self.key.clone());
         self.cluster.io.detach(async move {
             let until_it_works = async {
                 while let Err(error) = give_up(&cluster, &name, &session.id).await {

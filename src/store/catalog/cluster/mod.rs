@@ -54,17 +54,12 @@ impl Catalog {
         let server = Postgres::connect(url, settings).await?;
         let pool = Pool::Postgres(server.clone());
         let store_id = schema::migrate(&pool, &pool).await?;
-        let replica = settings.replica.clone().map_or_else(
-            || data_dir::kept_line(&settings.data_dir.join("replica"), random_id),
-            Ok,
-        )?;
+        let kept_name = || data_dir::kept_line(&settings.data_dir.join("replica"), random_id);
+        let replica = settings.replica.clone().map_or_else(kept_name, Ok)?;
+        let secret = schema::meta(&pool, "secret").await?;
         let cluster = Arc::new(Cluster {
             process: random_id()[..PROCESS_ID_LENGTH].to_owned(),
-            secret: Secret::new(
-                schema::meta(&pool, "secret")
-                    .await?
-                    .ok_or_else(|| super::damaged("it has no secret"))?,
-            ),
+            secret: Secret::new(secret.ok_or_else(|| super::damaged("it has no secret"))?),
             replica: replica.clone(),
             server,
             pool: pool.clone(),

@@ -122,12 +122,10 @@ impl Background {
                 .filter(|process| process.phase() == Ended)
                 .min_by_key(|process| process.lifetime == Lifetime::Service);
             let Some(ended) = ended.map(|process| process.name.clone()) else {
-                return Err(Fault::new(
-                    FaultKind::Exhausted,
-                    format!(
-                        "a sandbox keeps at most {MAX_PROCESSES} background processes; stop one"
-                    ),
-                ));
+                let message = format!(
+                    "a sandbox keeps at most {MAX_PROCESSES} background processes; stop one"
+                );
+                return Err(Fault::new(FaultKind::Exhausted, message));
             };
             processes.remove(&ended);
         }

@@ -154,12 +154,9 @@ impl Launched {
             == [false]
         {
             launched.family.wake_supervisor()?;
-            launched
-                .family
-                .members(&table::processes()?)
-                .into_iter()
-                .try_for_each(|pid| sys::signal(pid, SIGCONT))
-                .context(STARTING)?;
+            for pid in launched.family.members(&table::processes()?) {
+                sys::signal(pid, SIGCONT).context(STARTING)?;
+            }
         }
         launched.read_report()?;
         if launched.control.is_none() {

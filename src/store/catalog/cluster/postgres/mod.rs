@@ -56,11 +56,8 @@ impl Postgres {
             })
             .before_acquire(|connection, about| {
                 Box::pin(async move {
-                    if about.idle_for > Duration::from_secs(1) {
-                        connection.ping().await.map(|()| true)
-                    } else {
-                        Ok(true)
-                    }
+                    let is_stale = about.idle_for > Duration::from_secs(1);
+                    if is_stale { connection.ping().await.map(|()| true) } else { Ok(true) }
                 })
             });
         let server = Self {
@@ -127,9 +124,6 @@ async fn configure_session(
     // A replica that is paused in a transaction must not keep its locks for longer than its scopes.
     let text = "SELECT set_config('idle_in_transaction_session_timeout', $1, false),
         set_config('synchronous_commit', 'on', false)";
-    sqlx::query(text)
-        .bind(ownership_ttl.as_millis().to_string())
-        .execute(connection)
-        .await
-        .map(drop)
+    let query = sqlx::query(text).bind(ownership_ttl.as_millis().to_string());
+    query.execute(connection).await.map(drop)
 }
