@@ -49,16 +49,16 @@ pub fn proxy_variables(list: &[Allowed]) -> impl Iterator<Item = (String, String
 
 struct Proxy {
     list: Vec<Allowed>,
-    tell: Arc<dyn Fn(EventKind) + Send + Sync>,
+    publish: Arc<dyn Fn(EventKind) + Send + Sync>,
 }
 
 /// Serves the sandbox's connections to the proxy for as long as this attachment lasts.
 pub async fn offer_proxy(
     connection: Arc<Connection>,
     list: Vec<Allowed>,
-    tell: Arc<dyn Fn(EventKind) + Send + Sync>,
+    publish: Arc<dyn Fn(EventKind) + Send + Sync>,
 ) {
-    let (proxy, mut serving) = (Arc::new(Proxy { list, tell }), JoinSet::new());
+    let (proxy, mut serving) = (Arc::new(Proxy { list, publish }), JoinSet::new());
     while connection.is_open() {
         match accept(&connection).await {
             Ok(tunnel) => drop(serving.spawn(proxy.clone().serve(tunnel))),
@@ -94,13 +94,13 @@ impl Proxy {
             .serve_connection(TokioIo::new(tunnel), answer)
             .with_upgrades()
             .await;
-        let carried = async {
+        let relayed = async {
             served.map_err(std::io::Error::other)?;
             let Ok((inside, outside)) = upgrades.try_recv() else { return Ok(()) };
-            carry(TokioIo::new(inside.await.map_err(std::io::Error::other)?), outside).await
+            relay(TokioIo::new(inside.await.map_err(std::io::Error::other)?), outside).await
         };
         // Its command sees the connection end, and that is all that there is to tell it.
-        if let Err(error) = carried.await {
+        if let Err(error) = relayed.await {
             tracing::debug!(%error, "a connection through the proxy broke");
         }
     }
@@ -137,7 +137,7 @@ impl Proxy {
         let refuse = |why: &str| {
             let host = format!("{name:.253}");
             let message = format!("{host}:{port} {why}");
-            (self.tell)(EventKind::EgressRefused { host, port, reason: message.clone() });
+            (self.publish)(EventKind::EgressRefused { host, port, reason: message.clone() });
             Refusal(StatusCode::FORBIDDEN, message)
         };
         let failed = |error: std::io::Error| {
@@ -151,14 +151,15 @@ impl Proxy {
                 ));
             }
             Some(Host::Address(address)) => vec![(address, port).into()],
-            Some(Host::Name(name)) => {
-                promptly(tokio::net::lookup_host((name, port))).await.map_err(failed)?.collect()
-            }
+            Some(Host::Name(name)) => with_dial_timeout(tokio::net::lookup_host((name, port)))
+                .await
+                .map_err(failed)?
+                .collect(),
         };
         addresses.retain(|address| allowlist::allows_address(&self.list, *address));
         let mut outcome = Err(None);
         for address in addresses {
-            outcome = promptly(TcpStream::connect(address)).await.map_err(Some);
+            outcome = with_dial_timeout(TcpStream::connect(address)).await.map_err(Some);
             if outcome.is_ok() {
                 break;
             }
@@ -175,8 +176,8 @@ impl Proxy {
 
 /// A command that was killed looks like one that has only stopped sending, so a server that then
 /// never answers must not keep the connection for ever.
-async fn carry(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::io::Result<()> {
-    async fn pour(
+async fn relay(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::io::Result<()> {
+    async fn copy(
         from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
     ) -> std::io::Result<()> {
@@ -186,14 +187,16 @@ async fn carry(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::
     let ((from_inside, to_inside), (from_outside, to_outside)) =
         (tokio::io::split(inside), outside.into_split());
     let (mut up, mut down) =
-        (pin!(pour(from_inside, to_outside)), pin!(pour(from_outside, to_inside)));
+        (pin!(copy(from_inside, to_outside)), pin!(copy(from_outside, to_inside)));
     tokio::select! {
         sent = &mut up => timeout(HALF_CLOSED, down).await?.and(sent),
         received = &mut down => async { received?; up.await }.await,
     }
 }
 
-async fn promptly<T>(work: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
+async fn with_dial_timeout<T>(
+    work: impl Future<Output = std::io::Result<T>>,
+) -> std::io::Result<T> {
     timeout(DIAL_TIMEOUT, work).await?
 }
 

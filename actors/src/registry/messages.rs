@@ -229,6 +229,6 @@ impl<B: Backend> Handler<CloseAll<B>> for ScopeRegistry<B> {
         for scope in self.entries.keys().cloned().collect::<Vec<_>>() {
             self.forget_if_done(&scope);
         }
-        self.tidy(context);
+        self.settle(context);
     }
 }

@@ -178,10 +178,10 @@ impl<B: Backend> ScopeRegistry<B> {
                 entry.actor.do_send(Doomed(doomed));
             }
         }
-        self.tidy(context);
+        self.settle(context);
     }
 
-    fn tidy(&mut self, context: &mut Context<Self>) {
+    fn settle(&mut self, context: &mut Context<Self>) {
         self.finish_closing();
         let deadline = self.deadlines.first_key_value().map(|((at, _), _)| *at);
         let closing =
@@ -239,7 +239,7 @@ impl<B: Backend> ScopeRegistry<B> {
         if self.closing.as_ref().is_some_and(|(deadline, _)| *deadline <= now) {
             self.abandon_all();
         }
-        self.tidy(context);
+        self.settle(context);
     }
 
     fn refuse(

@@ -182,7 +182,7 @@ impl Catalog {
     pub async fn close(&self) {
         #[cfg(feature = "postgres")]
         if let Some(cluster) = &self.cluster {
-            cluster.leave().await;
+            cluster.end_session().await;
         }
         self.readers.close().await;
         self.writer.close().await;

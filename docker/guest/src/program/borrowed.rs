@@ -36,12 +36,12 @@ pub fn own_program() -> &'static str {
     if is_borrowed() { "/proc/self/exe" } else { GUEST_PATH }
 }
 
-pub fn arrive() -> io::Result<()> {
+pub fn set_up() -> io::Result<()> {
     sys::lead_own_group()?;
     sys::become_subreaper()
 }
 
-pub fn leave(guest: &Guest) -> io::Result<()> {
+pub fn clean_up(guest: &Guest) -> io::Result<()> {
     guest.calls.cancel_all();
     let joined = guest.calls.join_cancelled(Duration::from_secs(5));
     process::kill_all_but(&[]).and(joined).map_err(|fault| io::Error::other(fault.message))

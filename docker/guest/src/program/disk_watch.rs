@@ -118,7 +118,7 @@ fn admit(guest: &Guest, measure_if_near: impl FnOnce(&Watch) -> bool) -> u64 {
         return 0;
     }
     let mut watch = lock(&WATCH);
-    report(watch.look());
+    report(watch.read_free_space());
     let (room, was_alert) = (watch.room(limit), watch.is_alert(limit));
     let may_be_over = room == 0 || watch.lost > room.max(MIB);
     if may_be_over || (room < NEAR && watch.active && measure_if_near(&watch)) {
@@ -138,7 +138,7 @@ fn admit(guest: &Guest, measure_if_near: impl FnOnce(&Watch) -> bool) -> u64 {
 /// Saves the first measure, for a sandbox that has just been made or restored.
 pub fn start_from(used: Option<u64>) {
     let mut watch = lock(&WATCH);
-    report(watch.look());
+    report(watch.read_free_space());
     (watch.used, watch.accepted, watch.lost) = (used, used, 0);
     watch.size_at_shortage = None;
 }
@@ -198,7 +198,7 @@ impl Watch {
         self.room(limit) < NEAR && self.last_admitted.is_some_and(|at| at.elapsed() < ALERT_FOR)
     }
 
-    fn look(&mut self) -> Result<()> {
+    fn read_free_space(&mut self) -> Result<()> {
         let free = sys::free_space(c"/workspace").context("reading free space")?;
         self.lost += self.free.saturating_sub(free);
         self.free = free;
@@ -212,7 +212,7 @@ impl Watch {
 
     fn check(&mut self, guest: &Guest) -> Result<()> {
         let limit = guest.setup().disk;
-        self.look()?;
+        self.read_free_space()?;
         if limit == 0 || !(self.measure_wanted || self.lost >= step(limit)) {
             return Ok(());
         }
@@ -237,7 +237,7 @@ impl Watch {
     }
 
     fn measure(&mut self, guest: &Guest, limit: u64) -> Result<u64> {
-        self.look()?;
+        self.read_free_space()?;
         let (started, lost) = (Instant::now(), std::mem::take(&mut self.lost));
         let used = match snapshot::disk_usage(guest) {
             Ok(used) => used + process::deleted_but_open_bytes()?,

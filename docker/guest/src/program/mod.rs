@@ -73,7 +73,7 @@ pub fn run() -> io::Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some(SIDE_DOOR) => return side_door::knock(),
         Some(VANISH) => return borrowed::remove_program(),
-        Some(VISIT) => borrowed::arrive()?,
+        Some(VISIT) => borrowed::set_up()?,
         Some(control) => return process::supervise(control.parse().map_err(io::Error::other)?),
         None if std::process::id() == 1 => {}
         // It signals every process that it can see.
@@ -101,7 +101,7 @@ pub fn run() -> io::Result<()> {
     spawn_essential(&guest, move |guest| keeper::run(guest, keeper_queue))?;
     if borrowed::is_borrowed() {
         let threads = dispatcher::Threads::new(to_keeper, None);
-        return dispatcher::run(&guest, threads).and(borrowed::leave(&guest));
+        return dispatcher::run(&guest, threads).and(borrowed::clean_up(&guest));
     }
     spawn_essential(&guest, disk_watch::run)?;
     spawn_essential(&guest, tenure::run)?;

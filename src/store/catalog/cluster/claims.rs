@@ -24,12 +24,12 @@ pub struct Key {
     maybe_free: Notify,
     wanted: CancellationToken,
     is_owned: AtomicBool,
-    is_leaving: AtomicBool,
+    is_releasing: AtomicBool,
     gone: CancellationToken,
 }
 
 /// Dropping it removes whatever rows it has made, whether or not it ever got the key.
-struct Permit {
+struct Claim {
     cluster: Arc<Cluster>,
     session: Arc<Session>,
     name: String,
@@ -45,12 +45,12 @@ enum Attempt {
 
 impl Cluster {
     /// The claim, or the key of another claim in this process.
-    fn begin_claim(self: &Arc<Self>, name: &str) -> Result<Permit, Arc<Key>> {
+    fn begin_claim(self: &Arc<Self>, name: &str) -> Result<Claim, Arc<Key>> {
         let key = match lock(&self.keys).entry(name.to_owned()) {
             Entry::Occupied(other) => return Err(other.get().clone()),
             Entry::Vacant(free) => free.insert(Arc::default()).clone(),
         };
-        Ok(Permit {
+        Ok(Claim {
             cluster: self.clone(),
             session: self.session(),
             name: name.to_owned(),
@@ -79,7 +79,7 @@ impl Cluster {
     pub(super) fn owns(&self, name: &str) -> bool {
         let is_owned = lock(&self.keys)
             .get(name)
-            .is_some_and(|key| key.is_owned.load(SeqCst) && !key.is_leaving.load(SeqCst));
+            .is_some_and(|key| key.is_owned.load(SeqCst) && !key.is_releasing.load(SeqCst));
         is_owned && self.session().tenure().check().is_ok()
     }
 
@@ -92,7 +92,7 @@ impl Cluster {
             let claim = match self.begin_claim(name) {
                 Ok(claim) => Arc::new(claim),
                 Err(other) => {
-                    let until = if other.is_leaving.load(SeqCst) {
+                    let until = if other.is_releasing.load(SeqCst) {
                         deadline.max(Instant::now() + self.ttl / 3)
                     } else {
                         deadline
@@ -126,7 +126,7 @@ impl Cluster {
     }
 }
 
-impl Permit {
+impl Claim {
     async fn attempt(self: Arc<Self>, queue: bool) -> Result<Attempt> {
         let (pool, name, session) = (&self.cluster.pool, &self.name, &self.session.id);
         loop {
@@ -180,14 +180,14 @@ impl Permit {
     }
 }
 
-impl Drop for Permit {
+impl Drop for Claim {
     fn drop(&mut self) {
-        self.key.is_leaving.store(true, SeqCst);
+        self.key.is_releasing.store(true, SeqCst);
         let (cluster, session) = (self.cluster.clone(), self.session.clone());
         let (name, key) = (std::mem::take(&mut self.name), self.key.clone());
         self.cluster.io.detach(async move {
             let until_it_works = async {
-                while let Err(error) = give_up(&cluster, &name, &session.id).await {
+                while let Err(error) = release(&cluster, &name, &session.id).await {
                     tracing::debug!(%error, "could not give a key up yet");
                     sleep(cluster.ttl / 6).await;
                 }
@@ -200,7 +200,7 @@ impl Drop for Permit {
 }
 
 /// Two statements, so that a waiter either finds the key free or is seen and told.
-async fn give_up(cluster: &Cluster, name: &str, session: &str) -> Result<()> {
+async fn release(cluster: &Cluster, name: &str, session: &str) -> Result<()> {
     let text = "WITH gone AS (DELETE FROM waiters WHERE key = $1 AND session = $2) DELETE FROM owners WHERE key = $1 AND session = $2";
     sql!(text, name, session).run(&cluster.pool).await?;
     sql!("SELECT pg_notify('holdover', 'free ' || $1) WHERE EXISTS (SELECT 1 FROM waiters WHERE key = $1)", name).run(&cluster.pool).await
@@ -216,7 +216,7 @@ impl Ownership for Arc<Cluster> {
     }
 }
 
-impl Owned for Arc<Permit> {
+impl Owned for Arc<Claim> {
     fn wanted(&self) -> BoxFuture<'static, ()> {
         self.key.wanted.clone().cancelled_owned().boxed()
     }

@@ -43,7 +43,7 @@ pub struct Cluster {
     ttl: Duration,
     url: Option<String>,
     closing: AtomicBool,
-    left: CancellationToken,
+    stopped: CancellationToken,
     session: Mutex<Arc<Session>>,
     /// The keys that are owned, being claimed or being given up here.
     keys: Mutex<HashMap<String, Arc<claims::Key>>>,
@@ -67,7 +67,7 @@ impl Catalog {
             ttl: settings.ownership_ttl,
             url: settings.advertise_url.clone(),
             closing: AtomicBool::new(false),
-            left: CancellationToken::new(),
+            stopped: CancellationToken::new(),
             session: Mutex::new(Session::new()),
             keys: Mutex::default(),
         });
@@ -99,15 +99,15 @@ impl Cluster {
     }
 
     /// Gives up whatever is still owned, at once.
-    pub(super) async fn leave(&self) {
-        self.left.cancel();
+    pub(super) async fn end_session(&self) {
+        self.stopped.cancel();
         let session = self.session();
         session.end();
-        let leave = sql!(
+        let delete = sql!(
             "WITH gone AS (DELETE FROM sessions WHERE id = $1) SELECT pg_notify('holdover', 'left')",
             &session.id
         );
-        if let Err(error) = leave.run(&self.pool).await {
+        if let Err(error) = delete.run(&self.pool).await {
             tracing::warn!(%error, "this replica's scopes stay its own until `ownership_ttl` has passed");
         }
     }

@@ -56,8 +56,9 @@ impl Cluster {
     pub(super) async fn join(self: &Arc<Self>) -> Result<()> {
         self.register(&self.session()).await?;
         let listener = self.server.ask(self.subscribe()).await?;
-        self.io.detach(self.left.clone().run_until_cancelled_owned(self.clone().keep_alive()));
-        self.io.detach(self.left.clone().run_until_cancelled_owned(self.clone().listen(listener)));
+        let stopped = &self.stopped;
+        self.io.detach(stopped.clone().run_until_cancelled_owned(self.clone().keep_alive()));
+        self.io.detach(stopped.clone().run_until_cancelled_owned(self.clone().listen(listener)));
         Ok(())
     }
 
@@ -128,15 +129,18 @@ impl Cluster {
     /// What is missed while the connection is down only costs time, since waiters also look again.
     async fn listen(self: Arc<Self>, mut listener: PgListener) {
         loop {
-            let news = match listener.try_recv().await {
-                Ok(news) => news,
+            let notification = match listener.try_recv().await {
+                Ok(notification) => notification,
                 Err(error) => {
                     tracing::debug!(%error, "the listener's connection is down");
                     sleep(self.ttl / BEATS).await;
                     continue;
                 }
             };
-            match news.as_ref().and_then(|news| news.payload().split_once(' ')) {
+            match notification
+                .as_ref()
+                .and_then(|notification| notification.payload().split_once(' '))
+            {
                 Some(("free", key)) => self.note_free(Some(key)),
                 Some((owner, key)) if owner == self.session().id => self.note_wanted(key),
                 Some(_) => {}

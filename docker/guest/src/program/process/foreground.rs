@@ -108,10 +108,10 @@ impl Relay<'_> {
             // reader's pace and leaves this thread free to enforce the deadline.
             let [stdout, stderr] =
                 if self.call.can_send() { self.outputs.interests() } else { [None; 2] };
-            let (control, patience) = launched.interest();
+            let (control, poll_after) = launched.interest();
             let time_left =
                 deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            let timeout = patience.into_iter().chain(time_left).min();
+            let timeout = poll_after.into_iter().chain(time_left).min();
             let ready =
                 self.call.wait([stdout, stderr, control, self.stdin.interest()], timeout)?;
             for stream in (0..2).filter(|stream| ready[*stream]) {

@@ -66,9 +66,9 @@ impl Family {
 
     pub fn signal(&self, signal: i32) -> Result<()> {
         // Once its group has ended, the number may be that of one of the container's own.
-        let is_anothers = borrowed::is_borrowed()
+        let is_reused = borrowed::is_borrowed()
             && table::processes()?.iter().all(|process| process.group != self.leader);
-        if self.leader <= 1 || is_anothers {
+        if self.leader <= 1 || is_reused {
             return Ok(());
         }
         sys::signal(-self.leader, signal).context(format_args!("sending signal {signal}"))

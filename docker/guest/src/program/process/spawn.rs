@@ -87,7 +87,7 @@ impl Spawner {
             return Ok(None);
         }
         sys::signal(spare.pid, SIGCONT)?;
-        spare.pipes.outputs.iter().flatten().try_for_each(|pipe| give(pipe, user))?;
+        spare.pipes.outputs.iter().flatten().try_for_each(|pipe| chown_pipe(pipe, user))?;
         Ok(Some(spare))
     }
 
@@ -110,7 +110,7 @@ impl Spawner {
 }
 
 /// The pipes are the user's, or the command could not open /dev/stderr.
-fn give(pipe: &PipeReader, user: &User) -> io::Result<()> {
+fn chown_pipe(pipe: &PipeReader, user: &User) -> io::Result<()> {
     fchown(pipe, Some(user.uid), Some(user.gid))
 }
 
@@ -122,7 +122,7 @@ fn open_streams(streams: Streams, user: &User, null: &File) -> io::Result<([Stdi
     };
     let pipe = || -> io::Result<(PipeReader, PipeWriter)> {
         let (reader, writer) = io::pipe()?;
-        give(&reader, user).map(|()| (reader, writer))
+        chown_pipe(&reader, user).map(|()| (reader, writer))
     };
     let (their_stdin, stdin) = if has_stdin {
         let (reader, writer) = pipe()?;

@@ -52,7 +52,7 @@ pub mod report {
     pub const LAST: u8 = 5;
 }
 
-fn tell(mut control: &UnixStream, kind: u8, number: i32) -> io::Result<()> {
+fn send_report(mut control: &UnixStream, kind: u8, number: i32) -> io::Result<()> {
     let [a, b, c, d] = number.to_le_bytes();
     control.write_all(&[kind, a, b, c, d])
 }
@@ -77,7 +77,7 @@ pub fn supervise(control: RawFd) -> io::Result<()> {
         Err(error) => {
             eprintln!("{program}: {error}");
             let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
-            return tell(&control, report::ENDED, code << 8);
+            return send_report(&control, report::ENDED, code << 8);
         }
     };
     // Any file will do that is sure to be there, which /dev/null is not.
@@ -88,18 +88,18 @@ pub fn supervise(control: RawFd) -> io::Result<()> {
         // Reported before it is reaped. If we are killed in between, the guest reaps it instead.
         if ended == pid {
             // The guest may have stopped listening, and the other children still need us.
-            let _ = tell(&control, report::ENDED, status);
+            let _ = send_report(&control, report::ENDED, status);
         }
         last = (ended != pid).then_some(status);
         sys::reap(ended)?;
     }
     // As above, the guest may have stopped listening.
-    let _ = tell(&control, report::LAST, last.unwrap_or(0));
+    let _ = send_report(&control, report::LAST, last.unwrap_or(0));
     Ok(())
 }
 
 fn fail(control: &UnixStream, kind: u8, error: &io::Error) -> io::Result<()> {
-    tell(control, kind, error.raw_os_error().unwrap_or_default())
+    send_report(control, kind, error.raw_os_error().unwrap_or_default())
 }
 
 /// Whether an exec failed because of what it was given, and not because the sandbox is broken.
@@ -182,7 +182,7 @@ fn prepare(
         std::env::set_current_dir(OsStr::from_bytes(&cwd))
             .or_else(|error| failed(report::NO_DIRECTORY, error))?;
         // Said by the child, since the command might kill us before we could say it.
-        tell(&control, report::STARTED, process::id() as i32)
+        send_report(&control, report::STARTED, process::id() as i32)
     });
     Ok((String::from_utf8_lossy(program).into_owned(), command, script))
 }

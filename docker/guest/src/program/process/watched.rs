@@ -168,11 +168,11 @@ impl Process {
         loop {
             let lagging = lock(&self.state).has_lagging_reader();
             let draining = launched.exit.is_some() && last_reads.is_some();
-            let (control, patience) = launched.interest();
+            let (control, poll_after) = launched.interest();
             let timeout = match (lagging, draining || launched.is_over()) {
                 (true, _) => Some(LAG_POLL),
                 (false, true) => Some(Duration::ZERO),
-                (false, false) => patience,
+                (false, false) => poll_after,
             };
             let pipe =
                 output.as_ref().filter(|_| !lagging).map(|pipe| Interest::Read(pipe.as_fd()));
