@@ -1,10 +1,10 @@
-//! One timer that stands for the earliest of an actor's deadlines.
+//! One timer for the earliest of an actor's deadlines.
 
 use actix::{Actor, AsyncContext, Context, SpawnHandle};
 use tokio::time::Instant;
 
-/// Deadlines are data, and the alarm only prompts a look at them. So one that rings early, twice,
-/// or after it was cancelled does no harm.
+/// The actor stores its deadlines, and the alarm only makes it check them. So an alarm that rings
+/// early, twice, or after it was cancelled does no harm.
 #[derive(Default)]
 pub struct Alarm(Option<(Instant, SpawnHandle)>);
 
@@ -23,7 +23,7 @@ impl Alarm {
         self.0 = Some((at, context.run_later(at.saturating_duration_since(Instant::now()), ring)));
     }
 
-    /// To be called first when it rings.
+    /// Call this first when it rings, so that it can be set again.
     pub fn rang(&mut self) {
         self.0.take_if(|(at, _)| *at <= Instant::now());
     }

@@ -1,4 +1,4 @@
-//! The key that says who shares files.
+//! Scopes, which say who shares files, and how a gateway derives one from a call's ids.
 
 use std::fmt;
 use std::str::FromStr;

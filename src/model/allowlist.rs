@@ -39,7 +39,7 @@ pub enum Host {
 }
 
 impl Host {
-    /// Reads a host as a URL has it.
+    /// Parses a host as it is written in a URL.
     pub fn parse(text: &str) -> Option<Self> {
         if let Some(inner) = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
             return Some(Self::Address(IpAddr::V6(inner.parse().ok()?).to_canonical()));
@@ -51,7 +51,7 @@ impl Host {
             (1..64).contains(&label.len())
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
-        // Resolvers take such a name, like 127.1, for an address.
+        // Resolvers treat a name such as 127.1 as an address.
         let is_numeric = name.rsplit('.').next().is_some_and(|last| {
             last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit())
         });
@@ -109,7 +109,7 @@ impl Allowed {
     }
 }
 
-/// Asked before a name is resolved, since even a lookup can carry data out.
+/// Checked before a name is resolved, since even a DNS lookup can carry data out.
 pub fn allows_host(list: &[Allowed], host: &Host, port: u16) -> bool {
     list.iter().filter(|entry| entry.has_port(port)).any(|entry| match (&entry.hosts, host) {
         (Hosts::Any, _) => true,
@@ -118,7 +118,7 @@ pub fn allows_host(list: &[Allowed], host: &Host, port: u16) -> bool {
     })
 }
 
-/// Asked of each address that an allowed host turns out to have.
+/// Checked for each address that an allowed host resolves to.
 pub fn allows_address(list: &[Allowed], address: SocketAddr) -> bool {
     let itself = Host::Address(address.ip().to_canonical());
     is_public(address.ip())

@@ -1,4 +1,4 @@
-//! Everything that can go wrong, each with its cause and its way out.
+//! Holdover's error type. Each message names the cause and what to do about it.
 
 use std::error::Error as StdError;
 use std::fmt;
@@ -434,7 +434,7 @@ impl Error {
         Self::Guest("it gave an answer that does not fit the call".into())
     }
 
-    /// Takes back an error that went through a `Read` or a `Write`.
+    /// Recovers an error that was wrapped to pass through a `Read` or a `Write`.
     pub(crate) fn from_io(error: std::io::Error) -> Self {
         error.downcast().unwrap_or_else(|other| Self::Source(Arc::new(other)))
     }
@@ -452,7 +452,7 @@ pub(crate) fn printable(text: &str) -> String {
     shown
 }
 
-/// The last of an error's causes, which is usually the one that says something.
+/// The message of an error's innermost source, which is usually the most specific.
 pub(crate) fn root_cause(mut error: &(dyn StdError + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
@@ -486,7 +486,7 @@ impl From<Fault> for Error {
         let file = |kind| Self::File { kind, message: message.clone() };
         match fault.kind {
             FaultKind::Other => Self::Guest(message),
-            // Whoever cancels a call of its own no longer listens, so this is the lease's end.
+            // A caller that cancels its own call gets no answer, so the lease's end did this.
             FaultKind::Cancelled => Self::LeaseEnded(Ending::Forced),
             FaultKind::NotFound => file(FileErrorKind::NotFound),
             FaultKind::PermissionDenied => file(FileErrorKind::PermissionDenied),

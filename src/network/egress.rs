@@ -77,7 +77,7 @@ async fn accept(connection: &Arc<Connection>) -> Result<Tunnel> {
     Tunnel::over(connection.open(GuestRequest::Accept, Some(room))?).await
 }
 
-/// Why a request went no further, in words for the command that made it.
+/// Why a request was not forwarded, worded for the command that made it.
 struct Refusal(StatusCode, String);
 
 impl Proxy {
@@ -99,7 +99,7 @@ impl Proxy {
             let Ok((inside, outside)) = upgrades.try_recv() else { return Ok(()) };
             relay(TokioIo::new(inside.await.map_err(std::io::Error::other)?), outside).await
         };
-        // Its command sees the connection end, and that is all that there is to tell it.
+        // The command sees its connection close, which is the only way to tell it.
         if let Err(error) = relayed.await {
             tracing::debug!(%error, "a connection through the proxy broke");
         }
@@ -122,7 +122,7 @@ impl Proxy {
         })?;
         let outside = self.dial(host, port).await?;
         if is_tunnel {
-            // A connection ends with its first tunnel, so there is room.
+            // A connection is upgraded only once, so the channel has room.
             drop(upgrade.try_send((hyper::upgrade::on(&mut request), outside)));
             return Ok(Response::new(Either::Right(Full::default())));
         }
@@ -132,7 +132,7 @@ impl Proxy {
         })
     }
 
-    /// Connects to an address that was itself checked, so a name cannot change in between.
+    /// Connects to the very address that was checked, so that DNS rebinding cannot swap it.
     async fn dial(&self, name: &str, port: u16) -> Result<TcpStream, Refusal> {
         let refuse = |why: &str| {
             let host = format!("{name:.253}");
@@ -174,8 +174,8 @@ impl Proxy {
     }
 }
 
-/// A command that was killed looks like one that has only stopped sending, so a server that then
-/// never answers must not keep the connection for ever.
+/// Copies both ways. A killed command looks like one that has only stopped sending, so a
+/// half-closed connection times out.
 async fn relay(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::io::Result<()> {
     async fn copy(
         from: impl AsyncRead + Unpin,
@@ -207,12 +207,12 @@ async fn forward(
 ) -> Result<Answer, Box<dyn std::error::Error + Send + Sync>> {
     *request.uri_mut() = target.path_and_query().map_or("/", |path| path.as_str()).parse()?;
     drop_hop_by_hop(request.headers_mut());
-    // The host that was checked, and not another that the same server also has.
+    // Name the host that was checked, and not another virtual host on the same server.
     let authority = target.authority().and_then(|authority| authority.as_str().rsplit('@').next());
     request.headers_mut().insert(header::HOST, authority.unwrap_or_default().parse()?);
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(outside)).await?;
-    // It ends with the answer's body, which reports its errors.
+    // The task ends with the response's body, which reports its errors.
     tokio::spawn(connection);
     let mut answer = sender.send_request(request).await?;
     drop_hop_by_hop(answer.headers_mut());
@@ -231,7 +231,7 @@ impl Refusal {
         let why = format!("Holdover: {why}");
         let mut answer = Response::new(Either::Right(Full::from(format!("{why}\n"))));
         *answer.status_mut() = status;
-        // Of a refused tunnel, most programs show only the status line.
+        // When CONNECT is refused, most programs show only the status line.
         if let Ok(phrase) = hyper::ext::ReasonPhrase::try_from(why) {
             answer.extensions_mut().insert(phrase);
         }

@@ -1,4 +1,5 @@
-//! Connections into and out of sandboxes. All go over the channel, so none needs an interface.
+//! Connections into and out of sandboxes. They use the guest's channel, so a sandbox needs no
+//! network interface.
 
 mod egress;
 mod ports;

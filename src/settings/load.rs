@@ -1,4 +1,4 @@
-//! Layers the defaults, a file and the environment.
+//! Loads settings from the defaults, a file and the environment, each overriding the one before.
 
 use std::ffi::OsString;
 use std::io::Read;
@@ -108,7 +108,7 @@ fn overrides(
         let shown = printable(name);
         let mut key: Vec<String> = name.split("__").map(str::to_lowercase).collect();
         if !known.contains(&key[0].as_str()) {
-            // Other programs use the prefix too, Kubernetes among them, so only a near miss is ours.
+            // Kubernetes and others use the prefix too, so only a likely typo is an error.
             let near = |known: &&&str| {
                 strsim::levenshtein(known, &key[0]) <= 2
                     || (**known == "sandbox" && key[0].starts_with("sandbox_"))

@@ -1,4 +1,4 @@
-//! Settings: what they are, and whether they make sense.
+//! Holdover's settings, and their validation.
 
 mod load;
 mod template;

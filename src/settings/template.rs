@@ -1,4 +1,4 @@
-//! The settings of a sandbox.
+//! Templates: the settings of one kind of sandbox.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -198,7 +198,7 @@ impl Template {
         }
     }
 
-    /// The image's volumes, but for those whose place the workspace or a bind mount takes.
+    /// The image's volumes, except those that the workspace or a bind mount replaces.
     pub(crate) fn saved_volumes(&self, image: &Image) -> Vec<String> {
         let taken = |path: &Path| {
             path == Path::new(WORKSPACE)

@@ -1,4 +1,4 @@
-//! Durations such as `30s`, and sizes such as `2GiB`.
+//! Parses settings' durations (`30s`), sizes (`2GiB`) and allowlists.
 
 use std::time::Duration;
 
@@ -26,7 +26,7 @@ pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error>
     })
 }
 
-/// A list, or as the environment gives one, entries with commas between them.
+/// Takes a list, or the comma-separated text of an environment variable.
 pub fn allowlist<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Allowed>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a list of hosts, such as [\"example.org\"]")]

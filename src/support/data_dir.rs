@@ -1,4 +1,4 @@
-//! The data directory, which only its owner may read.
+//! Creates the data directory and its files, which only their owner may read.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io;
@@ -10,8 +10,8 @@ use crate::model::{Cause, Error, Result};
 pub fn prepare(path: &Path) -> Result<()> {
     let prepare = || {
         private_dir(path)?;
-        // A folder that holds other things, such as /tmp, is not ours to lock up. What we put in
-        // it is private either way.
+        // Restrict only an empty folder, since others may use one such as /tmp. Our own files are
+        // private either way.
         if fs::read_dir(path)?.next().is_none()
             && fs::metadata(path)?.permissions().mode() & 0o077 != 0
         {
@@ -99,7 +99,7 @@ pub fn local_path(
     })
 }
 
-/// The one line of a file that is made the first time.
+/// Reads a one-line file, and first creates it from `make` if it is missing.
 #[cfg(any(feature = "server", feature = "postgres"))]
 pub fn kept_line(path: &Path, make: impl FnOnce() -> String) -> Result<String> {
     let text = match fs::read_to_string(path) {

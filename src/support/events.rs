@@ -31,7 +31,8 @@ impl Stream for Events {
     }
 }
 
-/// Each tenant has its own channel, so that not even the count of missed events tells of another.
+/// Each tenant has its own channel, so that even a count of missed events reveals nothing of
+/// another.
 pub(crate) struct Publisher(Mutex<Option<Vec<Channel>>>);
 
 struct Channel {
@@ -56,7 +57,7 @@ impl Publisher {
         }
     }
 
-    /// Like [`Self::publish`], with progress thinned out.
+    /// Like [`Self::publish`], but limits the rate of progress events.
     pub fn throttled<'a>(&'a self, scope: &'a Scope) -> impl Fn(EventKind) + Send + Sync + 'a {
         let last = Mutex::new(Instant::now());
         move |kind| {

@@ -21,7 +21,7 @@ pub struct Reserve {
     file: PathBuf,
 }
 
-/// The bytes that may still be written to a folder's disk, or no bound if it will not say.
+/// The free bytes on a folder's disk, or `u64::MAX` if the filesystem does not report them.
 pub fn free_space(folder: &Path) -> u64 {
     rustix::fs::statvfs(folder)
         .ok()
@@ -38,12 +38,12 @@ impl Reserve {
         self.file.metadata().map_or(0, |file| file.len())
     }
 
-    /// Sets aside as much of the room as the disk can spare, and fails unless that is all of it.
+    /// Grows the reserve as far as the disk allows, and fails unless it is then complete.
     pub fn keep(&self) -> io::Result<()> {
         let (size, free) = (self.size(), free_space(&self.folder));
         let added = RESERVED.saturating_sub(size).min(free.saturating_sub(2 * NEARLY_FULL));
         if added > 0 {
-            // Noise, since zeros take no room on a disk that compresses.
+            // Incompressible bytes, since zeros take no space on a disk that compresses.
             let mut noise = vec![0; added as usize];
             blake3::Hasher::new().finalize_xof().fill(&mut noise);
             data_dir::private_file(&self.file)?.write_all_at(&noise, size)?;
@@ -54,7 +54,7 @@ impl Reserve {
         Ok(())
     }
 
-    /// A part at a time, since whatever has filled the disk may take what is given up.
+    /// Frees a part at a time, since whatever has filled the disk may take that too.
     pub fn release_if_needed(&self) {
         if free_space(&self.folder) < NEARLY_FULL {
             self.release(NEARLY_FULL);

@@ -21,7 +21,7 @@ pub struct Lease {
     last_used: Instant,
     /// When and why it was released.
     released: Option<(Instant, Ending)>,
-    /// While closing: when the lease is released for its holder, and when its holds end.
+    /// While closing: when the lease is released by force, and when its holds are cut off.
     limits: Option<(Instant, Instant)>,
 }
 

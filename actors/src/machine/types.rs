@@ -1,4 +1,4 @@
-//! What goes into the machine and what comes out.
+//! The machine's inputs and outputs: events, steps and effects.
 
 use std::time::Duration;
 
@@ -150,7 +150,7 @@ pub enum Done {
     Finished,
 }
 
-/// Tells a step's result from that of an earlier step.
+/// Identifies one run of a step, so that a late result is ignored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct StepId(pub(super) u64);
 

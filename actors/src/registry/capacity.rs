@@ -1,4 +1,4 @@
-//! Shares out the room under the bound on live sandboxes, in order of arrival.
+//! Keeps to the bound on live sandboxes: admits waiters in order of arrival, and evicts for them.
 
 use std::collections::HashSet;
 

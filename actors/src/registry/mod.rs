@@ -40,7 +40,7 @@ pub struct Bounds {
 pub struct ScopeView<E> {
     /// The scope.
     pub scope: Scope,
-    /// What its actor last said.
+    /// What its actor last reported.
     pub status: Status,
     /// How many callers are in its queue.
     pub waiting: usize,
@@ -48,7 +48,7 @@ pub struct ScopeView<E> {
     pub left: Option<Left<E>>,
 }
 
-/// A place in line. Tickets are given in order of arrival, across all scopes.
+/// A position in the order of arrival, across all scopes.
 type Ticket = u64;
 
 struct Waiter<B: Backend> {
@@ -91,7 +91,7 @@ pub struct ScopeRegistry<B: Backend> {
     deadlines: BTreeMap<(Instant, Ticket), Scope>,
     left: HashMap<Scope, Left<ErrorOf<B>>>,
     tickets: u64,
-    /// When closing stops waiting, and who is waiting for it.
+    /// The deadline for closing, and the callers that wait for it to finish.
     closing: Option<(Instant, Vec<CloseReply<B>>)>,
     alarm: Alarm,
 }
@@ -152,12 +152,13 @@ impl<B: Backend> ScopeRegistry<B> {
         let entry = self.entries.get(scope).filter(|entry| entry.current.is_none())?;
         let mut turns = entry.queue.iter().map(|(ticket, waiter)| (*ticket, waiter.work.turn()));
         let first = turns.next()?;
-        // One that waits for room may be admitted at any moment, and so cannot be passed.
+        // Upkeep goes first, but not ahead of a waiter for room, which may be admitted at any
+        // moment.
         let is_final = first.1 == UPKEEP || self.starved.contains_key(&first.0);
         Some(turns.find(|(_, turn)| !is_final && *turn == UPKEEP).unwrap_or(first))
     }
 
-    /// Does whatever has become possible, after any change to `scope`.
+    /// Admits, evicts or forgets whatever a change to `scope` has made possible.
     fn schedule(&mut self, scope: &Scope, context: &mut Context<Self>) {
         if let Some((ticket, Turn::Lease)) =
             self.next_in_line(scope).filter(|_| !self.live.contains(scope))
@@ -181,6 +182,7 @@ impl<B: Backend> ScopeRegistry<B> {
         self.settle(context);
     }
 
+    /// Answers the callers of `close` if it is done, and sets the alarm for the next deadline.
     fn settle(&mut self, context: &mut Context<Self>) {
         self.finish_closing();
         let deadline = self.deadlines.first_key_value().map(|((at, _), _)| *at);
@@ -255,7 +257,7 @@ impl<B: Backend> ScopeRegistry<B> {
         self.schedule(scope, context);
     }
 
-    /// What misses the deadline stays in its container, for the next start to save.
+    /// Stops waiting for saves. Unsaved files stay in their containers, for the next start to save.
     fn abandon_all(&mut self) {
         self.live.clear();
         for (scope, entry) in self.entries.drain() {

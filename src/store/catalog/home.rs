@@ -16,7 +16,7 @@ use crate::model::{Error, Result};
 use crate::support::data_dir;
 use crate::support::runtime::random_id;
 
-/// One file, under whatever name. Device numbers are left out, since a reboot can change them.
+/// Identifies a file across renames. Device numbers are left out, since a reboot can change them.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileId {
     inode: u64,
@@ -44,7 +44,8 @@ impl Home {
 }
 
 impl Catalog {
-    /// Finds this file's label. With `shares_store`, a copy has no store of its own.
+    /// Sets the label for this file's containers. With `shares_store`, a copy is refused, since it
+    /// would write to the original's store.
     pub async fn find_home(&mut self, shares_store: bool) -> Result<()> {
         self.label = self.store_id.clone();
         let Some((path, file)) = self.file.clone() else { return Ok(()) };
@@ -100,7 +101,7 @@ impl Catalog {
         transaction.commit().await
     }
 
-    /// Whether the catalog at `path` is seen to be another's.
+    /// Whether the catalog at `path` can be read, and belongs to a different store.
     async fn is_unrelated_to(&self, path: &Path) -> bool {
         let other = Pool::sqlite_reader(path);
         let store_id = schema::meta(&other, "store_id").await;
@@ -108,7 +109,7 @@ impl Catalog {
         store_id.is_ok_and(|id| id.as_ref() != Some(&self.store_id))
     }
 
-    /// SQLite goes on writing to a file that has been replaced or deleted, where nobody will look.
+    /// Fails if the file was replaced or deleted, since SQLite would go on writing to the old one.
     pub(super) fn require_same_file(&self) -> Result<()> {
         match &self.file {
             Some((path, file)) if FileId::of(path).ok() != Some(*file) => {

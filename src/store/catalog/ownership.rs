@@ -16,8 +16,8 @@ use crate::support::tenure::Tenure;
 
 /// Gives each key to one process at a time. A process that dies owns nothing.
 pub trait Ownership: Send + Sync {
-    /// Waits for `key` until `deadline`, and asks its owner to give way meanwhile. With a deadline
-    /// that has passed, it tries once and disturbs nobody.
+    /// Waits for `key` until `deadline`, and meanwhile asks its owner to release it. With a
+    /// deadline that has passed, it tries once and asks nothing of the owner.
     fn claim<'a>(
         &'a self,
         key: &'a str,
@@ -30,8 +30,7 @@ pub trait Owned: Send + Sync {
     /// Ends when another process is waiting for the key.
     fn wanted(&self) -> BoxFuture<'static, ()>;
 
-    /// Ends when the key is known to have been taken away, which a live process can suffer only
-    /// from being out of touch.
+    /// Ends when another process has taken the key, because this one was out of touch.
     fn lost(&self) -> BoxFuture<'static, ()> {
         std::future::pending().boxed()
     }
@@ -107,7 +106,7 @@ fn is_locked(path: &Path) -> bool {
         .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
-/// The file is removed on the way out, so that a million scopes leave no million files.
+/// A lock on a file. Dropping it removes the file, so that lock files do not pile up.
 struct LockedFile {
     file: File,
     path: PathBuf,
@@ -135,7 +134,7 @@ impl LockedFile {
 
 impl Drop for LockedFile {
     fn drop(&mut self) {
-        // Unlocked in so many words, since a child that is being forked shares the descriptor.
+        // Unlocked explicitly, since a child that is being forked shares the descriptor.
         if let Err(error) = fs::remove_file(&self.path).and(self.file.unlock()) {
             tracing::debug!(path = ?self.path, %error, "could not tidy a lock file away");
         }

@@ -1,4 +1,4 @@
-//! A scope's packs, their collection, and the pins of their readers.
+//! The catalog's rows for a scope's packs, and the pins that keep collection from their readers.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ pub(super) async fn insert(
 }
 
 impl Catalog {
-    /// Reads behind any change to the scope whose caller stopped waiting for it.
+    /// Reads only after any running change to the scope has ended, even one whose caller has gone.
     pub(super) async fn read_settled<T>(
         &self,
         scope_id: &str,
@@ -59,7 +59,7 @@ impl Catalog {
         query.all(&self.writer, read).await
     }
 
-    /// A pack that this missed could be deleted as a stray.
+    /// Waits for running changes, since a pack that this missed could be deleted as a stray.
     pub async fn packs(&self, scope_id: &str) -> Result<Vec<PackRecord>> {
         self.read_settled(scope_id, select_all(scope_id), record).await
     }

@@ -1,11 +1,11 @@
-//! The catalog's tables, and the steps from each format to the next.
+//! The catalog's tables, and the migrations from each format to the next.
 
 use super::database::{On, Pool, Statement, sql};
 use crate::model::{Error, Result};
 use crate::support::runtime::random_id;
 
 struct Migration {
-    /// In SQLite's words.
+    /// In SQLite's dialect.
     tables: &'static str,
     only_postgres: &'static str,
 }
@@ -26,7 +26,7 @@ const MIGRATIONS: [Migration; 2] = [
 pub async fn migrate(writer: &Pool, readers: &Pool) -> Result<String> {
     let migrated = async {
         let is_sqlite = matches!(writer, Pool::Sqlite(..));
-        // Read without the writer, whose settings would already be a change to a newer catalog.
+        // Use a reader: the writer's settings alone would modify a catalog that is too new.
         if format(readers, is_sqlite).await? < MIGRATIONS.len() {
             upgrade(writer, is_sqlite).await?;
         }
@@ -57,7 +57,7 @@ async fn upgrade(writer: &Pool, is_sqlite: bool) -> Result<()> {
         }
     }
     for Migration { tables, only_postgres } in &MIGRATIONS[found..] {
-        // Names sort by their bytes, in both.
+        // The collation makes PostgreSQL sort names by their bytes, as SQLite does.
         let for_postgres = || {
             tables.replace(" WITHOUT ROWID", "").replace(" TEXT", " TEXT COLLATE \"C\"")
                 + only_postgres

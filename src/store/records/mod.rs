@@ -1,4 +1,4 @@
-//! Repeats the catalog in the store, so that a catalog that goes back in time loses nothing.
+//! Mirrors the catalog in the store, so that a catalog that goes back in time loses nothing.
 //!
 //! Each change to a scope raises its revision in the catalog, and only *then* is a [`Record`] of
 //! that revision written beside its packs. So the store is never ahead of a sound catalog, and a
@@ -43,7 +43,7 @@ pub async fn exists(space: &Space, revision: u64) -> Result<bool> {
     space.store.has(&path(space, revision)).await
 }
 
-/// Holds the id of the scope that has this name, for a catalog that has never heard of it.
+/// The object that maps a scope's name to its id, for a catalog that has no row for it.
 pub fn name_path(store_id: &str, scope: &Scope) -> Path {
     let key = blake3::hash(format!("{store_id}\n{}\n{}", scope.tenant(), scope.name()).as_bytes());
     Path::from_iter(["names", &key.to_hex()[..32]])
@@ -78,8 +78,8 @@ pub async fn write(space: &Space, record: Record) -> Result<()> {
     store.put(&path, bytes).await
 }
 
-/// Writes a whole record of what the catalog has now, and gives its revision. Call [`reconcile`]
-/// first, unless the catalog is known to be current.
+/// Writes a whole record of what the catalog has now, and gives its revision. The catalog must be
+/// up to date with the store's records, since older ones are deleted.
 pub async fn publish(catalog: &Catalog, space: &Space) -> Result<u64> {
     let Some(record) = catalog.describe(&space.scope_id, true).await? else { return Ok(0) };
     let revision = record.revision;

@@ -8,24 +8,24 @@ use crate::store::catalog::Catalog;
 use crate::store::snapshot::Store;
 use crate::support::runtime::random_id;
 
-/// Says that the store's catalog has been the one beside it, in the same data directory.
+/// A marker: the store has been used with the catalog in its own data directory.
 const BESIDE: &str = "beside-its-catalog";
 
 /// What a catalog does with a store that has scopes, and is not marked as its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Unpaired {
     Refuse,
-    /// The two are in one data directory. If that was so before, the catalog has been lost, and the
-    /// new one is only an earlier state of it. Should the old file be put back, it still works.
+    /// The two are in one data directory. If the store was used like that before, its catalog was
+    /// lost, and the new one replaces it. The old file still works if it is put back.
     StandIn,
     /// It takes the store over, and no other catalog can use it after that.
     TakeOver,
 }
 
-/// Each try at pairing has a marker of its own, so that of two at once only one store is right.
+/// Each attempt at pairing has its own marker, so that of two at once only one store is accepted.
 fn marker(store_id: &str, pairing: &str) -> String {
     match pairing {
-        // Format 1 has no other.
+        // Format 1 had a single marker, with no suffix.
         "1" => format!("catalog-{store_id}"),
         _ => format!("catalog-{store_id}-{pairing}"),
     }
@@ -46,7 +46,8 @@ pub async fn pair(store: &mut Store, catalog: &mut Catalog, unpaired: Unpaired) 
         if is_new && super::scope_ids(store).await?.is_empty() {
             found.clear();
         }
-        // A new catalog's own are those of the replicas that are starting with it.
+        // A new catalog looks for other catalogs' markers, since any with its own id are from
+        // replicas that start with it. An old one looks for its own.
         found.retain(|(store_id, _)| (*store_id == catalog.store_id) != is_new);
         match found.first() {
             Some(first) => {

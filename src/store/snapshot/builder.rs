@@ -78,7 +78,7 @@ fn over(what: &str, limit: u64) -> Error {
     Error::OverLimit(format!("{what}, {limit}"))
 }
 
-/// The guest's idea of the base is not ours. Like damage, a full capture mends that.
+/// The guest's base differs from ours. As with damage, a full capture repairs that.
 fn out_of_step() -> Error {
     Error::Corrupt("the sandbox's changes do not fit the last snapshot".into())
 }

@@ -1,4 +1,4 @@
-//! Local copies of a remote store's packs, the least recently used of which make room.
+//! A least-recently-used cache of a remote store's packs, on the local disk.
 //!
 //! Packs never change and every read is checked, so nothing here is synced, and no failure here is
 //! a failure of the read.

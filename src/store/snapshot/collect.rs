@@ -24,8 +24,8 @@ pub struct Plan {
 
 /// Plans to copy no more than `room` bytes.
 ///
-/// Nobody can tell what a damaged snapshot needs. So this fails if that is the head, which leaves
-/// the snapshots before it as the last good copies, or if the damage is new.
+/// There is no telling what a damaged snapshot needs. So this fails if the head is damaged, since
+/// the snapshots before it are then the last good copies, or if the damage is in a trusted pack.
 pub fn plan(
     reader: &mut Reader,
     head: Option<ObjectId>,

@@ -1,4 +1,4 @@
-//! Which pack holds each of a scope's objects.
+//! The index that says which pack holds each of a scope's objects.
 
 use std::collections::HashMap;
 
@@ -9,7 +9,7 @@ use super::{ObjectId, Space};
 use crate::model::{Error, Result};
 
 const PARALLEL_READS: usize = 8;
-/// Such a pack costs no more to download than its table does.
+/// A pack this small costs no more to download than its table alone.
 const SMALL_PACK: u64 = 256 << 10;
 
 /// Half of an id, which halves the index. Every read checks the whole id.

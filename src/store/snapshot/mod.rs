@@ -1,7 +1,7 @@
 //! Snapshots: trees of content-addressed objects, kept in packs.
 //!
-//! It knows nothing of Docker or the catalog. Most of it hashes or compresses, so it is plain
-//! blocking code that runs off the async threads and reaches the store through a
+//! It knows nothing of Docker or the catalog. Most of it hashes or compresses, so it blocks, runs
+//! off the async threads, and reaches the store through a
 //! [`Bridge`](crate::support::runtime::Bridge).
 
 mod browse;

@@ -21,8 +21,8 @@ const ZSTD: u8 = 1;
 /// A pack is closed once it is this large.
 pub const TARGET_BYTES: usize = 8 << 20;
 
-/// Address space, of which only a pack's worth is touched. Once glibc has freed a block of up to
-/// 32 MiB, it keeps twice that much in every thread's arena. A larger one goes back to the kernel.
+/// The capacity of a large pack's buffer, most of which is never touched. glibc returns a block
+/// over 32 MiB to the kernel, but after freeing a smaller one keeps twice its size in each arena.
 const RESERVED_BYTES: usize = 33 << 20;
 
 /// No object is larger, stored or plain.

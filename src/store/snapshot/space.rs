@@ -33,7 +33,7 @@ impl Space {
         }
     }
 
-    /// The same, for packs that will free more room than they take.
+    /// A space that may write without the reserve, for packs that will free more than they take.
     pub fn for_compaction(self) -> Self {
         Self { may_use_reserve: true, ..self }
     }
@@ -66,7 +66,7 @@ impl Space {
         Ok(())
     }
 
-    /// The same, read from the store itself.
+    /// A space that reads from the store itself, and never from the cache.
     pub fn uncached(self) -> Self {
         Self { cache: None, ..self }
     }
@@ -88,7 +88,7 @@ impl Space {
         Ok(())
     }
 
-    /// For a pack that seems damaged. Says whether there was a copy that could be to blame.
+    /// Drops the cached copy of a pack that seems damaged, and says whether there was one.
     pub async fn forget_cached(&self, pack: &str) -> bool {
         let Some(cache) = &self.cache else { return false };
         cache.forget(cache::name(&self.scope_id, pack)).await

@@ -100,7 +100,7 @@ impl Store {
     ) -> Result<Option<T>> {
         let doing = || format!("{verb} {}{path}", self.place);
         match tokio::time::timeout(self.timeout, request).await {
-            // A bucket that is missing says nothing of the packs.
+            // A missing bucket does not mean a missing pack, and only the text tells them apart.
             Ok(Err(error @ object_store::Error::NotFound { .. }))
                 if verb != "writing" && !error.to_string().contains("NoSuchBucket") =>
             {
@@ -158,7 +158,7 @@ impl Store {
     pub async fn require_marker(&self) -> Result<()> {
         let Some(marker) = &self.marker else { return Ok(()) };
         let is_there = match &self.folder {
-            // One `stat` of a name that is in use all the time is quicker than another thread.
+            // This `stat` is always cached, so it is cheaper than a trip to the blocking pool.
             Some(folder) => folder
                 .join(marker)
                 .try_exists()

@@ -44,7 +44,7 @@ impl Written {
         self.tables.append(&mut later.tables);
     }
 
-    /// Takes back packs that will never be committed. What this misses, collection finds.
+    /// Deletes packs that will never be committed. Collection finds any that this misses.
     pub async fn discard(self, space: &Space) {
         for pack in self.packs {
             if let Err(error) = space.delete_file(&Space::file_name(&pack.id)).await {

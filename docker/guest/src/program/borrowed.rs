@@ -1,7 +1,7 @@
-//! The guest as a visitor in a container that is somebody else's.
+//! What the guest does differently in a borrowed container, which is the caller's own.
 //!
 //! There it is not PID 1. It sees and signals only its own descendants, runs as the container's own
-//! user, and leaves when the host does.
+//! user, and exits when the host disconnects.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ pub fn is_borrowed() -> bool {
     *IS_BORROWED
 }
 
-/// Whether a visitor is this user already. It may lack the right to change to anybody.
+/// Whether the guest is in a borrowed container as this user. It may be unable to switch users.
 pub fn is_already(uid: u32) -> bool {
     is_borrowed() && uid == sys::own_uid()
 }
@@ -31,7 +31,7 @@ pub fn home() -> &'static Path {
     &HOME
 }
 
-/// A visitor's file is removed as soon as it runs.
+/// The guest's executable. In a borrowed container the file is deleted as soon as it runs.
 pub fn own_program() -> &'static str {
     if is_borrowed() { "/proc/self/exe" } else { GUEST_PATH }
 }
@@ -47,7 +47,7 @@ pub fn clean_up(guest: &Guest) -> io::Result<()> {
     process::kill_all_but(&[]).and(joined).map_err(|fault| io::Error::other(fault.message))
 }
 
-/// Run as root, beside the borrowed, which may not have the right.
+/// Deletes the guest's executable. A separate run as root does this, as the guest may not be root.
 pub fn remove_program() -> io::Result<()> {
     std::fs::remove_file(std::env::current_exe()?)
 }

@@ -1,4 +1,4 @@
-//! Which paths a snapshot covers.
+//! Works out from the mount table and the settings which paths a snapshot covers.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -27,7 +27,7 @@ pub enum RootKind {
     Overlay,
     /// The same, but the kernel's cache of a directory does not learn of it.
     FuseOverlay,
-    /// It does not, or it is not known to.
+    /// It shows nothing, or its behaviour is unknown.
     Other,
 }
 
@@ -68,7 +68,7 @@ impl Coverage {
         Ok(Self { whole_filesystem: setup.whole_filesystem, foreign, excluded, volumes, root })
     }
 
-    /// The paths that a scan steps over.
+    /// The paths that a scan skips.
     pub fn left_out(&self) -> impl Iterator<Item = &PathBuf> {
         self.foreign.iter().chain(&self.excluded)
     }

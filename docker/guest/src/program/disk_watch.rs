@@ -1,4 +1,4 @@
-//! Holds a sandbox to its disk limit.
+//! Enforces a sandbox's disk limit.
 //!
 //! Docker cannot limit a container's disk on most filesystems, so this does it in two ways:
 //!
@@ -26,14 +26,15 @@ const RESERVE: u64 = 512 * MIB;
 
 const MAX_STEP: u64 = 128 * MIB;
 
-/// How far past the limit commands still start unbound, since cleaning up may need scratch space.
+/// How far past the limit commands get no limit on file size, since a cleanup may need scratch
+/// space.
 const GRACE: u64 = 64 * MIB;
 
 /// How far past the limit small files, such as locks and notes, can still be written.
 const OVERSHOOT: u64 = 128 * MIB;
 const SMALL_FILE: u64 = 64 * 1024;
 
-/// A sandbox with less room than this could use it up between two ordinary looks.
+/// A sandbox with less room than this could use it up within one `INTERVAL`.
 const NEAR: u64 = 1024 * MIB;
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -42,7 +43,7 @@ const INTERVAL: Duration = Duration::from_millis(500);
 const ALERT_INTERVAL: Duration = Duration::from_millis(25);
 const ALERT_FOR: Duration = Duration::from_secs(5);
 
-/// A measure that is this quick can be afforded before every command.
+/// A measurement this quick can be afforded before every command.
 const QUICK: Duration = Duration::from_millis(20);
 
 static KILLS: AtomicU64 = AtomicU64::new(0);
@@ -59,9 +60,9 @@ struct Watch {
     accepted: Option<u64>,
     /// Its least size since the host ran short of space, if the host is short.
     size_at_shortage: Option<u64>,
-    /// The disk's free space at the last look.
+    /// The disk's free space when it was last read.
     free: u64,
-    /// What the disk has lost since the last measure, to this sandbox or to others.
+    /// The free space lost since the last measurement, to this sandbox or to others.
     lost: u64,
     measure_took: Duration,
     /// Whether it may have written since the last measure.
@@ -135,7 +136,7 @@ fn admit(guest: &Guest, measure_if_near: impl FnOnce(&Watch) -> bool) -> u64 {
     watch.used.unwrap_or(0).saturating_sub(watch.ceiling(limit))
 }
 
-/// Saves the first measure, for a sandbox that has just been made or restored.
+/// Sets the size of a sandbox that has just been made or restored, which spares it a scan.
 pub fn start_from(used: Option<u64>) {
     let mut watch = lock(&WATCH);
     report(watch.read_free_space());
@@ -158,14 +159,14 @@ pub fn run(guest: &Guest) -> io::Result<()> {
     }
 }
 
-/// A watch that cannot see must not keep anybody out.
+/// Only logs a failure, since a broken watch must not block commands.
 fn report(outcome: Result<()>) {
     if let Err(fault) = outcome {
         crate::program::warn(format_args!("watching the disk: {}", fault.message));
     }
 }
 
-/// The growth that is worth a measure, and that is an offence past the limit.
+/// How much growth prompts a measurement and, past the limit, a kill.
 fn step(limit: u64) -> u64 {
     (limit / 8).min(MAX_STEP)
 }
@@ -223,14 +224,14 @@ impl Watch {
         }
         let used = self.measure(guest, limit)?;
         self.active = is_busy;
-        // Being large is no offence, only growing.
+        // Processes are killed for growing past the limit, and not for being past it.
         let accepted = *self.accepted.get_or_insert(used);
         if used < accepted || used <= self.ceiling(limit) {
             self.accepted = Some(used);
         } else if used - accepted >= step(limit) {
             self.accepted = Some(used);
             kill_everything(guest, used)?;
-            // They wrote on until they died, which is not the next command's doing.
+            // They kept writing until they died, and the next command must not be blamed.
             self.accepted = Some(self.measure(guest, limit)?);
         }
         Ok(())
@@ -241,7 +242,7 @@ impl Watch {
         let (started, lost) = (Instant::now(), std::mem::take(&mut self.lost));
         let used = match snapshot::disk_usage(guest) {
             Ok(used) => used + process::deleted_but_open_bytes()?,
-            // With too many entries to measure, all that the disk has lost is put down to it.
+            // With too many entries to scan, assume that it took all that the disk lost.
             Err(fault) if fault.kind == FaultKind::OverLimit => self.used.unwrap_or(limit) + lost,
             Err(fault) => return Err(fault),
         };

@@ -1,4 +1,4 @@
-//! Turns the system's errors into the protocol's.
+//! Turns I/O errors into the protocol's faults.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};

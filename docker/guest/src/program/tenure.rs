@@ -63,7 +63,7 @@ pub fn lapsed() -> Fault {
     Fault::new(FaultKind::NotOwned, "the host's ownership has lapsed")
 }
 
-/// If the processes cannot be frozen the guest ends, and they with it.
+/// Freezes the sandbox at each lapse. If that fails, the guest exits, which kills every process.
 pub fn run(guest: &Guest) -> io::Result<()> {
     loop {
         guest.tenure.wait_for_lapse();

@@ -63,7 +63,7 @@ fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 fn relay(call: &Call, socket: &TcpStream) -> Result<Reply> {
-    // A reset, so that the peer does not take a part for the whole.
+    // On a failure, reset the connection, so that the peer does not take cut-off data as complete.
     carry(call, socket).or_else(|fault| {
         sys::reset_on_close(socket).context("resetting a connection").and(Err(fault))
     })

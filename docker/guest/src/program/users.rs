@@ -87,7 +87,7 @@ fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
 }
 
 fn find<'a>(table: &'a str, name_or_id: &str) -> Option<Vec<&'a str>> {
-    // A number means itself, whatever the table calls by that name.
+    // A number is always an id, even if some entry has it as its name.
     let column = if id(name_or_id).is_some() { 2 } else { 0 };
     rows(table).find(|fields| fields[column] == name_or_id)
 }
@@ -111,8 +111,8 @@ struct Table {
 type Version = (u64, u64, i64, i64);
 
 impl Table {
-    /// A table that cannot be read names nobody, as with the C library. Numbers still work, so
-    /// there is always a user who can mend it.
+    /// A file that cannot be read counts as empty, as in the C library. Numeric ids still work, so
+    /// some user can always repair it.
     fn text(&self) -> Arc<str> {
         self.current().unwrap_or_default()
     }
@@ -131,7 +131,7 @@ impl Table {
             OpenOptions::new().read(true).custom_flags(sys::OPEN_CAREFULLY).open(self.path)?;
         opened.take(file.len().min(MAX_TABLE)).read_to_end(&mut bytes)?;
         let text: Arc<str> = String::from_utf8_lossy(&bytes).into();
-        // A change so recent could be followed by another with the same time.
+        // A file changed this recently is not cached, as it could change again with the same ctime.
         *lock(&self.known) = (file.ctime() < now.seconds - 2).then(|| (version, text.clone()));
         Ok(text)
     }

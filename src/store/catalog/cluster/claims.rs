@@ -1,4 +1,5 @@
-//! Takes keys and gives them up. The table `owners` keeps that safe, and `waiters` keeps it fair.
+//! Claims and releases keys in PostgreSQL. The table `owners` gives each key to one session, and
+//! `waiters` queues the others.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::store::catalog::{Owned, Ownership};
 use crate::support::runtime::lock;
 use crate::support::tenure::Tenure;
 
-/// One key, while this process has anything to do with it.
+/// A key that this process owns, is claiming or is releasing.
 #[derive(Default)]
 pub struct Key {
     maybe_free: Notify,
@@ -28,7 +29,7 @@ pub struct Key {
     gone: CancellationToken,
 }
 
-/// Dropping it removes whatever rows it has made, whether or not it ever got the key.
+/// A claim on a key, granted or not. Dropping it deletes its rows in `owners` and `waiters`.
 struct Claim {
     cluster: Arc<Cluster>,
     session: Arc<Session>,
@@ -44,7 +45,7 @@ enum Attempt {
 }
 
 impl Cluster {
-    /// The claim, or the key of another claim in this process.
+    /// Starts a claim. If this process already has one on `name`, gives that one's key.
     fn begin_claim(self: &Arc<Self>, name: &str) -> Result<Claim, Arc<Key>> {
         let key = match lock(&self.keys).entry(name.to_owned()) {
             Entry::Occupied(other) => return Err(other.get().clone()),
@@ -59,8 +60,8 @@ impl Cluster {
         })
     }
 
-    /// A key that this process knows nothing of came from a statement that it had given up on, and
-    /// dropping the new claim frees it.
+    /// Tells the key's owner that another process waits. If there is no such owner here, a
+    /// statement that timed out took the key after all, and dropping the new claim releases it.
     pub(super) fn note_wanted(self: &Arc<Self>, name: &str) {
         if let Err(key) = self.begin_claim(name) {
             key.wanted.cancel();
@@ -102,14 +103,14 @@ impl Cluster {
                     }
                     match timeout_at(until, other.gone.cancelled()).await {
                         Ok(()) => continue,
-                        // If it cannot be given up, the database says why.
+                        // If the database is what blocks the release, report its error.
                         Err(_) => return sql!("SELECT 1").run(&self.pool).await.map(|()| None),
                     }
                 }
             };
-            // A claim of a session that has been lost is dropped, and made again in the next.
+            // If the session is lost, this claim is dropped and a new one is made.
             loop {
-                // To its end, so that the claim is dropped only after its statements.
+                // Never cancelled, so that the claim is dropped only after its statements have run.
                 let attempt =
                     self.io.run_to_end(claim.clone().attempt(Instant::now() < deadline)).await?;
                 let Attempt::Refused(pause) = attempt else { return Ok(Some(Box::new(claim))) };
@@ -152,7 +153,7 @@ impl Claim {
             } else if self.queued.swap(true, SeqCst) {
                 break;
             }
-            // Another try follows, in case the owner left before it could see this row.
+            // Try once more, in case the owner released the key before it could see this row.
             sql!("INSERT INTO waiters SELECT $1, id FROM sessions WHERE id = $2 ON CONFLICT DO NOTHING", name, session).run(pool).await?;
         }
         let ask = sql!(
@@ -199,7 +200,7 @@ impl Drop for Claim {
     }
 }
 
-/// Two statements, so that a waiter either finds the key free or is seen and told.
+/// Two statements, so that a waiter either finds the key free or is notified.
 async fn release(cluster: &Cluster, name: &str, session: &str) -> Result<()> {
     let text = "WITH gone AS (DELETE FROM waiters WHERE key = $1 AND session = $2) DELETE FROM owners WHERE key = $1 AND session = $2";
     sql!(text, name, session).run(&cluster.pool).await?;

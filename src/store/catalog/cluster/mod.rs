@@ -33,7 +33,7 @@ pub const PROCESS_ID_LENGTH: usize = 12;
 /// This process, as one of those that share a catalog.
 pub struct Cluster {
     pub process: String,
-    /// Known to every replica, and to nobody else.
+    /// The secret by which replicas authenticate to each other.
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub secret: Secret,
     replica: String,
@@ -98,7 +98,7 @@ impl Cluster {
             .await
     }
 
-    /// Gives up whatever is still owned, at once.
+    /// Deletes the session, which releases all of its keys at once.
     pub(super) async fn end_session(&self) {
         self.stopped.cancel();
         let session = self.session();

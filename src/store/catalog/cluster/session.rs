@@ -42,8 +42,8 @@ impl Session {
         *lock(&self.trusted_until) = Instant::now();
     }
 
-    /// Counted from before the heartbeat was sent, and with a third to spare, so that this process
-    /// stops relying on it well before the database lets another take it.
+    /// Trusts the session for two thirds of `ttl` from when the heartbeat was sent, so that this
+    /// process stops relying on it well before the database lets another take over.
     fn renew(&self, sent: Instant, ttl: Duration) {
         let mut until = lock(&self.trusted_until);
         if !self.lost.is_cancelled() {
@@ -94,7 +94,7 @@ impl Cluster {
                 Some(connection) => connection,
                 none => none.insert(self.server.own_connection().await?),
             };
-            // It also brings the wishes that a dropped notification carried.
+            // It also returns the keys that others wait for, in case a notification was lost.
             let text = "UPDATE sessions SET expires_at = now_ms() + $2 WHERE id = $1 RETURNING ARRAY(
                 SELECT o.key FROM owners o JOIN waiters w ON w.key = o.key JOIN sessions s ON s.id = w.session
                 WHERE o.session = $1 AND w.session <> $1 AND s.expires_at > now_ms())";
@@ -126,7 +126,7 @@ impl Cluster {
         listener.listen("holdover").await.map(|()| listener)
     }
 
-    /// What is missed while the connection is down only costs time, since waiters also look again.
+    /// A missed notification only costs time, since waiters also poll.
     async fn listen(self: Arc<Self>, mut listener: PgListener) {
         loop {
             let notification = match listener.try_recv().await {

@@ -13,7 +13,7 @@ use crate::store::snapshot::{ImagePaths, Reader};
 /// Reads the list that [`ImagePaths::parse`] takes.
 pub type ReadImagePaths<'a> = Box<dyn FnOnce() -> Result<Vec<u8>> + 'a>;
 
-/// A snapshot does not list the image's files, so it takes the image to see that one is gone.
+/// A snapshot does not list the image's files, so counting removed ones needs the image's listing.
 #[derive(Default)]
 pub struct Tally<'a> {
     pub changed_files: u64,

@@ -84,7 +84,7 @@ fn with_credentials(builder: AmazonS3Builder, profile: &Profile) -> Result<Amazo
             .with_config(Key::RoleArn, role)
             .with_config(Key::WebIdentityTokenFile, token_file));
     }
-    // These come before a profile's own keys, and those of the second list after them.
+    // AWS's tools prefer these to a profile's keys, and the keys to the second list below.
     refuse_any(&["role_arn", "sso_session", "sso_start_url"])?;
     match (profile.get("aws_access_key_id"), profile.get("aws_secret_access_key")) {
         (Some(id), Some(secret)) => {
@@ -105,7 +105,7 @@ fn with_credentials(builder: AmazonS3Builder, profile: &Profile) -> Result<Amazo
     }
 }
 
-/// What is left is the container's role, or else the instance's.
+/// With no keys, the credentials are the container's role, or else the instance's.
 fn check_machine_role(builder: &AmazonS3Builder) -> Result<()> {
     let has = |key| builder.get_config_value(&key).is_some();
     let has_uri = has(Key::ContainerCredentialsFullUri);

@@ -1,4 +1,4 @@
-//! Joins a call to a background process, both ways, until its first process ends.
+//! Connects a call to a background process's input and output, until its first process ends.
 
 use std::io::{self, PipeWriter};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub fn attach(process: &Process, call: &Arc<Call>, offset: u64) -> Result<()> {
     drop(state);
     call.send(Output::Connected)?;
     loop {
-        // In this order, so that what was typed just before leaving still counts.
+        // Feed before failing, so that what was typed just before detaching still arrives.
         let still_attached = call.check();
         feed(&mut keys, call, process.has_terminal()).context("writing to the process")?;
         still_attached?;

@@ -22,7 +22,7 @@ const MAX_PROCESSES: usize = 64;
 #[derive(Default)]
 pub struct Background {
     processes: Mutex<BTreeMap<String, Arc<Process>>>,
-    /// Held while a process is started or restarted, until the table knows its family.
+    /// Held while a process is started or restarted, until its process ids are recorded.
     starting: Mutex<()>,
 }
 
@@ -86,7 +86,7 @@ impl Background {
         });
     }
 
-    /// `None` if the service has been dismissed.
+    /// Starts a service again. Gives `None` if it is no longer to be restarted.
     pub(super) fn restart(&self, guest: &Guest, service: &Process) -> Option<Result<Run>> {
         let _starting = lock(&self.starting);
         let is_wanted = lock(&service.state).dismissal.is_none();
@@ -180,7 +180,7 @@ fn start(guest: &Arc<Guest>, process: Process, occasion: Occasion) -> Result<Arc
     let _starting = lock(&background.starting);
     background.make_room(&process.name)?;
 
-    // The thread comes first, so that no process is started that nothing could watch.
+    // Start the thread first, so that no process runs without one to watch it.
     let (hand_over, handed) = mpsc::sync_channel(1);
     let (shared, watched) = (guest.clone(), process.clone());
     let watcher = move || handed.recv().map(|run| watch(&shared, &watched, run));

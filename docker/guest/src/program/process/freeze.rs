@@ -1,4 +1,5 @@
-//! Holds every process still while files are captured, or while the scope may be another's.
+//! Freezes every process during a capture, or during a standstill, which lasts while the host
+//! cannot be sure that it owns the scope.
 
 use std::collections::HashSet;
 use std::io;

@@ -16,7 +16,7 @@ const SKIPPED: std::ops::Range<u64> = 256..256 + 4096;
 /// For runtimes on which it takes far longer.
 const TIME_LIMIT: Duration = Duration::from_millis(500);
 
-/// Begun when the guest starts, and waited for by the first command.
+/// Advances the counter, once. The guest begins this at its start, and the first command waits.
 pub fn skip_used_ids() {
     static DONE: Once = Once::new();
     if borrowed::is_borrowed() {

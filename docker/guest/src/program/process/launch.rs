@@ -28,7 +28,7 @@ const STARTING: &str = "starting a command";
 pub const OUT_OF_PROCESSES: &str =
     "the sandbox cannot start another process; stop a service or a process, or raise `pids`";
 
-/// What is killed sooner than this after its command was that command's helper, and no daemon.
+/// A process that is killed sooner than this after its command was a helper, and not a daemon.
 const DAEMON_AFTER: Duration = Duration::from_secs(1);
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -65,7 +65,7 @@ impl Family {
     }
 
     pub fn signal(&self, signal: i32) -> Result<()> {
-        // Once its group has ended, the number may be that of one of the container's own.
+        // Once the group has ended, the borrowed container's own processes may reuse its id.
         let is_reused = borrowed::is_borrowed()
             && table::processes()?.iter().all(|process| process.group != self.leader);
         if self.leader <= 1 || is_reused {
@@ -90,7 +90,8 @@ pub struct Launched {
     pub daemon_exit: Option<Exit>,
 }
 
-/// Who is to run a command, and how. Fails if its user or its directory is missing.
+/// Resolves a command's user and its supervisor's orders. Fails if the user or directory is
+/// missing.
 pub fn plan(guest: &Guest, launch: &Launch) -> Result<(User, Orders)> {
     let setup = guest.setup();
     let user = User::resolve(launch.command.user.as_ref().unwrap_or(&setup.user))?;
@@ -100,7 +101,8 @@ pub fn plan(guest: &Guest, launch: &Launch) -> Result<(User, Orders)> {
 impl Launched {
     pub fn start(guest: &Guest, launch: &Launch, streams: Streams) -> Result<(Self, Pipes)> {
         let (user, orders) = plan(guest, launch)?;
-        // Set-up commands run before the mark. Failing them would keep the owner from cleaning up.
+        // Set-up commands, which run before the identity is set, get no limit: failing them would
+        // keep the owner from cleaning up.
         let max_file_size = disk_watch::admit_command(guest).filter(|_| guest.identity.is_set());
         let orders = Orders { max_file_size, ..orders };
         let streams = launch.terminal.map_or(streams, Streams::Terminal);

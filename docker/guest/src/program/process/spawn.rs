@@ -76,7 +76,7 @@ impl Spawner {
         Ok(Waiting { pid: supervisor.id() as i32, control, pipes })
     }
 
-    /// An earlier command may have killed it, even after this has given it out.
+    /// Gives the spare supervisor, if it fits. A command may still kill it before it is used.
     pub fn take_spare(&self, streams: Streams, user: &User) -> io::Result<Option<Waiting>> {
         let Some(spare) = lock(&self.spare).ready.take_if(|_| streams == USUAL) else {
             return Ok(None);
@@ -103,7 +103,7 @@ impl Spawner {
         }
     }
 
-    /// For the end of a turn, which kills the spare with all else.
+    /// Call this at the end of a turn, which kills the spare with every other process.
     pub fn forget_spare(&self) {
         *lock(&self.spare) = Spare::default();
     }

@@ -80,7 +80,7 @@ pub fn supervise(control: RawFd) -> io::Result<()> {
             return send_report(&control, report::ENDED, code << 8);
         }
     };
-    // Any file will do that is sure to be there, which /dev/null is not.
+    // Close our copies of the command's streams. /dev/null may be gone, so use any other file.
     sys::replace_standard_streams(&sys::event_counter()?)?;
 
     let mut last = None;
@@ -181,7 +181,7 @@ fn prepare(
         set_up().or_else(|error| failed(report::FAILED, error))?;
         std::env::set_current_dir(OsStr::from_bytes(&cwd))
             .or_else(|error| failed(report::NO_DIRECTORY, error))?;
-        // Said by the child, since the command might kill us before we could say it.
+        // The child reports this, since the command might kill the supervisor before it could.
         send_report(&control, report::STARTED, process::id() as i32)
     });
     Ok((String::from_utf8_lossy(program).into_owned(), command, script))

@@ -68,7 +68,7 @@ impl State {
         self.phase == ProcessState::Running
     }
 
-    /// Nothing is left of its latest run.
+    /// Records that every process of its latest run has ended.
     pub fn end_run(&mut self, next: ProcessState) {
         (self.phase, self.stdin) = (self.dismissal.unwrap_or(next), None);
         self.output_at_exit.get_or_insert(self.output.total());
@@ -88,7 +88,7 @@ impl Process {
         lock(&self.state).phase
     }
 
-    /// `None` unless it runs, since its ids may then be another's.
+    /// `None` unless it is running, since its ids may otherwise have been reused.
     pub fn family(&self) -> Option<Family> {
         let state = lock(&self.state);
         state.is_running().then_some(state.family)
@@ -108,7 +108,7 @@ impl Process {
     }
 
     pub fn begin_run(&self, guest: &Guest) -> Result<Run> {
-        // It would keep the bound on its files for as long as it ran, whatever was removed meanwhile.
+        // A service would keep its limit on file size for as long as it ran, so refuse to start it.
         if self.lifetime == Lifetime::Service
             && !self.has_terminal()
             && disk_watch::admit_command(guest).is_some()
@@ -186,7 +186,7 @@ impl Process {
                     Err(error) => return Err(error).context("reading output"),
                 }
             }
-            // The exit is told only after the output that came before it.
+            // The exit is reported only after the output that came before it.
             if draining && !lagging {
                 last_reads = last_reads
                     .map(|reads| reads + 1)
@@ -215,7 +215,7 @@ impl Process {
             }
             is_due_again = state.dismissal.is_none() && code != Some(0);
         });
-        // What it leaves would hold the ports and locks that its next run needs.
+        // Its leftover processes would hold the ports and locks that its next run needs.
         if is_due_again && self.lifetime == Lifetime::Service {
             launched.family.kill()
         } else {

@@ -17,13 +17,13 @@ use parameters::Parameters;
 use tunnel::Tunnel;
 
 const CONNECTIONS: u32 = 8;
-/// A pool waits for a server that refuses connections, and a caller should hear of that sooner.
+/// A pool keeps retrying a server that refuses connections, so this bounds a caller's wait.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Postgres {
     pub pool: PgPool,
-    /// Where it is, for messages.
+    /// Its host and port, for messages.
     place: Arc<str>,
     timeout: Duration,
     ownership_ttl: Duration,
@@ -116,7 +116,7 @@ fn pool_options(ownership_ttl: Duration) -> PgPoolOptions {
         .after_connect(move |connection, _| Box::pin(configure_session(connection, ownership_ttl)))
 }
 
-/// By a statement, since a pooler refuses or drops start-up options.
+/// Uses a statement, since a connection pooler refuses or drops start-up options.
 async fn configure_session(
     connection: &mut PgConnection,
     ownership_ttl: Duration,

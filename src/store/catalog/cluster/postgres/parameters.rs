@@ -23,7 +23,7 @@ const KNOWN: [&str; 12] = [
     "options",
 ];
 
-/// Variables that ask libpq for a check which is not made here, each with the values that ask for none.
+/// libpq's variables for checks that Holdover cannot make, each with its harmless values.
 const UNSUPPORTED: [(&str, &[&str]); 8] = [
     ("PGCHANNELBINDING", &["disable", "prefer"]),
     ("PGGSSENCMODE", &["disable", "prefer"]),

@@ -133,7 +133,7 @@ async fn relay(client: &mut UnixStream, server: TlsStream<TcpStream>) -> io::Res
     }
 }
 
-/// Tells sqlx why, as a server would, and lets it hang up.
+/// Reports the error to sqlx as a PostgreSQL server would, and waits for it to disconnect.
 async fn refuse(client: &mut UnixStream, error: &io::Error) -> io::Result<()> {
     client.write_all(&error_response(error)).await?;
     timeout(CONNECT_TIMEOUT, copy(client, &mut sink())).await?.map(drop)
@@ -146,7 +146,7 @@ fn error_response(error: &io::Error) -> Vec<u8> {
     [b"E", &(fields.len() as u32 + 4).to_be_bytes()[..], fields.as_bytes()].concat()
 }
 
-/// Only this user can enter it, so nobody else can borrow the client's certificate.
+/// Only this user can enter it, so nobody else can connect with the client's certificate.
 struct PrivateFolder(PathBuf);
 
 impl PrivateFolder {
