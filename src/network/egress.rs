@@ -151,15 +151,14 @@ impl Proxy {
                 ));
             }
             Some(Host::Address(address)) => vec![(address, port).into()],
-            Some(Host::Name(name)) => with_dial_timeout(tokio::net::lookup_host((name, port)))
-                .await
-                .map_err(failed)?
-                .collect(),
+            Some(Host::Name(name)) => {
+                timed(tokio::net::lookup_host((name, port))).await.map_err(failed)?.collect()
+            }
         };
         addresses.retain(|address| allowlist::allows_address(&self.list, *address));
         let mut outcome = Err(None);
         for address in addresses {
-            outcome = with_dial_timeout(TcpStream::connect(address)).await.map_err(Some);
+            outcome = timed(TcpStream::connect(address)).await.map_err(Some);
             if outcome.is_ok() {
                 break;
             }
@@ -194,9 +193,7 @@ async fn relay(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::
     }
 }
 
-async fn with_dial_timeout<T>(
-    work: impl Future<Output = std::io::Result<T>>,
-) -> std::io::Result<T> {
+async fn timed<T>(work: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
     timeout(DIAL_TIMEOUT, work).await?
 }
 

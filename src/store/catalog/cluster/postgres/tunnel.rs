@@ -57,10 +57,10 @@ impl Tunnel {
         let (folder, listener) =
             listen(&std::env::temp_dir()).or_else(|_| listen(data_dir)).map_err(|error| {
                 let text = format!(
-"cannot make the local socket that TLS to PostgreSQL needs: {error}; set TMPDIR to a writable folder with a short path"
+                    "cannot make the local socket that TLS to PostgreSQL needs: {error}; set TMPDIR to a writable folder with a short path"
                 );
-Error::Settings(Cause::new(text, error))
-})?;
+                Error::Settings(Cause::new(text, error))
+            })?;
         let path = folder.0.clone();
         let accepting = tokio::spawn(accept(listener, folder, Arc::new(upstream)));
         Ok(Self { folder: path, _listener: AbortOnDropHandle::new(accepting) })
