@@ -43,7 +43,7 @@ impl<T> Found<T> {
     }
 }
 
-/// A line that a [`Search`] found.
+/// A line that a search found.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
