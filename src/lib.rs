@@ -49,6 +49,8 @@ mod scope;
 #[cfg(feature = "actix-web")]
 mod server;
 mod settings;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod support;
 #[cfg(feature = "actix-web")]

@@ -10,29 +10,17 @@ use crate::{Failure, Happening, Scope};
 
 /// A step in progress. It is polled on the actors' thread, so it must not block. It is dropped if
 /// its deadline passes.
-pub type Pending<T, D> = BoxFuture<'static, Result<T, <D as Driver>::Error>>;
+pub type Pending<T, B> = BoxFuture<'static, Result<T, <B as Backend>::Error>>;
 
 /// Acts on one scope. The actor runs one step at a time.
-pub trait Driver: Unpin + Sized + 'static {
-    /// What a caller asks of a lease.
-    type Request: Send + Unpin + 'static;
-    /// What a lease is given to work with.
-    type Ready: Send + Unpin + 'static;
-    /// The work of a maintenance turn.
-    type Job: Send + Unpin + 'static;
-    /// Why a step failed.
-    type Error: Failure;
-
+pub trait Driver<B: Backend> {
     /// Becomes the scope's owner, waiting for another process until `deadline`.
-    fn claim(&self, deadline: Instant) -> Pending<Claimed, Self>;
+    fn claim(&self, deadline: Instant) -> Pending<Claimed, B>;
 
     /// Readies a container for a lease: the one that there is, or a new one with the last snapshot
     /// in it. One with `unsaved` changes is used as it is, even if its template has changed.
-    fn start(
-        &self,
-        request: &Self::Request,
-        unsaved: bool,
-    ) -> Pending<(Started, Option<Self::Ready>), Self>;
+    fn start(&self, request: &B::Request, unsaved: bool)
+    -> Pending<(Started, Option<B::Ready>), B>;
 
     /// Refuses the lease's further calls. Nothing may be acknowledged after this that the next
     /// [`Self::stop`] does not wait for.
@@ -42,46 +30,52 @@ pub trait Driver: Unpin + Sized + 'static {
     fn revoke(&self) {}
 
     /// Ends the sandbox's processes, and verifies it.
-    fn stop(&self, services: Services) -> Pending<(), Self>;
+    fn stop(&self, services: Services) -> Pending<(), B>;
 
     /// Makes the files durable.
-    fn save(&self) -> Pending<Saved, Self>;
+    fn save(&self) -> Pending<Saved, B>;
 
     /// Makes sure, before a container is removed, that what was saved from it is still there.
-    fn confirm(&self) -> Pending<(), Self> {
+    fn confirm(&self) -> Pending<(), B> {
         Box::pin(std::future::ready(Ok(())))
     }
 
     /// Removes the container, which has nothing unsaved.
-    fn remove(&self) -> Pending<(), Self>;
+    fn remove(&self) -> Pending<(), B>;
 
     /// Lets the [`Self::remove`] that is running end before the container has gone, since a lease
     /// is waiting. The driver must finish the removal by the end of [`Self::disown`].
     fn hurry(&self) {}
 
     /// Stops the container without removing it.
-    fn halt(&self) -> Pending<(), Self>;
+    fn halt(&self) -> Pending<(), B>;
 
-    /// Runs a maintenance turn's work.
-    fn maintain(&self, job: Self::Job) -> Pending<(), Self>;
+    /// Runs a job: a maintenance turn's, or one that a lease asks for.
+    fn maintain(&self, job: B::Job) -> Pending<(), B>;
 
     /// Gives up the scope, and whatever container it still has.
-    fn disown(&self) -> Pending<(), Self>;
+    fn disown(&self) -> Pending<(), B>;
 }
 
 /// Makes drivers, and hears what becomes of them.
-pub trait Backend: Send + Sync + 'static {
-    /// The driver of one scope.
-    type Driver: Driver;
+pub trait Backend: Send + Sync + Sized + 'static {
+    /// What a caller asks of a lease.
+    type Request: Send + Unpin + 'static;
+    /// What a lease is given to work with.
+    type Ready: Send + Unpin + 'static;
+    /// The work of a maintenance turn.
+    type Job: Send + Unpin + 'static;
+    /// Why a step failed.
+    type Error: Failure;
 
     /// A driver that owns nothing yet.
-    fn driver(&self, scope: &Scope, notices: Notices) -> Self::Driver;
+    fn driver(&self, scope: &Scope, notices: Notices) -> Box<dyn Driver<Self>>;
 
     /// The most sandboxes that one tenant may have, if it has a cap of its own.
     fn tenant_cap(&self, tenant: &str) -> Option<usize>;
 
     /// Called on the actors' thread, so it must not block.
-    fn observe(&self, scope: &Scope, happening: Happening<<Self::Driver as Driver>::Error>);
+    fn observe(&self, scope: &Scope, happening: Happening<Self::Error>);
 }
 
 /// News that a driver brings unasked.

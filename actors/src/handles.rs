@@ -13,9 +13,7 @@ use crate::machine::{LeaseId, Needs, Permit, PermitId};
 use crate::registry::{
     Bounds, CloseAll, Enqueue, Inspect, ReleaseScope, ScopeRegistry, ScopeView, Withdraw,
 };
-use crate::sandbox::{
-    ErrorOf, Hold, JobOf, ReadyOf, Release, ReplyTo, RequestOf, SandboxActor, Work, WriteDone,
-};
+use crate::sandbox::{ErrorOf, Hold, Release, ReplyTo, RunJob, SandboxActor, Work, WriteDone};
 use crate::{Backend, Ending, Left, Receipt, Refusal, Scope};
 
 /// The way in to a [`ScopeRegistry`].
@@ -39,9 +37,9 @@ impl<B: Backend> Registry<B> {
     pub async fn acquire(
         &self,
         scope: Scope,
-        request: RequestOf<B>,
+        request: B::Request,
         wait: Duration,
-    ) -> Result<(LeaseGuard<B>, ReadyOf<B>), ErrorOf<B>> {
+    ) -> Result<(LeaseGuard<B>, B::Ready), ErrorOf<B>> {
         self.take_turn(scope, wait, |reply| Work::Lease(request, reply)).await
     }
 
@@ -50,7 +48,7 @@ impl<B: Backend> Registry<B> {
         &self,
         scope: Scope,
         needs: Needs,
-        job: JobOf<B>,
+        job: B::Job,
         wait: Duration,
     ) -> Result<(), ErrorOf<B>> {
         self.take_turn(scope, wait, |reply| Work::Job(needs, Some(job), reply)).await
@@ -164,7 +162,7 @@ impl<B: Backend> Clone for LeaseRef<B> {
 }
 
 impl<B: Backend> LeaseRef<B> {
-    /// Asks for a hold, or for leave to make a call, through the hold `via` or the lease itself.
+    /// Asks for a hold, or for a permit to make a call, through the hold `via` or the lease itself.
     ///
     /// The request is sent before this returns, so it is ahead of any later release.
     pub fn permit(
@@ -246,6 +244,13 @@ impl<B: Backend> PermitGuard<B> {
     /// Names it in further permits.
     pub fn id(&self) -> PermitId {
         self.id
+    }
+
+    /// Has the scope's actor run a job for this call. Dropping the future cancels the job.
+    pub async fn run(&self, job: B::Job) -> Result<(), ErrorOf<B>> {
+        let (reply, answer) = oneshot::channel();
+        self.lease.actor.do_send(RunJob { lease: self.lease.id, permit: self.id, job, reply });
+        answer.await.unwrap_or_else(|_| Err(self.lease.silence().into()))
     }
 
     /// Ends it, and fails if it had been cut off or ended before.

@@ -20,16 +20,13 @@ use crate::machine::{
 use crate::registry::{ActorEnded, Disowned, Report, ScopeRegistry};
 use crate::{Backend, Driver, Ending, Notice, Pending, Refusal, Scope};
 
-pub(crate) type ErrorOf<B> = <<B as Backend>::Driver as Driver>::Error;
-pub(crate) type ReadyOf<B> = <<B as Backend>::Driver as Driver>::Ready;
-pub(crate) type RequestOf<B> = <<B as Backend>::Driver as Driver>::Request;
-pub(crate) type JobOf<B> = <<B as Backend>::Driver as Driver>::Job;
+pub(crate) type ErrorOf<B> = <B as Backend>::Error;
 pub(crate) type ReplyTo<T, B> = oneshot::Sender<Result<T, ErrorOf<B>>>;
 
 /// A turn, with what its caller brought and where its answer goes.
 pub(crate) enum Work<B: Backend> {
-    Lease(RequestOf<B>, ReplyTo<(LeaseGuard<B>, ReadyOf<B>), B>),
-    Job(Needs, Option<JobOf<B>>, ReplyTo<(), B>),
+    Lease(B::Request, ReplyTo<(LeaseGuard<B>, B::Ready), B>),
+    Job(Needs, Option<B::Job>, ReplyTo<(), B>),
     Evict,
 }
 
@@ -66,13 +63,13 @@ pub struct SandboxActor<B: Backend> {
     /// Tells this actor's reports from those of an earlier actor of the same scope.
     generation: u64,
     backend: Arc<B>,
-    driver: B::Driver,
+    driver: Box<dyn Driver<B>>,
     registry: Addr<ScopeRegistry<B>>,
     machine: Machine<ErrorOf<B>>,
     work: Option<Work<B>>,
     /// The span of the current turn's caller.
     span: Span,
-    ready: Option<ReadyOf<B>>,
+    ready: Option<B::Ready>,
     lease_status: Option<watch::Sender<LeaseStatus<ErrorOf<B>>>>,
     step: Option<SpawnHandle>,
     alarm: Alarm,
@@ -207,11 +204,11 @@ impl<B: Backend> SandboxActor<B> {
             })));
     }
 
-    fn begin(&mut self, step: Step) -> Pending<(Done, Option<ReadyOf<B>>), B::Driver> {
+    fn begin(&mut self, step: Step) -> Pending<(Done, Option<B::Ready>), B> {
         fn giving<T: 'static, B: Backend>(
-            pending: Pending<T, B::Driver>,
+            pending: Pending<T, B>,
             done: fn(T) -> Done,
-        ) -> Pending<(Done, Option<ReadyOf<B>>), B::Driver> {
+        ) -> Pending<(Done, Option<B::Ready>), B> {
             pending.map(move |result| result.map(|value| (done(value), None))).boxed()
         }
         let finished = |pending| giving::<(), B>(pending, |()| Done::Finished);
@@ -273,7 +270,7 @@ pub(crate) struct Admit<B: Backend> {
     pub span: Span,
 }
 
-/// Asks for a hold, or for leave to make a call.
+/// Asks for a hold, or for a permit to make a call.
 pub(crate) struct Hold<B: Backend> {
     pub lease: LeaseRef<B>,
     pub via: Option<PermitId>,
@@ -291,6 +288,14 @@ pub(crate) struct WriteDone {
     pub reply: Option<oneshot::Sender<Result<(), Refusal>>>,
 }
 
+/// Runs a job for the call that has this permit, such as a checkpoint.
+pub(crate) struct RunJob<B: Backend> {
+    pub lease: LeaseId,
+    pub permit: PermitId,
+    pub job: B::Job,
+    pub reply: ReplyTo<(), B>,
+}
+
 /// Some caller has gone, perhaps that of the current turn.
 pub(crate) struct CallerGone;
 /// Whether a discard or a delete is in the queue.
@@ -300,7 +305,7 @@ pub(crate) struct Close(pub Instant);
 pub(crate) struct Dismiss;
 struct Noticed(Notice);
 
-crate::messages!(Release, WriteDone, CallerGone, Doomed, Close, Dismiss, Noticed; Admit, Hold);
+crate::messages!(Release, WriteDone, CallerGone, Doomed, Close, Dismiss, Noticed; Admit, Hold, RunJob);
 
 handle!(Admit<B>, |actor, Admit { work, deadline, span }, context| {
     let turn = work.turn();
@@ -328,6 +333,20 @@ handle!(WriteDone, |actor, WriteDone { lease, permit, reply }, context| {
     let completion = if reply.is_some() { Completion::Finished } else { Completion::Dropped };
     actor.feed(Event::WriteDone(permit, completion), context);
     reply.map(|reply| reply.send(stood));
+});
+
+handle!(RunJob<B>, |actor, RunJob { lease, permit, job, mut reply }, context| {
+    if let Err(refusal) = actor.machine.check(lease, permit) {
+        return drop(reply.send(Err(refusal.into())));
+    }
+    let running = actor.span.in_scope(|| actor.driver.maintain(job));
+    let answer = async move {
+        tokio::select! {
+            result = running => drop(reply.send(result)),
+            () = reply.closed() => {}
+        }
+    };
+    context.spawn(answer.into_actor(actor));
 });
 
 handle!(Doomed, |actor, Doomed(doomed), context| actor.feed(Event::Doomed(doomed), context));

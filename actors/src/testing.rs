@@ -70,11 +70,14 @@ pub struct FakeDriver {
 }
 
 impl Backend for FakeBackend {
-    type Driver = FakeDriver;
+    type Request = ();
+    type Ready = ();
+    type Job = ();
+    type Error = TestError;
 
-    fn driver(&self, scope: &Scope, notices: Notices) -> FakeDriver {
+    fn driver(&self, scope: &Scope, notices: Notices) -> Box<dyn Driver<Self>> {
         self.0.notices.lock().unwrap().insert(scope.to_string(), notices);
-        FakeDriver { scope: scope.clone(), script: self.0.clone() }
+        Box::new(FakeDriver { scope: scope.clone(), script: self.0.clone() })
     }
 
     fn tenant_cap(&self, tenant: &str) -> Option<usize> {
@@ -85,7 +88,7 @@ impl Backend for FakeBackend {
 }
 
 impl FakeDriver {
-    fn step<T: Send + 'static>(&self, step: &str, value: T) -> Pending<T, Self> {
+    fn step<T: Send + 'static>(&self, step: &str, value: T) -> Pending<T, FakeBackend> {
         let (name, script) = (format!("{step} {}", self.scope), self.script.clone());
         script.log.lock().unwrap().push(name.clone());
         let panics = script.panicking.lock().unwrap().remove(&name);
@@ -102,49 +105,44 @@ impl FakeDriver {
     }
 }
 
-impl Driver for FakeDriver {
-    type Request = ();
-    type Ready = ();
-    type Job = ();
-    type Error = TestError;
-
-    fn claim(&self, _: Instant) -> Pending<Claimed, Self> {
+impl Driver<FakeBackend> for FakeDriver {
+    fn claim(&self, _: Instant) -> Pending<Claimed, FakeBackend> {
         self.step(
             "claim",
             Claimed { leftover: false, timers: TIMERS, moves_between_machines: false },
         )
     }
 
-    fn start(&self, (): &(), _: bool) -> Pending<(Started, Option<()>), Self> {
+    fn start(&self, (): &(), _: bool) -> Pending<(Started, Option<()>), FakeBackend> {
         self.step("start", (Started::Ready(TIMERS), Some(())))
     }
 
     fn seal(&self) {}
 
-    fn stop(&self, _: Services) -> Pending<(), Self> {
+    fn stop(&self, _: Services) -> Pending<(), FakeBackend> {
         self.step("stop", ())
     }
 
-    fn save(&self) -> Pending<Saved, Self> {
+    fn save(&self) -> Pending<Saved, FakeBackend> {
         self.step(
             "save",
             Saved { receipt: Receipt::default(), serving: false, has_services: false },
         )
     }
 
-    fn remove(&self) -> Pending<(), Self> {
+    fn remove(&self) -> Pending<(), FakeBackend> {
         self.step("remove", ())
     }
 
-    fn halt(&self) -> Pending<(), Self> {
+    fn halt(&self) -> Pending<(), FakeBackend> {
         self.step("park", ())
     }
 
-    fn maintain(&self, (): ()) -> Pending<(), Self> {
+    fn maintain(&self, (): ()) -> Pending<(), FakeBackend> {
         self.step("maintain", ())
     }
 
-    fn disown(&self) -> Pending<(), Self> {
+    fn disown(&self) -> Pending<(), FakeBackend> {
         self.step("disown", ())
     }
 }

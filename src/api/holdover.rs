@@ -14,7 +14,7 @@ use crate::api::{Lease, Sandbox};
 use crate::instance::Instance;
 use crate::instance::life::{Launch, Life};
 use crate::instance::tasks::Tasks;
-use crate::model::{CloseReport, Error, EventKind, Result, is_valid_variable};
+use crate::model::{CloseReport, Error, Result, is_valid_variable};
 use crate::scope::{Core, Request};
 use crate::settings::{LONGEST, Settings};
 use crate::store::records::Unpaired;
@@ -29,6 +29,7 @@ use crate::support::runtime::{Io, random_id};
 #[derive(Clone)]
 pub struct Holdover {
     pub(crate) instance: Arc<Instance>,
+    started_with: Arc<Settings>,
     tasks: Tasks,
     life: Arc<Life>,
 }
@@ -62,12 +63,15 @@ impl Builder {
     /// Starts it.
     pub async fn start(self) -> Result<Holdover> {
         self.0.settings.validate()?;
-        let (life, instance, tasks) = Life::begin(self.0).await?;
-        Ok(Holdover { instance, tasks, life: Arc::new(life) })
+        Life::begin(self.0).await.map(Holdover::new)
     }
 }
 
 impl Holdover {
+    pub(crate) fn new((life, instance, tasks): (Life, Arc<Instance>, Tasks)) -> Self {
+        Self { started_with: instance.core.settings.get(), instance, tasks, life: Arc::new(life) }
+    }
+
     /// Opens the data directory, checks the engine, and begins to recover any containers that an
     /// earlier process left. Such a scope is served once its files are saved; others at once.
     pub async fn start(settings: Settings) -> Result<Self> {
@@ -76,17 +80,17 @@ impl Holdover {
 
     /// Like [`Self::start`], with choices.
     pub fn builder(settings: Settings) -> Builder {
-        Builder(Launch { settings, objects: None, in_full: true, unpaired: Unpaired::Refuse })
+        Builder(Launch::new(settings))
     }
 
-    /// The settings that it runs with.
+    /// The settings that it was started with.
     pub fn settings(&self) -> &Settings {
-        &self.instance.core.settings
+        &self.started_with
     }
 
     /// The settings in force now. Read them anew for each request, since they can be replaced.
     pub(crate) fn current_settings(&self) -> Arc<Settings> {
-        self.instance.core.settings.clone()
+        self.instance.core.settings.get()
     }
 
     /// The value of the `holdover.store` label on its containers, volumes and networks.
@@ -132,12 +136,7 @@ impl Holdover {
     /// Waits for the scope's turn, saves it, and removes its container. Its services get SIGTERM,
     /// and start again at the next acquire.
     pub async fn stop(&self, scope: &Scope) -> Result<()> {
-        self.maintain(scope, Needs::Removed, async |mut owner| {
-            owner.record()?;
-            owner.spare_unsaved_elsewhere().await?;
-            owner.remove_container().await
-        })
-        .await
+        self.maintain(scope, Needs::Removed, async |mut owner| owner.remove_container().await).await
     }
 
     /// Waits for the scope's turn, and removes its container *without* saving it. The scope goes
@@ -152,20 +151,18 @@ impl Holdover {
     /// its history, and stays on its image until it is [upgraded](Self::upgrade). A template that
     /// would not save some of those files is refused.
     pub async fn set_template(&self, scope: &Scope, template: &str) -> Result<()> {
-        let (name, _) = self.settings().choose_template(scope.tenant(), None, Some(template))?;
-        let name = name.to_owned();
+        let name = self
+            .current_settings()
+            .choose_template(scope.tenant(), None, Some(template))?
+            .0
+            .to_owned();
         self.maintain(scope, Needs::Removed, async move |mut owner| owner.set_template(name).await)
             .await
     }
 
     /// Waits for the scope's turn, and deletes its container and all its snapshots.
     pub async fn delete(&self, scope: &Scope) -> Result<()> {
-        self.maintain(scope, Needs::Nothing, async |mut owner| {
-            owner.erase().await?;
-            owner.core.events.publish(&owner.scope, EventKind::Deleted);
-            Ok(())
-        })
-        .await
+        self.maintain(scope, Needs::Nothing, async |mut owner| owner.delete().await).await
     }
 
     /// What happens to every tenant's scopes from now on.
@@ -227,7 +224,7 @@ impl Holdover {
         work: impl FnOnce(tokio::sync::OwnedMutexGuard<crate::scope::Owner>) -> F + Send + 'static,
     ) -> Result<T> {
         self.check_open()?;
-        self.instance.maintain(scope, needs, self.settings().acquire_timeout, work).await
+        self.instance.maintain(scope, needs, self.current_settings().acquire_timeout, work).await
     }
 }
 
@@ -286,7 +283,7 @@ impl Acquire {
                 "the variable {name:.64?} needs a name without `=`, and no NUL bytes"
             )));
         } else if request.template.is_some() {
-            holdover.settings().choose_template(
+            holdover.current_settings().choose_template(
                 scope.tenant(),
                 None,
                 request.template.as_deref(),
@@ -313,11 +310,12 @@ impl Acquire {
             holdover,
             id,
             scope,
-            template: ready.template,
+            template: ready.template_name,
+            terms: ready.template,
+            is_borrowed,
             env,
             link: guard.link.clone(),
-            owner: ready.owner,
-            is_borrowed,
+
             tenure: ready.tenure,
             span,
         };

@@ -8,8 +8,8 @@ use futures_util::future::BoxFuture;
 use holdover_actors::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard, Receipt};
 
 use crate::api::Sandbox;
-use crate::instance::Sandboxes;
 use crate::model::{Result, Start};
+use crate::scope::Sandboxes;
 
 /// One call's exclusive use of a scope's [`Sandbox`]. Dropping it releases it.
 pub struct Lease {

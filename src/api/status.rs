@@ -110,7 +110,7 @@ impl Holdover {
         use crate::support::runtime::within;
         let engine = self.with_core(async move |core| {
             within(patience, "checking on Docker", core.engine.ping()).await?;
-            core.engine.info().await.cloned()
+            core.engine.info().await
         });
         // To its end, so that the probe's file is always taken away again.
         let store = self.with_core(async move |core| {
@@ -133,7 +133,7 @@ impl Holdover {
     pub async fn disagreements(&self) -> Result<Vec<String>> {
         self.with_core(async |core| {
             let peers = crate::scope::peers::Peers::read(&core).await?;
-            Ok(peers.disagreements(&core.settings).into_iter().collect())
+            Ok(peers.disagreements(&core.settings.get()).into_iter().collect())
         })
         .await
     }

@@ -1,3 +1,127 @@
-//! Engines, which run containers.
+//! Engines, which run containers. Everything above this layer sees only the [`Engine`] trait, and
+//! never asks which engine it has. An engine knows nothing of scopes' files, and restarts nothing
+//! by itself.
 
+#[cfg(test)]
+mod conformance;
 pub mod docker;
+#[cfg(test)]
+pub mod simulated;
+
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use holdover_actors::Scope;
+
+use crate::guest::Streams;
+use crate::model::{EngineInfo, Error, EventKind, Image, ImageRef, Result};
+use crate::settings::Template;
+
+/// One engine, as one store sees it: it shows and touches only what that store has made.
+#[async_trait]
+pub trait Engine: Send + Sync {
+    /// Who it is and what it can do. It may answer from memory.
+    async fn info(&self) -> Result<EngineInfo>;
+
+    /// Fails unless it answers now.
+    async fn ping(&self) -> Result<()>;
+
+    /// The image that a template names now, pulled if need be.
+    async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image>;
+
+    /// The exact image that a snapshot was taken on, pulled if need be.
+    async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image>;
+
+    /// A name for a container, so that it can be recorded before it is made.
+    fn new_container_name(&self) -> String;
+
+    /// Makes a container whose PID 1 will be the guest, and keeps its image from being pruned.
+    async fn create(&self, blueprint: Blueprint<'_>) -> Result<()>;
+
+    /// Starts a container, unless it runs. One that has run before may come back with other files.
+    async fn start(&self, name: &str) -> Result<()>;
+
+    /// Opens streams to the guest, and says when its container was made, on the engine's clock.
+    /// Fails with [`Error::SandboxLost`] if the container is not running.
+    async fn connect(&self, name: &str) -> Result<(Streams, Option<SystemTime>)>;
+
+    async fn status(&self, name: &str) -> Result<Status>;
+
+    /// Stops a container at once, and keeps it.
+    async fn stop(&self, name: &str) -> Result<()>;
+
+    /// Stops a container in good order, and gives it this build's guest. It keeps its files.
+    async fn reinstall_guest(&self, name: &str) -> Result<()>;
+
+    /// Removes a container with all its files. One that is gone already is no error.
+    async fn remove(&self, name: &str) -> Result<()>;
+
+    /// The names of the store's containers, each with whether it has ever been started.
+    async fn containers(&self) -> Result<Vec<(String, bool)>>;
+
+    /// What else the store has made that no container uses.
+    async fn leftovers(&self) -> Result<Vec<Leftover>>;
+
+    async fn remove_leftover(&self, leftover: &Leftover) -> Result<()>;
+
+    /// Looks up a running container that the caller manages.
+    async fn find_borrowed(&self, name: &str) -> Result<Borrowed>;
+
+    /// Runs a guest in such a container, for as long as the streams are open.
+    async fn connect_borrowed(&self, id: &str) -> Result<Streams>;
+}
+
+/// Hears of a pull's progress, and of the starter image.
+pub type Tell<'a> = &'a (dyn Fn(EventKind) + Send + Sync);
+
+pub struct Blueprint<'a> {
+    pub name: &'a str,
+    pub image: &'a Image,
+    pub template: &'a Template,
+    /// `None` for a container of the pool.
+    pub scope: Option<&'a Scope>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Status {
+    Running,
+    Stopped { how: Stop, reason: String },
+    Gone,
+}
+
+/// What a container's last stop means for its files.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    /// The guest ended in good order, with the files on the disk.
+    Flushed,
+    Killed,
+    /// The engine found it dead when it started itself.
+    PowerLost,
+}
+
+impl Status {
+    /// Fails as [`Engine::connect`] does.
+    pub fn require_running(self) -> Result<()> {
+        match self {
+            Self::Running => Ok(()),
+            Self::Stopped { reason, .. } => Err(Error::SandboxLost { reason, removed: false }),
+            Self::Gone => Err(Error::sandbox_removed("its container was removed")),
+        }
+    }
+}
+
+pub enum Leftover {
+    /// Made for this container, if for any.
+    Volume { name: String, container: Option<String> },
+    /// Keeps the image with this id.
+    ImageTag { name: String, image: String },
+}
+
+/// A running container that the caller manages.
+#[derive(Clone)]
+pub struct Borrowed {
+    pub id: String,
+    pub name: String,
+    pub user: String,
+    pub env: Vec<(String, String)>,
+}

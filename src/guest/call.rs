@@ -51,6 +51,11 @@ impl Call {
         }
     }
 
+    /// The boot of the guest that serves it.
+    pub fn boot(&self) -> &str {
+        &self.input.connection.identity.boot
+    }
+
     pub fn input(&self) -> CallInput {
         self.input.clone()
     }

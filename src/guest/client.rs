@@ -10,7 +10,7 @@ use holdover_guest::protocol::{
     is_valid_name,
 };
 
-use crate::guest::{Call, Incoming, Link, Turn};
+use crate::guest::{Call, Incoming, Link, Pass};
 use crate::model::{Command, Error, FileInfo, Input, Output, Result, WriteOptions, bytes_of};
 use crate::settings::Template;
 use crate::support::runtime::{Bridge, Io};
@@ -22,30 +22,30 @@ const MAX_LISTED: usize = 1_000_000;
 #[derive(Clone)]
 pub struct Client {
     link: Arc<Link>,
-    turn: Turn,
+    pass: Pass,
     ephemeral: bool,
 }
 
 impl Client {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { turn: link.turn(), link, ephemeral: false }
+        Self { pass: link.pass(), link, ephemeral: false }
     }
 
     pub fn link(&self) -> &Arc<Link> {
         &self.link
     }
 
-    pub fn turn(&self) -> Turn {
-        self.turn
+    pub fn pass(&self) -> Pass {
+        self.pass
     }
 
-    pub fn check_turn(&self) -> Result<()> {
-        self.link.check_turn(self.turn)
+    pub fn check_pass(&self) -> Result<()> {
+        self.link.check_pass(self.pass)
     }
 
     /// The same client, for calls that go on when the lease's own are revoked.
     pub fn for_hold(&self) -> Self {
-        Self { turn: self.turn.for_hold(), ..self.clone() }
+        Self { pass: self.pass.for_hold(), ..self.clone() }
     }
 
     /// The same client, allowed to change paths that no snapshot covers.
@@ -54,7 +54,7 @@ impl Client {
     }
 
     pub async fn open(&self, request: Request) -> Result<Call> {
-        self.link.open_in(self.turn, request).await
+        self.link.open_in(self.pass, request).await
     }
 
     pub async fn run(&self, command: &Command, template: &Template) -> Result<Call> {

@@ -1,13 +1,13 @@
-//! One attachment's table of calls.
+//! One connection to a guest: its table of open calls, and the window of each.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use holdover_guest::protocol::{Input, Request, ToGuest, WINDOW, cost, frame};
+use holdover_guest::protocol::{Identity, Input, Request, ToGuest, WINDOW, cost, frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::call::{Call, Incoming};
-use super::ownership::Assurance;
+use super::tenure::Assurance;
 use crate::model::{Error, Result};
 use crate::support::runtime::lock;
 
@@ -43,7 +43,8 @@ pub struct Room {
 }
 
 pub struct Connection {
-    pub nonce: u64,
+    /// Who the guest was when it was greeted.
+    pub identity: Identity,
     pub(super) assurance: Assurance,
     /// Bounded by the calls that may be open, and by the window of each.
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
@@ -78,9 +79,9 @@ fn broken() -> Error {
 }
 
 impl Connection {
-    pub fn new(nonce: u64, outgoing: mpsc::UnboundedSender<Vec<u8>>) -> Self {
+    pub fn new(identity: Identity, outgoing: mpsc::UnboundedSender<Vec<u8>>) -> Self {
         Self {
-            nonce,
+            identity,
             assurance: Assurance::default(),
             outgoing,
             room: ALLOWANCES.map(|calls| Arc::new(Semaphore::new(calls))),
@@ -114,9 +115,7 @@ impl Connection {
             id = id.wrapping_add(1);
         }
         table.last_id = id;
-        self.write(
-            frame::encode(self.nonce, &ToGuest::Open { call: id, request }).map_err(too_large)?,
-        );
+        self.write(frame::encode(&ToGuest::Open { call: id, request }).map_err(too_large)?);
         let (incoming, receiver) = mpsc::unbounded_channel();
         let (spent, window) = watch::channel(0);
         table.calls.insert(id, Slot { incoming, unread: 0, spent, room });
@@ -130,16 +129,15 @@ impl Connection {
 
     /// Sends a message that is too small to be refused.
     pub fn tell(&self, message: &ToGuest) {
-        frame::encode(self.nonce, message).into_iter().for_each(|frame| self.write(frame));
+        frame::encode(message).into_iter().for_each(|frame| self.write(frame));
     }
 
     /// Says whether the call is still open.
     pub fn feed(&self, call: u32, input: Input) -> Result<bool> {
-        let frame =
-            frame::encode(self.nonce, &ToGuest::Input { call, input }).map_err(too_large)?;
+        let frame = frame::encode(&ToGuest::Input { call, input }).map_err(too_large)?;
         let table = lock(&self.table);
         let Some(slot) = table.calls.get(&call) else { return Ok(false) };
-        slot.spent.send_modify(|spent| *spent += cost(frame::payload_length(&frame)));
+        slot.spent.send_modify(|spent| *spent += cost(frame.len()));
         self.write(frame);
         Ok(true)
     }

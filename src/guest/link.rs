@@ -1,49 +1,31 @@
-//! Keeps one container attached, through dropped streams and restarts.
+//! Keeps a connection to one guest, and makes a new one when it breaks.
+//!
+//! It never starts or stops a container, since only the scope may decide that. It also decides
+//! which calls are still accepted: each lease has a [`Pass`], which works until the link is sealed.
 
-use std::mem::replace;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use holdover_actors::Ending;
 use holdover_guest::protocol::{Request, Setup};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::call::Call;
 use super::connection::{Connection, Share};
-use super::pump::{NotGreeted, Pump};
-use crate::engine::docker::{ContainerState, Engine, Visitor};
+use super::pump::{NotConnected, Pump, Streams};
 use crate::model::{Error, Result};
-use crate::support::runtime::{Io, lock, within};
+use crate::support::runtime::{Io, lock};
 use crate::support::tenure::Tenure;
 
 const ATTEMPTS: u32 = 7;
 
-const WAITING_FOR_GUEST: &str = "waiting for the sandbox's guest";
-
-/// File times come from a clock that lags by up to a tick.
-const CLOCK_TICK: Duration = Duration::from_millis(20);
-
-/// Whether a container that has stopped is started again.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Revive {
-    Yes,
-    No,
-}
-
-/// How the guest is reached.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Entrance {
-    /// It is PID 1 of a container of ours.
-    Attach { may_prune: bool },
-    /// It is brought into the caller's container, which is never started or stopped.
-    Visit,
-}
-
 pub enum LinkEvent {
-    /// There is an attachment, and this is the first that the listener hears of it.
-    Attached(Arc<Connection>),
-    /// The container stopped or was removed, as the error says.
+    /// There is a connection, and this is the first that the listener hears of it.
+    Connected(Arc<Connection>),
+    /// The guest can no longer be reached, as the error says.
     Died(Error),
     DiskFilled {
         used: u64,
@@ -56,13 +38,15 @@ pub enum LinkEvent {
 
 /// Tells one lease's calls from those of the next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Turn {
+pub struct Pass {
     number: u64,
+    /// The link's count of restarts when it was issued.
+    restarts: u64,
     is_hold: bool,
 }
 
-impl Turn {
-    /// The same turn, for calls that go on when the lease's own are revoked.
+impl Pass {
+    /// The same pass, for calls that go on when the lease's own are revoked.
     pub fn for_hold(self) -> Self {
         Self { is_hold: true, ..self }
     }
@@ -70,25 +54,29 @@ impl Turn {
 
 type Listener = Arc<dyn Fn(LinkEvent) + Send + Sync>;
 
+/// Opens streams to the guest, and says how to configure it.
+type Dial = Box<dyn Fn() -> BoxFuture<'static, Result<(Streams, Setup)>> + Send + Sync>;
+
 pub struct Link {
+    /// The container's.
     pub name: String,
-    engine: Arc<Engine>,
+    dial: Dial,
     io: Io,
-    setup: Setup,
-    entrance: Entrance,
+    timeout: Duration,
     state: Mutex<State>,
     connecting: tokio::sync::Mutex<()>,
-    restarted: AtomicBool,
-    blocked: AtomicBool,
-    detached: CancellationToken,
+    closed: CancellationToken,
 }
 
 #[derive(Default)]
 struct State {
     connection: Option<Arc<Connection>>,
-    turn: u64,
-    /// Whether only holds may still make calls in this turn.
+    pass: u64,
+    /// Whether only holds may still use the current pass.
     revoked: bool,
+    /// How often a new connection has found the guest in another boot.
+    restarts: u64,
+    epoch: i64,
     tenure: Tenure,
     listener: Option<Listener>,
     death: Option<Error>,
@@ -96,8 +84,8 @@ struct State {
 }
 
 impl State {
-    fn admit(&self, turn: Turn) -> Result<()> {
-        match self.turn == turn.number && (turn.is_hold || !self.revoked) {
+    fn admit(&self, pass: Pass) -> Result<()> {
+        match self.pass == pass.number && (pass.is_hold || !self.revoked) {
             true => Ok(()),
             false => Err(Error::LeaseEnded(Ending::Forced)),
         }
@@ -109,33 +97,33 @@ impl State {
 }
 
 impl Link {
-    pub fn new(
+    pub fn new<F>(
         name: String,
-        engine: Arc<Engine>,
         io: Io,
-        setup: Setup,
-        entrance: Entrance,
-    ) -> Arc<Self> {
+        timeout: Duration,
+        dial: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Arc<Self>
+    where
+        F: Future<Output = Result<(Streams, Setup)>> + Send + 'static,
+    {
+        let (dial, closed) = (Box::new(move || dial().boxed()), CancellationToken::new());
         Arc::new(Self {
             name,
-            engine,
+            dial,
             io,
-            setup,
-            entrance,
+            timeout,
             state: Mutex::default(),
-            connecting: tokio::sync::Mutex::default(),
-            restarted: AtomicBool::new(false),
-            blocked: AtomicBool::new(false),
-            detached: CancellationToken::new(),
+            connecting: Default::default(),
+            closed,
         })
     }
 
     pub fn listen(&self, listener: impl Fn(LinkEvent) + Send + Sync + 'static) {
         let (listener, mut state) = (Arc::new(listener), lock(&self.state));
         state.listener = Some(listener.clone());
-        let attached = state.connection.clone();
+        let connection = state.connection.clone();
         drop(state);
-        attached.into_iter().for_each(|connection| listener(LinkEvent::Attached(connection)));
+        connection.into_iter().for_each(|connection| listener(LinkEvent::Connected(connection)));
     }
 
     /// Has the guest freeze every process whenever `tenure` has run out.
@@ -143,6 +131,11 @@ impl Link {
         let mut state = lock(&self.state);
         state.connection.iter().for_each(|connection| connection.assurance.bind_to(tenure.clone()));
         state.tenure = tenure;
+    }
+
+    /// Sets the epoch with which it greets the guest from now on.
+    pub fn set_epoch(&self, epoch: i64) {
+        lock(&self.state).epoch = epoch;
     }
 
     pub fn note_services_restarted(&self) {
@@ -153,74 +146,71 @@ impl Link {
         lock(&self.state).services_restarted.is_some_and(|at| at.elapsed() < time)
     }
 
-    /// The turn whose calls are accepted now.
-    pub fn turn(&self) -> Turn {
-        Turn { number: lock(&self.state).turn, is_hold: false }
+    /// The pass that is accepted now.
+    pub fn pass(&self) -> Pass {
+        let state = lock(&self.state);
+        Pass { number: state.pass, restarts: state.restarts, is_hold: false }
     }
 
-    /// Fails unless calls are still accepted for `turn`.
-    pub fn check_turn(&self, turn: Turn) -> Result<()> {
-        lock(&self.state).admit(turn)
+    pub fn check_pass(&self, pass: Pass) -> Result<()> {
+        lock(&self.state).admit(pass)
     }
 
-    /// Cancels the lease's own calls, and refuses more until the next fence. Holds' calls go on.
+    /// Cancels the lease's own calls, and refuses more until the next seal. Holds' calls go on.
     pub fn revoke(&self) {
         let mut state = lock(&self.state);
         state.revoked = true;
         state.cancel_calls_of(&[Share::Lease]);
     }
 
-    /// Ends the turn. Its open calls are cancelled and no more can be opened, under one lock, so
-    /// none reaches the guest after a request that is sent later.
+    /// Ends the current pass. Its open calls are cancelled and no more can be opened, under one
+    /// lock, so none reaches the guest after a request that is sent later.
     pub fn seal(&self) {
         let mut state = lock(&self.state);
-        (state.turn, state.revoked) = (state.turn + 1, false);
+        (state.pass, state.revoked) = (state.pass + 1, false);
         state.cancel_calls_of(&[Share::Lease, Share::Hold]);
     }
 
-    /// Lets go of the container for good.
-    pub fn detach(&self) {
+    /// Disconnects for good.
+    pub fn close(&self) {
         self.seal();
-        self.detached.cancel();
+        self.closed.cancel();
     }
 
-    /// What was last seen to happen to the container, if it has died.
+    /// Why the guest could not be reached, if that was the last thing to happen.
     pub fn death(&self) -> Option<Error> {
         lock(&self.state).death.clone()
     }
 
-    /// Whether the container has been started again since this was last asked.
-    pub fn take_restarted(&self) -> bool {
-        self.restarted.swap(false, SeqCst)
-    }
-
-    /// Whether the container's own streams were found blocked, so that the side door is in use.
-    pub fn is_blocked(&self) -> bool {
-        self.blocked.load(SeqCst)
-    }
-
-    pub fn is_attached(&self) -> bool {
+    pub fn is_connected(&self) -> bool {
         self.open_connection().is_some()
     }
 
     /// Opens a call of Holdover's own.
     pub async fn open(self: &Arc<Self>, request: Request) -> Result<Call> {
-        self.connection(Revive::No).await?.open(request, None)
+        self.connection().await?.open(request, None)
     }
 
     /// Opens a call for a lease.
-    pub async fn open_in(self: &Arc<Self>, turn: Turn, request: Request) -> Result<Call> {
-        self.check_turn(turn)?;
-        let connection = self.connection(Revive::No).await?;
-        let room = connection.room(if turn.is_hold { Share::Hold } else { Share::Lease }).await?;
+    pub async fn open_in(self: &Arc<Self>, pass: Pass, request: Request) -> Result<Call> {
+        self.check_pass(pass)?;
+        let connection = self.connection().await?;
+        if pass.restarts != lock(&self.state).restarts {
+            // It may have come back with other files than the lease has written.
+            return Err(self.report(Error::SandboxLost {
+                reason: "its container was restarted".into(),
+                removed: false,
+            }));
+        }
+        let room = connection.room(if pass.is_hold { Share::Hold } else { Share::Lease }).await?;
         let state = lock(&self.state);
-        state.admit(turn).and_then(|()| connection.open(request, Some(room)))
+        state.admit(pass).and_then(|()| connection.open(request, Some(room)))
     }
 
     /// Opens a call that belongs to no lease, and outlasts them.
     pub async fn open_inbound(self: &Arc<Self>, request: Request) -> Result<Call> {
-        let connection = self.connection(Revive::No).await?;
-        let room = tokio::time::timeout(self.engine.timeout, connection.room(Share::Inbound)).await;
+        let connection = self.connection().await?;
+        let room = timeout(self.timeout, connection.room(Share::Inbound)).await;
         let full = |_| {
             Error::Exhausted(
                 "the sandbox's ports have as many connections as they may; close some".into(),
@@ -229,222 +219,100 @@ impl Link {
         connection.open(request, Some(room.map_err(full)??))
     }
 
-    /// Makes sure that the guest is running and attached.
-    pub async fn revive(self: &Arc<Self>) -> Result<()> {
-        self.connection(Revive::Yes).await.map(drop)
-    }
-
     fn open_connection(&self) -> Option<Arc<Connection>> {
         lock(&self.state).connection.clone().filter(|connection| connection.is_open())
     }
 
-    fn connection(
-        self: &Arc<Self>,
-        revive: Revive,
-    ) -> futures_util::future::BoxFuture<'static, Result<Arc<Connection>>> {
+    /// The open connection, or a new one.
+    pub fn connect(self: &Arc<Self>) -> BoxFuture<'static, Result<Arc<Connection>, NotConnected>> {
         let link = self.clone();
         Box::pin(async move {
             if let Some(connection) = link.open_connection() {
                 return Ok(connection);
             }
-            // To its end, so that a restart is never left halfway.
-            link.io
-                .clone()
-                .run_to_end(async move {
-                    let _connecting = link.connecting.lock().await;
-                    let connected = link.detached.run_until_cancelled(link.connect(revive)).await;
-                    let connected = connected.unwrap_or(Err(Error::LeaseEnded(Ending::Closed)));
-                    if let (
-                        Err(death @ (Error::SandboxLost { .. } | Error::ContainerUnusable(_))),
-                        Revive::No,
-                    ) = (&connected, revive)
-                    {
-                        link.report_death(death);
-                    }
-                    connected
-                })
-                .await
+            // On our own threads, since the caller's runtime may end before the streams do.
+            let connecting = link.io.clone().detach(async move {
+                let _one_at_a_time = link.connecting.lock().await;
+                let connected = link.closed.run_until_cancelled(link.connect_with_retries()).await;
+                connected.unwrap_or(Err(Error::LeaseEnded(Ending::Closed).into()))
+            });
+            connecting.await.map_err(Error::from)?
         })
     }
 
-    fn report_death(&self, death: &Error) {
+    /// Like [`Self::connect`], and tells the listener if the guest is out of reach for good.
+    pub async fn connection(self: &Arc<Self>) -> Result<Arc<Connection>> {
+        let death = match self.connect().await {
+            Ok(connection) => return Ok(connection),
+            Err(NotConnected::Unresponsive(error)) => Error::SandboxLost {
+                reason: format!("its guest does not answer ({error})"),
+                removed: false,
+            },
+            Err(NotConnected::Failed(error)) if !is_death(&error) => return Err(error),
+            Err(other) => other.into(),
+        };
+        Err(self.report(death))
+    }
+
+    fn report(&self, death: Error) -> Error {
         if lock(&self.state).death.replace(death.clone()).is_none() {
             self.notify(LinkEvent::Died(death.clone()));
         }
+        death
     }
 
     fn notify(&self, event: LinkEvent) {
         let listener = lock(&self.state).listener.clone();
-        if let Some(listener) = listener {
-            listener(event);
+        listener.inspect(|listener| listener(event));
+    }
+
+    async fn connect_with_retries(self: &Arc<Self>) -> Result<Arc<Connection>, NotConnected> {
+        let (mut attempt, mut was_unresponsive) = (0, false);
+        loop {
+            match self.connect_once().await {
+                Err(NotConnected::Failed(Error::ConnectionLost(_))) if attempt < ATTEMPTS => {}
+                // The container may have been stopping, which the next try shows.
+                Err(NotConnected::Unresponsive(_)) if !was_unresponsive => was_unresponsive = true,
+                outcome => return outcome,
+            }
+            sleep(Duration::from_millis(20 << attempt)).await;
+            attempt += 1;
         }
     }
 
-    async fn connect(self: &Arc<Self>, mut revive: Revive) -> Result<Arc<Connection>> {
+    async fn connect_once(self: &Arc<Self>) -> Result<Arc<Connection>, NotConnected> {
         if let Some(connection) = self.open_connection() {
             return Ok(connection);
         }
-        if self.entrance == Entrance::Visit {
-            return self.visit().await;
-        }
-        let (mut restarted, mut started, mut guest_replaced) = (false, false, false);
-        let mut failure = Error::Guest("its container stops as soon as it is started".into());
-        for attempt in 0..ATTEMPTS {
-            let created = match self.engine.state(&self.name).await? {
-                ContainerState::Running { created } => created,
-                ContainerState::Gone => {
-                    return Err(Error::SandboxLost {
-                        reason: "its container was removed".into(),
-                        removed: true,
-                    });
-                }
-                ContainerState::Stopped { reason, .. } if revive == Revive::No => {
-                    return Err(Error::SandboxLost { reason, removed: false });
-                }
-                ContainerState::Stopped { .. } => {
-                    // It would not start or stay up. A power cut can leave its program empty.
-                    if replace(&mut started, true)
-                        && !replace(&mut guest_replaced, true)
-                        && let Err(error) = self.engine.replace_guest(&self.name).await
-                    {
-                        tracing::warn!(container = self.name, %error, "could not replace the guest");
-                    }
-                    self.blocked.store(false, SeqCst);
-                    self.restarted.store(true, SeqCst);
-                    match self.engine.start(&self.name).await {
-                        // It may be on its way out, which the next look shows.
-                        Err(refused @ Error::Engine { .. }) => {
-                            failure = self.pause(attempt, refused).await
-                        }
-                        other => other?,
-                    }
-                    continue;
-                }
-            };
-            let error = match self.attach(created).await {
-                Ok(connection) => return Ok(connection),
-                Err(NotGreeted::OtherProtocol(_)) if !replace(&mut guest_replaced, true) => {
-                    tracing::info!(container = self.name, "replacing another version's guest");
-                    self.engine.replace_guest(&self.name).await?;
-                    revive = Revive::Yes;
-                    continue;
-                }
-                Err(why) => Error::from(why),
-            };
-            match error {
-                Error::ConnectionLost(_) => failure = self.pause(attempt, error).await,
-                // Another attachment that never reads stalls them all.
-                Error::TimedOut { doing: WAITING_FOR_GUEST, .. }
-                    if !restarted && !self.is_blocked() =>
-                {
-                    tracing::warn!(
-                        container = self.name,
-                        "the guest does not answer; trying a second way in"
-                    );
-                    self.blocked.store(true, SeqCst);
-                }
-                Error::TimedOut { doing: WAITING_FOR_GUEST, .. } | Error::Engine { .. }
-                    if !restarted && self.is_blocked() =>
-                {
-                    tracing::warn!(
-                        container = self.name,
-                        "the guest still does not answer; restarting its container"
-                    );
-                    self.engine.stop(&self.name).await?;
-                    (restarted, revive) = (true, Revive::Yes);
-                }
-                other => return Err(other),
-            }
-        }
-        Err(failure)
-    }
+        let ((streams, setup), after) = ((self.dial)().await?, self.timeout / 2);
+        let (epoch, doing) = (lock(&self.state).epoch, "waiting for the sandbox's guest");
+        let greeted = timeout(after, Pump::greet(streams, epoch, setup)).await;
+        let pump =
+            greeted.map_err(|_| NotConnected::Unresponsive(Error::TimedOut { doing, after }))??;
 
-    async fn visit(self: &Arc<Self>) -> Result<Arc<Connection>> {
-        // Its processes have ended with it, and a stopping container would be left with a copy.
-        if lock(&self.state).connection.is_some() {
-            return Err(Error::ContainerUnusable("the container has stopped, or Holdover's guest in it was killed; acquire it again once it runs".into()));
-        }
-        let link = self.clone();
-        // To its end, so that the guest's file is not left in the container.
-        let visit = async move {
-            let (engine, visitor) = (&link.engine, Visitor::new());
-            engine.find_borrowed(&link.name).await?;
-            let greet = async {
-                link.greet(engine.visit(&link.name, &visitor).await?, link.setup.clone()).await
-            };
-            let greeted = greet.await.map_err(Error::from);
-            let removed = engine.remove_visitor(&link.name, &visitor).await;
-            greeted.and_then(|connection| removed.map(|()| connection))
-        };
-        self.io.run_to_end(visit).await
-    }
-
-    async fn pause(&self, attempt: u32, failure: Error) -> Error {
-        tokio::time::sleep(Duration::from_millis(20 << attempt)).await;
-        failure
-    }
-
-    async fn attach(
-        self: &Arc<Self>,
-        created: Option<SystemTime>,
-    ) -> Result<Arc<Connection>, NotGreeted> {
-        let patience = self.engine.timeout / 2;
-        let attachment = if self.is_blocked() {
-            self.restarted.store(true, SeqCst);
-            self.engine.attach_by_side_door(&self.name).await?
-        } else {
-            // The engine does not even accept an attachment while another one is stalled.
-            within(patience, WAITING_FOR_GUEST, self.engine.attach(&self.name)).await?
-        };
-        let made = created
-            .filter(|_| self.entrance == Entrance::Attach { may_prune: true })
-            .and_then(|created| (created - CLOCK_TICK).duration_since(UNIX_EPOCH).ok());
-        let setup =
-            Setup { prune_before: made.map(|made| made.as_nanos() as i64), ..self.setup.clone() };
-        self.greet(attachment, setup).await
-    }
-
-    async fn greet(
-        self: &Arc<Self>,
-        attachment: crate::engine::docker::Attachment,
-        setup: Setup,
-    ) -> Result<Arc<Connection>, NotGreeted> {
-        let patience = self.engine.timeout / 2;
-        let greeting = async { Ok(Pump::greet(attachment, setup).await) };
-        let pump = tokio::select! {
-            greeted = within(patience, WAITING_FOR_GUEST, greeting) => greeted??,
-            () = self.stopped() => return Err(Error::ConnectionLost("the container has stopped".into()).into()),
-        };
-        let connection = pump.connection.clone();
-        let mut state = lock(&self.state);
+        let (connection, mut state) = (pump.connection.clone(), lock(&self.state));
         connection.assurance.bind_to(state.tenure.clone());
-        (state.connection, state.death) = (Some(connection.clone()), None);
-        let (link, detached) = (Arc::downgrade(self), self.detached.clone());
-        let supervised = supervise(link, FailOnDrop(connection.clone()), pump, patience);
-        self.io.detach(detached.run_until_cancelled_owned(supervised));
+        let before = state.connection.replace(connection.clone());
+        state.restarts +=
+            u64::from(before.is_some_and(|old| old.identity.boot != connection.identity.boot));
+        state.death = None;
         let listener = state.listener.clone();
         drop(state);
-        listener.inspect(|listener| listener(LinkEvent::Attached(connection.clone())));
+        let supervised =
+            supervise(Arc::downgrade(self), FailOnDrop(connection.clone()), pump, after);
+        self.io.detach(self.closed.clone().run_until_cancelled_owned(supervised));
+        listener.inspect(|listener| listener(LinkEvent::Connected(connection.clone())));
         Ok(connection)
     }
+}
 
-    /// An attachment to a container that has just stopped stays open and silent.
-    async fn stopped(&self) {
-        loop {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            if matches!(
-                self.engine.state(&self.name).await,
-                Ok(ContainerState::Stopped { .. } | ContainerState::Gone)
-            ) {
-                return;
-            }
-        }
-    }
+fn is_death(error: &Error) -> bool {
+    matches!(error, Error::SandboxLost { .. } | Error::ContainerUnusable(_) | Error::OwnershipLost)
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.detached.cancel();
+        self.closed.cancel();
     }
 }
 
@@ -461,12 +329,7 @@ impl Drop for FailOnDrop {
 async fn supervise(link: Weak<Link>, connection: FailOnDrop, pump: Pump, patience: Duration) {
     let notify = |event| link.upgrade().map_or((), |link| link.notify(event));
     let ended = pump.run(patience, notify).await;
-    let Some(again) = link.upgrade().map(|link| link.connection(Revive::No)) else { return };
-    tracing::debug!(%ended, "the attachment ended");
-    match again.await {
-        Err(death @ (Error::SandboxLost { .. } | Error::ContainerUnusable(_))) => {
-            connection.0.fail(&death)
-        }
-        _ => connection.0.fail(&ended),
-    }
+    let Some(link) = link.upgrade() else { return };
+    tracing::debug!(%ended, "the connection to a guest ended");
+    connection.0.fail(&link.connection().await.err().filter(is_death).unwrap_or(ended));
 }

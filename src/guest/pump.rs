@@ -1,12 +1,15 @@
-//! Moves frames between an attachment and its connection, and notices when they stop.
+//! Greets a guest, moves frames between its streams and its connection, and notices when they stop.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use holdover_guest::protocol::frame::{self, Decoded, Decoder};
-use holdover_guest::protocol::{CHUNK, Failure, Setup, ToGuest, ToHost, VERSION, Wire, cost};
+use holdover_guest::protocol::frame::{self, Decoder};
+use holdover_guest::protocol::{
+    CHUNK, Failure, Identity, Malformed, Setup, ToGuest, ToHost, VERSION,
+};
 use tokio::io::{AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
@@ -14,82 +17,92 @@ use tokio::time::MissedTickBehavior;
 use super::call::Incoming;
 use super::connection::Connection;
 use super::link::LinkEvent;
-use crate::engine::docker::Attachment;
-use crate::model::{Error, Result, printable};
+use crate::model::{Cause, Error, Result, printable};
 use crate::support::runtime::ByteStream;
 
 /// How many times within its patience the host checks on a quiet guest.
 const CHECKS: u32 = 10;
 
-fn lost(reason: impl ToString) -> Error {
-    Error::ConnectionLost(reason.to_string().into())
+fn lost(reason: impl Into<Cause>) -> Error {
+    Error::ConnectionLost(reason.into())
+}
+
+/// A byte stream each way, to and from a guest.
+pub struct Streams {
+    pub output: ByteStream,
+    pub input: Pin<Box<dyn AsyncWrite + Send>>,
 }
 
 pub struct Pump {
     pub connection: Arc<Connection>,
-    attachment: Attachment,
+    streams: Streams,
     decoder: Decoder,
     outgoing: mpsc::UnboundedReceiver<Vec<u8>>,
 }
 
 /// Why there is no connection to a guest.
-pub enum NotGreeted {
-    /// The guest is another build's, and speaks this version of the protocol.
-    OtherProtocol(u32),
+#[derive(Debug)]
+pub enum NotConnected {
+    /// Its container runs, but it does not answer, or is another version's.
+    Unresponsive(Error),
+    /// An owner with this later epoch has connected to it.
+    Superseded(i64),
     Failed(Error),
 }
 
-impl From<Error> for NotGreeted {
+impl From<Error> for NotConnected {
     fn from(error: Error) -> Self {
-        Self::Failed(error)
+        match error {
+            Error::Guest(_) => Self::Unresponsive(error),
+            _ => Self::Failed(error),
+        }
     }
 }
 
-impl From<NotGreeted> for Error {
-    fn from(why: NotGreeted) -> Self {
+impl From<NotConnected> for Error {
+    fn from(why: NotConnected) -> Self {
         match why {
-            NotGreeted::OtherProtocol(version) => Self::Guest(format!(
-                "it speaks protocol {version} and this build {VERSION}; run one version of Holdover on this data directory"
-            )),
-            NotGreeted::Failed(error) => error,
+            NotConnected::Superseded(_) => Self::OwnershipLost,
+            NotConnected::Unresponsive(error) | NotConnected::Failed(error) => error,
         }
     }
 }
 
 impl Pump {
-    /// Greets the guest, which cancels the calls of any earlier attachment.
-    pub async fn greet(mut attachment: Attachment, setup: Setup) -> Result<Self, NotGreeted> {
-        let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
-        let nonce = high ^ low;
-        let mut opening = frame::padding();
-        for message in
-            [ToGuest::Hello { version: VERSION }, ToGuest::Configure { setup }, ToGuest::Ping]
-        {
-            let frame = frame::encode(nonce, &message);
-            opening.extend(frame.map_err(|_| {
-                Error::Settings("the template's `env` is larger than 1 MiB".into())
-            })?);
-        }
-        let mut decoder = Decoder::only(nonce);
-        // Both at once: the guest may have output to get rid of before it can read.
+    /// Greets the guest as the owner with `epoch`, which ends any earlier connection.
+    pub async fn greet(
+        mut streams: Streams,
+        epoch: i64,
+        setup: Setup,
+    ) -> Result<Self, NotConnected> {
+        let messages = [ToGuest::Hello { version: VERSION, epoch }, ToGuest::Configure { setup }];
+        let opening: Result<Vec<_>, _> = messages.iter().map(frame::encode).collect();
+        let opening = opening
+            .map_err(|_| Error::Settings("the template's `env` is larger than 1 MiB".into()))?
+            .concat();
+        let (Streams { output, input }, mut decoder) = (&mut streams, Decoder::default());
+        // A guest that refuses stops reading, so its answer says more than a failure to send.
         let send = async {
-            attachment.input.write_all(&opening).await.map_err(lost)?;
-            Ok(attachment.input.flush().await.map_err(lost)?)
+            drop(input.write_all(&opening).await.and(input.flush().await));
+            std::future::pending().await
         };
-        let ((), clock_ms) = tokio::try_join!(send, welcome(&mut attachment.output, &mut decoder))?;
+        let (identity, clock_ms) = tokio::select! {
+            ready = welcome(output, &mut decoder) => ready?,
+            never = send => never,
+        };
         let (sender, outgoing) = mpsc::unbounded_channel();
-        let connection = Arc::new(Connection::new(nonce, sender));
+        let connection = Arc::new(Connection::new(identity, sender));
         connection.assurance.note_clock(clock_ms);
-        Ok(Self { connection, attachment, decoder, outgoing })
+        Ok(Self { connection, streams, decoder, outgoing })
     }
 
-    /// Runs until the attachment is of no more use, and says why.
+    /// Runs until the streams are of no more use, and says why.
     pub async fn run(self, patience: Duration, notify: impl Fn(LinkEvent)) -> Error {
-        let Self { connection, attachment, decoder, outgoing } = self;
+        let Self { connection, streams, decoder, outgoing } = self;
         let heard = AtomicBool::new(false);
         let (Err(error) | Ok(error)) = tokio::select! {
-            ended = read(attachment.output, decoder, &connection, &heard, notify) => ended,
-            ended = write(attachment.input, outgoing) => ended.map(|()| Error::Closed).map_err(lost),
+            ended = read(streams.output, decoder, &connection, &heard, notify) => ended,
+            ended = write(streams.input, outgoing) => ended.map(|()| Error::Closed).map_err(|error| lost(Cause::of(error))),
             silent = watch(&connection, &heard, patience) => Ok(silent),
             never = connection.assurance.keep_renewing(&connection) => match never {},
         };
@@ -98,25 +111,28 @@ impl Pump {
     }
 }
 
-/// Reads the answers to the greeting, and gives the guest's clock.
-async fn welcome(output: &mut ByteStream, decoder: &mut Decoder) -> Result<u64, NotGreeted> {
+/// Reads the answers to the greeting, and gives the guest's identity and clock.
+async fn welcome(
+    output: &mut ByteStream,
+    decoder: &mut Decoder,
+) -> Result<(Identity, u64), NotConnected> {
     loop {
-        decoder.push(&output.next().await.ok_or_else(|| lost("the stream ended"))??);
-        while let Some(decoded) = decoder.take() {
-            // Until the welcome, anything else is the tail of an earlier attachment.
-            let Decoded::Frame { payload, .. } = decoded else { continue };
-            return match ToHost::decode(payload) {
-                // A service that goes on failing is heard of again.
-                Ok(
-                    ToHost::Welcome { version: VERSION }
-                    | ToHost::ServiceFailed { .. }
-                    | ToHost::DiskFilled { .. },
-                ) => continue,
-                Ok(ToHost::Pong { clock_ms }) => Ok(clock_ms),
-                Ok(ToHost::Welcome { version }) => Err(NotGreeted::OtherProtocol(version)),
-                _ => Err(lost("the guest did not answer the greeting").into()),
-            };
-        }
+        let failure = match decoder.take().map(|taken| taken.map(|(message, _)| message)) {
+            Ok(Some(ToHost::Ready { identity, clock_ms })) => return Ok((identity, clock_ms)),
+            Ok(Some(ToHost::Superseded { epoch })) => return Err(NotConnected::Superseded(epoch)),
+            Ok(Some(ToHost::Welcome { version })) if version != VERSION => format!(
+                "it speaks protocol {version} and this build {VERSION}; run one version of Holdover on this data directory"
+            ),
+            // A service that goes on failing is heard of again.
+            Ok(Some(_)) => continue,
+            Ok(None) => {
+                decoder.push(&output.next().await.ok_or_else(|| lost("the stream ended"))??);
+                continue;
+            }
+            // An engine reports here that it could not start the connector.
+            Err(Malformed) => "it did not answer the greeting".into(),
+        };
+        return Err(Error::Guest(failure).into());
     }
 }
 
@@ -127,13 +143,10 @@ async fn read(
     heard: &AtomicBool,
     notify: impl Fn(LinkEvent),
 ) -> Result<Error> {
+    let malformed = || lost("the guest sent a malformed message");
     loop {
-        while let Some(decoded) = decoder.take() {
-            let Decoded::Frame { payload, .. } = decoded else {
-                return Err(lost("the guest sent damaged data"));
-            };
-            let cost = cost(payload.len());
-            match ToHost::decode(payload).map_err(|_| lost("the guest sent a malformed message"))? {
+        while let Some((message, cost)) = decoder.take().map_err(|Malformed| malformed())? {
+            match message {
                 ToHost::Output { call, output } => {
                     connection.deliver(call, Incoming::Output(output), cost)?
                 }
@@ -144,8 +157,14 @@ async fn read(
                 ToHost::DiskFilled { used } => notify(LinkEvent::DiskFilled { used }),
                 ToHost::ServiceFailed { name, failure } => notify(service_failed(&name, failure)),
                 ToHost::Pong { clock_ms } => connection.assurance.note_clock(clock_ms),
-                ToHost::Broken | ToHost::Welcome { .. } => {
-                    return Err(lost("something else wrote to the container's input"));
+                ToHost::Warning { text } => {
+                    tracing::warn!(
+                        text = format!("{:.1024}", printable(&text)),
+                        "the guest complained"
+                    )
+                }
+                ToHost::Welcome { .. } | ToHost::Ready { .. } | ToHost::Superseded { .. } => {
+                    return Err(malformed());
                 }
             }
         }

@@ -11,11 +11,15 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use crate::engine::Engine;
+use crate::engine::docker::DockerEngine;
 use crate::instance::tasks::Tasks;
-use crate::instance::{Instance, Sandboxes, maintenance};
+use crate::instance::{Instance, maintenance};
 use crate::model::{CloseReport, Error, Result};
-use crate::scope::{Core, Pool};
+use crate::scope::{Core, Sandboxes};
 use crate::settings::Settings;
+use crate::store::catalog::Catalog;
+use crate::store::records::Unpaired;
 use crate::support::runtime::{Io, lock};
 
 /// Enough for recursion to the deepest tree that a snapshot may have, in a debug build too.
@@ -34,7 +38,19 @@ pub(crate) struct Launch {
     pub objects: Option<Arc<dyn ObjectStore>>,
     /// Whether it checks the engine, recovers containers, keeps pools and collects garbage.
     pub in_full: bool,
-    pub unpaired: crate::store::records::Unpaired,
+    pub unpaired: Unpaired,
+    pub engine: MakeEngine,
+}
+
+type MakeEngine = Box<dyn FnOnce(&Settings, &mut Catalog) -> Arc<dyn Engine> + Send + Sync>;
+
+impl Launch {
+    pub fn new(settings: Settings) -> Self {
+        let engine: MakeEngine = Box::new(|settings, catalog| {
+            Arc::new(DockerEngine::new(settings, catalog.label.clone(), catalog.ownership.clone()))
+        });
+        Self { settings, objects: None, in_full: true, unpaired: Unpaired::Refuse, engine }
+    }
 }
 
 #[derive(Clone)]
@@ -183,7 +199,7 @@ async fn live(
 ) -> Result<CloseReport> {
     let in_full = launch.in_full;
     let core = Arc::new(io.run(Core::open(launch, io.clone())).await?);
-    let settings = &core.settings;
+    let settings = core.settings.get();
     let bounds = Bounds {
         sandboxes: settings.max_sandboxes,
         waiters_per_scope: settings.max_waiters_per_scope,
@@ -197,7 +213,7 @@ async fn live(
 
     let mut helpers = Vec::new();
     let agreeing =
-        core.catalog.is_shared().then(|| io.spawn(crate::scope::peers::watch(core.clone())));
+        core.catalog.is_shared().then(|| io.spawn(super::membership::watch(core.clone())));
     if in_full {
         if let Err(error) = io.run(maintenance::recover_at_start(instance.clone())).await {
             close_catalog(&core).await;
@@ -206,13 +222,13 @@ async fn live(
         helpers.push(io.spawn(maintenance::keep_tidy(instance.clone(), closing.clone())));
         helpers.push(io.spawn(maintenance::watch_for_stranded(instance.clone(), closing.clone())));
         helpers.push(io.spawn(maintenance::keep_current(core.clone(), closing.clone())));
-        helpers.push(io.spawn(Pool::keep(core.clone(), closing.clone())));
+        helpers.push(io.spawn(super::pool::keep_full(core.clone(), closing.clone())));
     }
     // If the caller has gone, so has its `Life`, and closing has begun.
     drop(started.take().map(|started| started.send(Ok((instance.clone(), tasks.clone())))));
     closing.cancelled().await;
 
-    let (now, allowed) = (Instant::now(), settings.shutdown_timeout);
+    let (now, allowed) = (Instant::now(), core.settings.get().shutdown_timeout);
     let deadline = now + allowed;
     let announcer = core.clone();
     let _announcing = io.spawn(async move {
@@ -231,7 +247,7 @@ async fn live(
             Ok(Ok(Ok(records))) => left.retain(|(scope, _)| {
                 records
                     .iter()
-                    .any(|record| record.holds_work() && record.scope.as_ref() == Some(scope))
+                    .any(|record| record.state.holds_work() && record.scope.as_ref() == Some(scope))
             }),
             unread => {
                 let cause = unread.map(|read| read.map(Result::err));
@@ -266,5 +282,30 @@ async fn close_catalog(core: &Arc<Core>) {
     let close = core.io.spawn(async move { closer.close().await });
     if tokio::time::timeout(LAST_MOMENT * 3, close).await.is_err() {
         tracing::warn!("the catalog was still busy when Holdover closed");
+    }
+}
+
+#[cfg(test)]
+mod testing {
+    use super::*;
+
+    impl Life {
+        /// Runs the instance on the current thread's runtime, and so on its clock.
+        pub async fn begin_here(launch: Launch) -> Result<(Self, Arc<Instance>, Tasks)> {
+            let (closing, (publish, closed), (report, started)) =
+                (CancellationToken::new(), watch::channel(None), oneshot::channel());
+            let (token, here) = (closing.clone(), || Io::new(runtime::Handle::current()));
+            tokio::task::spawn_local(async move {
+                let mut started = Some(report);
+                match live(launch, here(), &Tasks::new(here()), &token, &mut started).await {
+                    Ok(report) => {
+                        drop(publish.send(Some(Closed { report, thread_is_ending: false })))
+                    }
+                    Err(error) => drop(started.map(|started| started.send(Err(error)))),
+                }
+            });
+            let (instance, tasks) = started.await.unwrap()?;
+            Ok((Self { closing, closed, thread: Mutex::default() }, instance, tasks))
+        }
     }
 }

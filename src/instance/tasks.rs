@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::instance::Sandboxes;
 use crate::model::{Error, Result};
+use crate::scope::Sandboxes;
 use crate::support::runtime::{Io, lock};
 
 tokio::task_local! {

@@ -430,6 +430,10 @@ impl Error {
         Self::Settings(cause.into())
     }
 
+    pub(crate) fn sandbox_removed(reason: impl Into<String>) -> Self {
+        Self::SandboxLost { reason: reason.into(), removed: true }
+    }
+
     pub(crate) fn unexpected_answer() -> Self {
         Self::Guest("it gave an answer that does not fit the call".into())
     }

@@ -42,7 +42,7 @@ impl Ports {
             let opened = self.opened.notified();
             let found = lock(&self.open).get(scope).cloned();
             match found.and_then(|open| Some((open.link.upgrade()?, open.notices))) {
-                Some(open) if open.0.is_attached() => return open,
+                Some(open) if open.0.is_connected() => return open,
                 _ => opened.await,
             }
         }

@@ -4,9 +4,11 @@
 use holdover_actors::Notice;
 
 use super::Owner;
+use super::claim::Claim;
+use super::stored::Stored;
 use crate::model::{Error, Result};
 use crate::scope::reconcile;
-use crate::store::catalog::{ContainerRecord, Standing};
+use crate::store::catalog::Standing;
 use crate::store::records;
 use crate::store::snapshot::{PackRecord, Space};
 
@@ -49,23 +51,49 @@ async fn list(space: &Space, packs: &[PackRecord]) -> Result<Findings> {
     })
 }
 
+impl Stored {
+    /// Gives a look at the store that can run beside a capture, for [`Owner::end_audit`].
+    pub async fn begin_audit(
+        &mut self,
+        claim: &Claim,
+        depth: Depth,
+    ) -> Result<impl Future<Output = Result<Findings>> + use<>> {
+        let (space, index) = self.objects(claim).await?;
+        let is_remote = !space.store.is_local();
+        self.listing_credit += LISTED_PER_SAVE[usize::from(is_remote)];
+        // About one record goes with each pack.
+        let lists = depth == Depth::EveryPack || self.listing_credit >= index.packs.len() * 2;
+        if lists {
+            self.listing_credit = 0;
+        }
+        let (published, packs) = (self.published, index.packs.clone());
+        Ok(async move {
+            let quick = if lists { None } else { probe(&space, published).await? };
+            match quick {
+                Some(findings) => Ok(findings),
+                None => list(&space, &packs).await,
+            }
+        })
+    }
+}
+
 impl Owner {
     /// Fails unless this is still the scope's owner. A catalog that has gone back in time and
     /// forgotten that is brought up to date.
     pub(super) async fn require_current(&mut self) -> Result<()> {
         let checked = self.check_catalog().await;
         if let Err(Error::OwnershipLost) = checked {
-            (self.notices)(Notice::Deposed);
+            (self.claim.notices)(Notice::Deposed);
         }
         checked
     }
 
     async fn check_catalog(&mut self) -> Result<()> {
         let core = self.core.clone();
-        if self.held.is_unreconciled {
-            let head = self.head().await?.map_or(0, |head| head.number);
-            let reconciled = reconcile::reconcile(&core, &self.scope).await?;
-            let standing = match core.catalog.scope_id(&self.scope).await? {
+        if self.claim.is_unreconciled {
+            let head = self.stored.head(&self.claim).await?.map_or(0, |head| head.number);
+            let reconciled = reconcile::reconcile(&core, &self.claim.scope).await?;
+            let standing = match core.catalog.scope_id(&self.claim.scope).await? {
                 Some(scope_id) => core.catalog.standing(&scope_id).await?,
                 None => None,
             };
@@ -75,9 +103,9 @@ impl Owner {
             {
                 return Err(Error::OwnershipLost);
             }
-            (self.held.is_unreconciled, self.held.stored.published) = (false, reconciled.published);
+            (self.claim.is_unreconciled, self.stored.published) = (false, reconciled.published);
         }
-        let Ok(ours) = self.fence() else { return Ok(()) };
+        let Ok(ours) = self.claim.fence().cloned() else { return Ok(()) };
         let revision = match core.catalog.standing(&ours.scope_id).await? {
             Some(now) if now.fence.epoch > ours.epoch => return Err(Error::OwnershipLost),
             Some(now)
@@ -89,21 +117,21 @@ impl Owner {
             }
             _ => self.reinstate().await?,
         };
-        self.set_revision(revision);
+        self.claim.set_revision(revision);
         Ok(())
     }
 
     fn has_container_of(&self, standing: &Standing) -> bool {
-        let ours = self.container_in_use();
+        let ours = self.slot.in_use();
         ours.is_none_or(|ours| standing.container.as_ref() == Some(&ours.link.name))
     }
 
     /// Gives the scope's revision afterwards.
     async fn reinstate(&mut self) -> Result<u64> {
-        let (core, record) = (self.core.clone(), self.record()?.clone());
+        let (core, record) = (self.core.clone(), self.claim.record()?.clone());
         let scope_id = &record.fence.scope_id;
         reconcile::reconcile_id(&core, scope_id).await?;
-        if let Some(ours) = self.held.stored.known_head()
+        if let Some(ours) = self.stored.known_head()
             && let Some(now) = core.catalog.head(scope_id).await?
             && ours.is_none_or(|ours| {
                 now.number >= ours.number && now.content.root != ours.content.root
@@ -112,123 +140,73 @@ impl Owner {
             // An earlier owner has gone on meanwhile, and its head is not what this container has.
             return Err(Error::OwnershipLost);
         }
-        let container = self.container_in_use();
-        let container =
-            container.map(|ours| (ours.link.name.as_str(), &ours.facts, ours.boot.as_ref()));
+        let container = self.slot.in_use().map(|ours| ours.record(&core));
         // Otherwise the scope may be missing because a later owner has deleted it.
-        let may_create = self.tenure().check().is_ok() && self.held.stored.published == 0;
-        core.catalog.reinstate(&self.scope, &record, container, may_create).await?;
-        tracing::warn!(scope = %self.scope, "the catalog had forgotten this scope's owner or its work");
-        self.held.stored = Default::default();
-        self.note_dirty(Some(true));
-        if core.catalog.is_shared() {
+        let may_create = self.claim.tenure().check().is_ok() && self.stored.published == 0;
+        core.catalog.reinstate(&self.claim.scope, &record, container.as_ref(), may_create).await?;
+        tracing::warn!(scope = %self.claim.scope, "the catalog had forgotten this scope's owner or its work");
+        self.stored.forget();
+        self.slot.note_dirty(Some(true));
+        if self.claim.can_lapse() {
             // The catalog may have forgotten the claim too, so the scope is given up after this turn.
-            (self.notices)(Notice::Wanted);
+            (self.claim.notices)(Notice::Wanted);
         }
         let standing = core.catalog.standing(scope_id).await?;
         Ok(standing.ok_or(Error::OwnershipLost)?.fence.revision)
-    }
-
-    /// A catalog that has gone back may have given the scope to another without knowing of this
-    /// container. Its work is then rescued like that of any other that was left behind.
-    pub(super) async fn remember_container(&self) -> Result<()> {
-        let (Some(container), Ok(fence)) = (&self.held.container, self.fence()) else {
-            return Ok(());
-        };
-        if !container.in_use || !self.core.catalog.is_shared() {
-            return Ok(());
-        }
-        let head = self.held.stored.known_head().flatten();
-        let record = ContainerRecord {
-            name: container.link.name.clone(),
-            replica: self.core.catalog.replica.clone(),
-            scope: Some(self.scope.clone()),
-            holder: None,
-            in_use: false,
-            stranded_at: Some(head.map(|head| head.content.root.to_string()).unwrap_or_default()),
-            facts: container.facts.clone(),
-            save_error: None,
-            dirty: true,
-            boot: container.boot.clone(),
-        };
-        self.core.catalog.remember_container(&fence.scope_id, &record).await
     }
 
     /// Catches up with what others may change without owning the scope: names, side snapshots, and
     /// the news of damage.
     pub async fn refresh(&mut self) -> Result<()> {
         self.require_current().await?;
-        self.refresh_objects().await
-    }
-
-    /// Gives a look at the store that can run beside a capture, for [`Self::end_audit`].
-    pub(super) async fn begin_audit(
-        &mut self,
-        depth: Depth,
-    ) -> Result<impl Future<Output = Result<Findings>> + use<>> {
-        let (space, index) = self.objects().await?;
-        let (stored, is_remote) = (&mut self.held.stored, !space.store.is_local());
-        stored.listing_credit += LISTED_PER_SAVE[usize::from(is_remote)];
-        // About one record goes with each pack.
-        let lists = depth == Depth::EveryPack || stored.listing_credit >= index.packs.len() * 2;
-        if lists {
-            stored.listing_credit = 0;
-        }
-        let (published, packs) = (stored.published, index.packs.clone());
-        Ok(async move {
-            let quick = if lists { None } else { probe(&space, published).await? };
-            match quick {
-                Some(findings) => Ok(findings),
-                None => list(&space, &packs).await,
-            }
-        })
+        self.stored.refresh_objects(&self.claim).await
     }
 
     /// Fails with [`Error::Corrupt`] if the store has lost a pack.
     pub(super) async fn end_audit(&mut self, findings: Findings) -> Result<()> {
-        let fence = self.fence()?;
+        let fence = self.claim.fence()?;
         if findings.published > fence.revision {
             reconcile::reconcile_id(&self.core, &fence.scope_id).await?;
             self.require_current().await?;
         }
-        self.held.stored.published = findings.published;
+        self.stored.published = findings.published;
         findings.damaged.map_or(Ok(()), |damage| Err(Error::Corrupt(damage)))
     }
 
     /// Looks for every pack, and says whether the head may rest on damaged data.
     pub(super) async fn audit(&mut self) -> Result<bool> {
         self.require_current().await?;
-        let findings = self.begin_audit(Depth::EveryPack).await?.await?;
+        let findings = self.stored.begin_audit(&self.claim, Depth::EveryPack).await?.await?;
         match self.end_audit(findings).await {
             Err(Error::Corrupt(damage)) => {
-                tracing::error!(scope = %self.scope, damage, "the store has lost data");
-                self.distrust_store().await?;
+                tracing::error!(scope = %self.claim.scope, damage, "the store has lost data");
+                self.stored.distrust(&self.claim).await?;
             }
             other => other?,
         }
-        self.head_is_suspect().await
+        self.stored.head_is_suspect(&self.claim).await
     }
 
-    /// Saves every file afresh if the container may have the only good copy of the head.
-    pub async fn mend(&mut self) -> Result<()> {
-        let is_suspect = self.audit().await?;
-        if is_suspect && self.container_in_use().is_some() {
+    /// Saves every file afresh if the container may have the only good copy of the head. Says
+    /// whether the head is sound afterwards.
+    pub async fn mend(&mut self) -> Result<bool> {
+        if self.audit().await? && self.slot.in_use().is_some() {
             self.save_unless_gone().await?;
         }
-        Ok(())
+        Ok(!self.stored.is_suspect)
     }
 
     /// Makes sure that removing the container loses nothing.
     pub(super) async fn confirm(&mut self) -> Result<()> {
         let confirm = async {
-            if self.container_in_use().is_none() {
+            if self.slot.in_use().is_none() {
                 return Ok(());
             }
             let is_suspect = self.audit().await?;
-            if is_suspect || !self.container()?.is_clean() {
+            if is_suspect || !self.slot.get()?.is_clean() {
                 self.save_unless_gone().await?;
             }
-            self.publish_if_behind().await
+            self.stored.publish_if_behind(&mut self.claim).await
         };
         match confirm.await {
             // The removal is fenced too, and so leaves the container to whoever rescues it.

@@ -1,96 +1,96 @@
-//! The lifecycle's steps for a container that the caller manages. None of them stops, saves or
-//! removes it.
+//! The lifecycle's steps for a container that the caller manages. It has the same queue, holds and
+//! channel as a scope, and no step stops, saves or removes it.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::future::ready;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use holdover_actors::machine::{Claimed, Saved, Services, Started, Timers};
-use holdover_actors::{Driver, Notice, Notices, Pending, Receipt, Scope};
+use holdover_actors::{Driver, Notice, Notices, Receipt, Scope};
 use holdover_guest::protocol::{self, Setup};
 use tokio::time::Instant;
 
-use super::{Job, Ready, Request, ScopeDriver};
-use crate::guest::{Client, Entrance, Link, LinkEvent};
+use super::driver::{Job, Step};
+use super::{Core, Ready, Request, Sandboxes};
+use crate::engine::Borrowed;
+use crate::guest::{Client, Link, LinkEvent};
 use crate::model::{Error, Start};
-use crate::scope::Core;
 use crate::settings::DEFAULT_TEMPLATE;
 use crate::support::runtime::{lock, random_id};
-use crate::support::tenure::Tenure;
 
-/// Such a container queues under a tenant that no caller can name.
+/// Such containers queue under a tenant that no caller can name.
+pub const TENANT: &str = "";
+
 pub fn queue_of(container: &str) -> Scope {
-    Scope::new(format!("container:{container}")).in_tenant("")
+    Scope::new(format!("container:{container}")).in_tenant(TENANT)
 }
 
 pub struct BorrowedDriver {
-    core: Arc<Core>,
-    notices: Notices,
-    link: Mutex<Option<Arc<Link>>>,
+    pub core: Arc<Core>,
+    pub notices: Notices,
+    pub link: Mutex<Option<Arc<Link>>>,
 }
 
-fn done<T: Send + 'static>(value: T) -> Pending<T, BorrowedDriver> {
-    std::future::ready(Ok(value)).boxed()
+/// It connects only once, since the lease's processes end with its guest.
+fn link_to(core: &Core, Borrowed { id, user, env, .. }: Borrowed) -> Arc<Link> {
+    let setup =
+        Setup { token: random_id(), user, env, shell: "/bin/sh".into(), ..Setup::default() };
+    let (engine, io, has_dialled) = (core.engine.clone(), core.io.clone(), AtomicBool::new(false));
+    Link::new(id.clone(), io.clone(), core.settings.get().engine_timeout, move || {
+        let (engine, id, setup, is_again) =
+            (engine.clone(), id.clone(), setup.clone(), has_dialled.swap(true, SeqCst));
+        // To its end, so that the guest's file is not left in the container.
+        let dial = io.detach(async move {
+            if is_again {
+                return Err(Error::ContainerUnusable("the container has stopped, or Holdover's guest cannot run in it; acquire it again once it runs".into()));
+            }
+            Ok((engine.connect_borrowed(&id).await?, setup))
+        });
+        async { dial.await? }
+    })
 }
 
-impl BorrowedDriver {
-    fn timers(&self) -> Timers {
-        Timers { idle_timeout: std::time::Duration::ZERO, ..self.core.settings.sandbox.timers() }
+impl Driver<Sandboxes> for BorrowedDriver {
+    fn claim(&self, _: Instant) -> Step<Claimed> {
+        ready(Ok(Claimed {
+            leftover: false,
+            timers: Timers::default(),
+            moves_between_machines: false,
+        }))
+        .boxed()
     }
 
-    /// The guest leaves when its input ends.
-    fn detach(&self) -> Pending<(), Self> {
-        lock(&self.link).take().inspect(|link| link.detach());
-        done(())
-    }
-}
-
-impl Driver for BorrowedDriver {
-    type Request = Request;
-    type Ready = Ready;
-    type Job = Job;
-    type Error = Error;
-
-    fn claim(&self, _: Instant) -> Pending<Claimed, Self> {
-        done(Claimed { leftover: false, timers: self.timers(), moves_between_machines: false })
-    }
-
-    fn start(&self, request: &Request, _: bool) -> Pending<(Started, Option<Ready>), Self> {
+    fn start(&self, request: &Request, _: bool) -> Step<(Started, Option<Ready>)> {
         let Some(container) = request.borrowed.clone() else {
-            return std::future::ready(Err(Error::Internal("a lease names no container".into())))
-                .boxed();
+            return ready(Err(Error::Internal("a lease names no container".into()))).boxed();
         };
-        let (core, notices) = (&self.core, self.notices.clone());
-        let setup = Setup {
-            token: random_id(),
-            user: container.user,
-            env: container.env,
-            shell: "/bin/sh".into(),
-            ..Setup::default()
-        };
-        let link =
-            Link::new(container.id, core.engine.clone(), core.io.clone(), setup, Entrance::Visit);
+        let (link, notices) = (link_to(&self.core, container), self.notices.clone());
         link.listen(move |event| {
             if let LinkEvent::Died(_) = event {
                 notices(Notice::Died);
             }
         });
-        lock(&self.link).replace(link.clone()).inspect(|earlier| earlier.detach());
-        let timers =
-            Timers { lease_ttl: request.ttl.unwrap_or(self.timers().lease_ttl), ..self.timers() };
-        let ready = async move {
-            link.revive().await?;
+        lock(&self.link).replace(link.clone()).inspect(|earlier| earlier.close());
+        let template = self.core.settings.get().sandbox.clone();
+        let lease_ttl = request.ttl.unwrap_or(template.lease_ttl);
+        let timers = Timers { lease_ttl, idle_timeout: Duration::ZERO, ..template.timers() };
+        let started = async move {
+            link.connect().await?;
+            let (client, tenure) = (Client::new(link).ephemeral(), Default::default());
             let ready = Ready {
-                client: Client::new(link).ephemeral(),
-                owner: Weak::new(),
-                tenure: Tenure::default(),
-                template: DEFAULT_TEMPLATE.into(),
+                client,
+                template_name: DEFAULT_TEMPLATE.into(),
+                template,
+                tenure,
                 start: Start::Warm,
                 snapshot: None,
                 took_over: false,
             };
             Ok((Started::Ready(timers), Some(ready)))
         };
-        ready.boxed()
+        started.boxed()
     }
 
     fn seal(&self) {
@@ -101,90 +101,42 @@ impl Driver for BorrowedDriver {
         lock(&self.link).as_ref().inspect(|link| link.revoke());
     }
 
-    fn stop(&self, _: Services) -> Pending<(), Self> {
-        let Some(link) = lock(&self.link).clone().filter(|link| link.is_attached()) else {
-            return done(());
-        };
+    fn stop(&self, _: Services) -> Step<()> {
+        let link = lock(&self.link).clone().filter(|link| link.is_connected());
         let stop = async move {
-            match async {
-                link.open(protocol::Request::Stop { service_grace_ms: None }).await?.done().await
-            }
-            .await
-            {
-                // A guest that has lost its host ends its own processes.
-                Err(Error::ConnectionLost(_) | Error::ContainerUnusable(_)) => Ok(()),
-                stopped => stopped,
-            }
+            let Some(link) = link else { return Ok(()) };
+            link.open(protocol::Request::Stop { service_grace_ms: None }).await?.done().await
         };
-        self.core.io.run(stop).boxed()
+        let unless_gone = |stopped| match stopped {
+            // A guest that has lost its host ends its own processes.
+            Err(Error::ConnectionLost(_) | Error::ContainerUnusable(_)) => Ok(()),
+            stopped => stopped,
+        };
+        self.core.io.run(stop).map(unless_gone).boxed()
     }
 
-    fn save(&self) -> Pending<Saved, Self> {
-        done(Saved { receipt: Receipt::default(), serving: false, has_services: false })
-    }
-
-    fn remove(&self) -> Pending<(), Self> {
-        self.detach()
-    }
-
-    fn halt(&self) -> Pending<(), Self> {
-        self.detach()
-    }
-
-    fn maintain(&self, _: Job) -> Pending<(), Self> {
-        std::future::ready(Err(Error::Internal("a caller's container has no maintenance".into())))
+    fn save(&self) -> Step<Saved> {
+        ready(Ok(Saved { receipt: Receipt::default(), serving: false, has_services: false }))
             .boxed()
     }
 
-    fn disown(&self) -> Pending<(), Self> {
-        self.detach()
+    /// The guest exits when its input ends.
+    fn remove(&self) -> Step<()> {
+        lock(&self.link).take().inspect(|link| link.close());
+        ready(Ok(())).boxed()
     }
-}
 
-/// The driver of whatever a queue is for.
-pub enum AnyDriver {
-    Scope(ScopeDriver),
-    Borrowed(BorrowedDriver),
-}
-
-impl AnyDriver {
-    pub fn new(core: Arc<Core>, scope: &Scope, notices: Notices) -> Self {
-        match scope.tenant() {
-            "" => Self::Borrowed(BorrowedDriver { core, notices, link: Mutex::default() }),
-            _ => Self::Scope(ScopeDriver::new(core, scope.clone(), notices)),
-        }
+    fn halt(&self) -> Step<()> {
+        self.remove()
     }
-}
 
-macro_rules! delegate {
-    ($($step:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        fn $step(&self, $($argument: $type),*) -> $result {
-            match self {
-                Self::Scope(driver) => driver.$step($($argument),*),
-                Self::Borrowed(driver) => driver.$step($($argument),*),
-            }
-        }
-    )*};
-}
+    fn maintain(&self, _: Job) -> Step<()> {
+        let refusal =
+            "a container of your own has no snapshots and no services; acquire a scope for those";
+        ready(Err(Error::InvalidRequest(refusal.into()))).boxed()
+    }
 
-impl Driver for AnyDriver {
-    type Request = Request;
-    type Ready = Ready;
-    type Job = Job;
-    type Error = Error;
-
-    delegate! {
-        claim(deadline: Instant) -> Pending<Claimed, Self>;
-        start(request: &Request, unsaved: bool) -> Pending<(Started, Option<Ready>), Self>;
-        seal() -> ();
-        revoke() -> ();
-        stop(services: Services) -> Pending<(), Self>;
-        save() -> Pending<Saved, Self>;
-        confirm() -> Pending<(), Self>;
-        remove() -> Pending<(), Self>;
-        hurry() -> ();
-        halt() -> Pending<(), Self>;
-        maintain(job: Job) -> Pending<(), Self>;
-        disown() -> Pending<(), Self>;
+    fn disown(&self) -> Step<()> {
+        self.remove()
     }
 }

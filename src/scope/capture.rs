@@ -5,11 +5,12 @@ use std::sync::Arc;
 use holdover_actors::Scope;
 use holdover_guest::protocol::{Captured, Limits, Output, Request};
 
-use crate::guest::{Call, Incoming, Link, Turn};
+use super::container::{Container, require_same_boot};
+use crate::guest::{Call, Incoming, Pass};
 use crate::model::{Error, EventKind, Origin, Result, Work};
 use crate::scope::Core;
 use crate::scope::image_cache::Cached;
-use crate::store::catalog::{ContainerFacts, NewSnapshot};
+use crate::store::catalog::NewSnapshot;
 use crate::store::snapshot::{
     Access, Builder, Index, ObjectId, Reader, Root, Space, Writer, Written,
 };
@@ -36,20 +37,21 @@ pub(super) struct Capture {
     pub written: Written,
 }
 
-/// With `turn`, the capture is one of that lease's calls.
+/// Fails unless the guest is still in `boot`. With a `pass`, the capture is one of that lease's calls.
 pub(super) async fn capture(
     core: &Arc<Core>,
-    link: &Arc<Link>,
-    facts: &ContainerFacts,
-    turn: Option<Turn>,
+    Container { link, facts, .. }: &Container,
+    boot: Option<&str>,
+    pass: Option<Pass>,
     Destination { scope, space, index, base, limits, origin }: Destination,
 ) -> Result<Capture> {
     let request = Request::Capture { base: base.map(|root| root.0.to_vec()) };
-    let mut call = match turn {
-        Some(turn) => link.open_in(turn, request).await?,
+    let mut call = match pass {
+        Some(pass) => link.open_in(pass, request).await?,
         None => link.open(request).await?,
     };
-    let image_paths = Cached::paths(&core.settings.data_dir, &facts.image.reference.id);
+    require_same_boot(boot, call.boot())?;
+    let image_paths = Cached::paths(&core.settings.get().data_dir, &facts.image.reference.id);
     let blank = NewSnapshot {
         image: Some(facts.image.reference.clone()),
         user: facts.user.clone(),

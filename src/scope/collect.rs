@@ -20,8 +20,8 @@ const SHORT_OF_ROOM: u64 = 8 << 20;
 /// A scope whose template has left the settings keeps everything, as its retention is unknown. So
 /// does one whose replicas disagree.
 pub fn retention(core: &Core, peers: &Peers, template: &str) -> Retention {
-    match core.settings.template(template) {
-        Ok(_) if !peers.agree_on_retention(&core.settings, template) => Retention::EVERYTHING,
+    match core.settings.get().template(template) {
+        Ok(_) if !peers.agree_on_retention(&core.settings.get(), template) => Retention::EVERYTHING,
         Ok(template) if core.store.free_space() < SHORT_OF_ROOM => {
             Retention::of(template).by_count_only()
         }
@@ -95,83 +95,10 @@ impl Survey {
     }
 }
 
-/// Collects a scope that the caller owns, if it has snapshots to drop or many small packs.
-pub async fn collect_if_due(owner: &mut Owner) -> Result<Vec<Garbage>> {
-    let (core, record) = (owner.core.clone(), owner.record()?);
-    let retention = retention(&core, &Peers::read(&core).await?, &record.template);
-    let (_, old) = retention.split(core.catalog.snapshots(&record.fence.scope_id).await?);
-    if old.is_empty()
-        && !snapshot::has_many_small(&core.catalog.packs(&record.fence.scope_id).await?)
-    {
-        return Ok(Vec::new());
-    }
-    collect_scope(owner).await
-}
-
-/// Collects a scope that the caller owns.
-///
-/// A file is deleted only after the transaction and the record that forget it, and a new pack is
-/// durable before the transaction that lists it. What needs no new space goes first, so this works
-/// on a full disk.
-pub async fn collect_scope(owner: &mut Owner) -> Result<Vec<Garbage>> {
-    let (core, Ok(template)) =
-        (owner.core.clone(), owner.record().map(|record| record.template.clone()))
-    else {
-        return Ok(Vec::new());
-    };
-    owner.mend().await?;
-    unless_full(&core, owner.publish_if_behind().await)?;
-    owner.refresh().await?;
-    let (mut fence, (space, index)) = (owner.fence()?, owner.objects().await?);
-    let retention = retention(&core, &Peers::read(&core).await?, &template);
-    let survey = Survey::take(&core, retention, space.clone(), index.clone()).await?;
-    let plan = survey.plan.clone();
-    // After the listing: the packs of a later owner, or of a rescue, would look like strays.
-    match core.catalog.standing(&fence.scope_id).await? {
-        Some(now) if now.fence.epoch != fence.epoch => return Err(Error::OwnershipLost),
-        Some(now) if now.fence.revision == fence.revision => {}
-        _ => return Err(Error::ScopeBusy),
-    }
-    for (name, _) in &survey.strays {
-        space.delete_file(name).await?;
-    }
-    if !survey.snapshots.is_empty() || !plan.dead.is_empty() {
-        replace(owner, &mut fence, &survey.snapshots, &plan.dead, &[]).await?;
-    }
-    if !plan.sparse.is_empty() {
-        let lent = lendable_reserve(&core).inspect(|reserve| reserve.release(u64::MAX));
-        let (from, moving) = (space.for_compaction(), plan.clone());
-        let compact = move |bridge: &_| {
-            Writer::with(&from, &index, bridge, |writer| {
-                snapshot::compact(
-                    &mut Reader::new(&from, &index, bridge, Access::Bulk),
-                    writer,
-                    &moving,
-                )
-            })
-        };
-        let compacted = async {
-            let ((), written) = core.io.blocking(compact).await?;
-            replace(owner, &mut fence, &[], &plan.sparse, &written.packs).await
-        };
-        let compacted = compacted.await;
-        if let Some(reserve) = lent
-            && let Err(error) = tokio::task::spawn_blocking(move || reserve.keep()).await?
-        {
-            tracing::warn!(%error, "the disk's reserve is not whole, so saves are refused");
-        }
-        compacted?;
-    }
-    owner.publish_if_behind().await?;
-    if let Some(summary) = core.catalog.scope(&owner.scope).await? {
-        core.catalog.mark_collected(&summary.id, state_to_collect(&summary, retention)).await?;
-    }
-    Ok(survey.garbage(&owner.scope))
-}
-
 /// The reserve, if compaction may need it and is on the same disk.
 fn lendable_reserve(core: &Core) -> Option<Arc<Reserve>> {
-    let is_short = core.settings.store_url.is_none() && core.store.free_space() < SHORT_OF_ROOM;
+    let is_short =
+        core.settings.get().store_url.is_none() && core.store.free_space() < SHORT_OF_ROOM;
     core.catalog.reserve.clone().filter(|_| is_short)
 }
 
@@ -183,30 +110,107 @@ fn unless_full<T>(core: &Core, published: Result<T>) -> Result<Option<T>> {
     }
 }
 
-/// `fence` has the revision that the survey saw, so that no change since then goes unnoticed.
-async fn replace(
-    owner: &mut Owner,
-    fence: &mut Fence,
-    snapshots_removed: &[u64],
-    removed: &[PackRecord],
-    packs_added: &[PackRecord],
-) -> Result<()> {
-    let (core, packs_removed) =
-        (owner.core.clone(), &Vec::from_iter(removed.iter().map(|pack| pack.id.clone())));
-    owner.forget_objects();
-    if !core
-        .catalog
-        .collect(fence, Collection { snapshots_removed, packs_removed, packs_added })
-        .await?
-    {
-        return Err(Error::ScopeBusy);
+impl Owner {
+    /// Collects the scope, if it has snapshots to drop or many small packs.
+    pub(super) async fn collect_if_due(&mut self) -> Result<()> {
+        let (core, record) = (self.core.clone(), self.claim.record()?);
+        let retention = retention(&core, &Peers::read(&core).await?, &record.template);
+        let (_, old) = retention.split(core.catalog.snapshots(&record.fence.scope_id).await?);
+        if old.is_empty()
+            && !snapshot::has_many_small(&core.catalog.packs(&record.fence.scope_id).await?)
+        {
+            return Ok(());
+        }
+        self.collect().await.map(drop)
     }
-    owner.set_revision(fence.revision + 1);
-    // The collection and its record are a revision each.
-    fence.revision += 2;
-    unless_full(&core, owner.publish().await)?;
-    for pack in packs_removed {
-        core.store.space(&fence.scope_id).delete_file(&Space::file_name(pack)).await?;
+
+    /// Collects the scope.
+    ///
+    /// A file is deleted only after the transaction and the record that forget it, and a new pack is
+    /// durable before the transaction that lists it. What needs no new space goes first, so this works
+    /// on a full disk.
+    pub async fn collect(&mut self) -> Result<Vec<Garbage>> {
+        let (core, Ok(template)) =
+            (self.core.clone(), self.claim.record().map(|record| record.template.clone()))
+        else {
+            return Ok(Vec::new());
+        };
+        self.mend().await?;
+        unless_full(&core, self.stored.publish_if_behind(&mut self.claim).await)?;
+        self.refresh().await?;
+        let (mut fence, (space, index)) =
+            (self.claim.fence()?.clone(), self.stored.objects(&self.claim).await?);
+        let retention = retention(&core, &Peers::read(&core).await?, &template);
+        let survey = Survey::take(&core, retention, space.clone(), index.clone()).await?;
+        let plan = survey.plan.clone();
+        // After the listing: the packs of a later owner, or of a rescue, would look like strays.
+        match core.catalog.standing(&fence.scope_id).await? {
+            Some(now) if now.fence.epoch != fence.epoch => return Err(Error::OwnershipLost),
+            Some(now) if now.fence.revision == fence.revision => {}
+            _ => return Err(Error::ScopeBusy),
+        }
+        for (name, _) in &survey.strays {
+            space.delete_file(name).await?;
+        }
+        if !survey.snapshots.is_empty() || !plan.dead.is_empty() {
+            self.replace_packs(&mut fence, &survey.snapshots, &plan.dead, &[]).await?;
+        }
+        if !plan.sparse.is_empty() {
+            let lent = lendable_reserve(&core).inspect(|reserve| reserve.release(u64::MAX));
+            let (from, moving) = (space.for_compaction(), plan.clone());
+            let compact = move |bridge: &_| {
+                Writer::with(&from, &index, bridge, |writer| {
+                    snapshot::compact(
+                        &mut Reader::new(&from, &index, bridge, Access::Bulk),
+                        writer,
+                        &moving,
+                    )
+                })
+            };
+            let compacted = async {
+                let ((), written) = core.io.blocking(compact).await?;
+                self.replace_packs(&mut fence, &[], &plan.sparse, &written.packs).await
+            };
+            let compacted = compacted.await;
+            if let Some(reserve) = lent
+                && let Err(error) = tokio::task::spawn_blocking(move || reserve.keep()).await?
+            {
+                tracing::warn!(%error, "the disk's reserve is not whole, so saves are refused");
+            }
+            compacted?;
+        }
+        self.stored.publish_if_behind(&mut self.claim).await?;
+        if let Some(summary) = core.catalog.scope(&self.claim.scope).await? {
+            core.catalog.mark_collected(&summary.id, state_to_collect(&summary, retention)).await?;
+        }
+        Ok(survey.garbage(&self.claim.scope))
     }
-    Ok(())
+
+    /// `fence` has the revision that the survey saw, so that no change since then goes unnoticed.
+    async fn replace_packs(
+        &mut self,
+        fence: &mut Fence,
+        snapshots_removed: &[u64],
+        removed: &[PackRecord],
+        packs_added: &[PackRecord],
+    ) -> Result<()> {
+        let (core, packs_removed) =
+            (self.core.clone(), &Vec::from_iter(removed.iter().map(|pack| pack.id.clone())));
+        self.stored.forget_objects();
+        if !core
+            .catalog
+            .collect(fence, Collection { snapshots_removed, packs_removed, packs_added })
+            .await?
+        {
+            return Err(Error::ScopeBusy);
+        }
+        self.claim.set_revision(fence.revision + 1);
+        // The collection and its record are a revision each.
+        fence.revision += 2;
+        unless_full(&core, self.stored.publish(&mut self.claim).await)?;
+        for pack in packs_removed {
+            core.store.space(&fence.scope_id).delete_file(&Space::file_name(pack)).await?;
+        }
+        Ok(())
+    }
 }

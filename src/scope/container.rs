@@ -1,129 +1,121 @@
-//! Brings up a container in which nothing has run.
+//! One container: how it is made, started and reached, and what is known of its files.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::time::{Duration, UNIX_EPOCH};
 
+use futures_util::future::OptionFuture;
 use holdover_actors::Scope;
-use holdover_guest::protocol::{Identity, Output, Reply, Request, Setup};
-use tokio::time::Instant;
+use holdover_guest::protocol::{Output, Reply, Request, Setup};
 
-use crate::engine::docker::Blueprint;
-use crate::guest::{Entrance, Incoming, Link};
+use super::Core;
+use super::claim::Claim;
+use super::image_cache::{self, Cached};
+use crate::engine::{Blueprint, Engine, Stop};
+use crate::guest::{Incoming, Link, NotConnected};
 use crate::model::{Error, Image, Result};
-use crate::scope::Core;
-use crate::scope::image_cache::{self, Cached};
 use crate::settings::{Coverage, Network, Template};
-use crate::store::catalog::{Boot, ContainerFacts, ContainerRecord};
-
-/// Held while the guest's volume is filled, which takes a container that the catalog does not list.
-pub const GUEST_LOCK: &str = "guest volume";
+use crate::store::catalog::{Boot, ContainerFacts, ContainerRecord, ContainerState};
 
 /// Enough for the paths of an image with several million entries.
 const MAX_LISTING: usize = 512 << 20;
 
+/// File times come from a clock that lags by up to a tick.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+const START_ATTEMPTS: u32 = 6;
+
 pub struct Container {
     pub link: Arc<Link>,
+    pub engine: Arc<dyn Engine>,
     pub facts: ContainerFacts,
-    /// Whether the catalog says that it holds the scope's files.
-    pub in_use: bool,
-    /// Whether the catalog says that its last save failed.
-    pub marked_unsaved: bool,
+    /// As the catalog has it.
+    pub state: ContainerState,
     /// Whether the catalog says that a lease or a service has run in it since its last save. `None`
     /// after a change to that which may or may not have arrived.
     pub dirty: Option<bool>,
     /// The boot in which its files were last known to be whole.
     pub boot: Option<Boot>,
-    /// Its exit status, if it was found stopped since then.
-    pub stopped_with: Option<i64>,
-    /// Whether this owner has seen it whole, and so knows that its machine has been up since.
-    pub was_watched: bool,
-    /// How often the link has attached, and how often it had when the boot was last checked.
-    pub attachments: Arc<AtomicU64>,
-    pub checked_attachments: u64,
+    /// The boot in which this owner last saw them whole. Its machine has been up since.
+    pub seen_boot: Option<String>,
+    /// How it stopped, if it was found stopped since then.
+    pub last_stop: Option<Stop>,
+    /// Whether it has been started again, and its services have not.
+    pub was_restarted: bool,
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        self.link.close();
+    }
 }
 
 fn user_of(template: &Template, image: &Image) -> String {
     template.user.clone().unwrap_or_else(|| image.user.clone())
 }
 
-impl Drop for Container {
-    fn drop(&mut self) {
-        self.link.detach();
+/// What a container saves is as it was when it was made, since writes were acknowledged on those terms.
+fn setup(name: &str, facts: &ContainerFacts, template: &Template) -> Setup {
+    let own = template.env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned()));
+    let proxy = template.network == Network::Allowlist;
+    let proxied = crate::network::proxy_variables(&template.allow).filter(|_| proxy);
+    Setup {
+        token: name.rsplit('-').next().unwrap_or_default().to_owned(),
+        user: user_of(template, &facts.image),
+        env: facts.image.env.iter().cloned().chain(proxied).chain(own).collect(),
+        shell: template.shell.clone(),
+        whole_filesystem: facts.coverage == Coverage::Filesystem,
+        excluded: facts.excluded.clone(),
+        volumes: facts.volumes.clone(),
+        prune_before: None,
+        limits: template.limits(),
+        disk: template.disk,
+        proxy,
+        sudo: template.sudo,
+        capabilities: template.capabilities.clone(),
     }
 }
 
 impl Container {
-    /// What it saves is as it was when it was made, since writes were acknowledged on those terms.
-    pub fn new(core: &Core, name: String, facts: ContainerFacts, template: &Template) -> Self {
-        let own =
-            template.env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned()));
-        let proxy = template.network == Network::Allowlist;
-        let proxied = crate::network::proxy_variables(&template.allow).filter(|_| proxy);
-        let setup = Setup {
-            token: name.rsplit('-').next().unwrap_or_default().to_owned(),
-            user: user_of(template, &facts.image),
-            env: facts.image.env.iter().cloned().chain(proxied).chain(own).collect(),
-            shell: template.shell.clone(),
-            whole_filesystem: facts.coverage == Coverage::Filesystem,
-            excluded: facts.excluded.clone(),
-            volumes: facts.volumes.clone(),
-            prune_before: None,
-            limits: template.limits(),
-            disk: template.disk,
-            proxy,
-            sudo: template.sudo,
-            capabilities: template.capabilities.clone(),
-        };
+    pub fn recorded(core: &Core, record: ContainerRecord, template: &Template) -> Self {
+        let ContainerRecord { name, facts, state, dirty, boot, .. } = record;
+        let (engine, setup, may_prune) =
+            (core.engine.clone(), setup(&name, &facts, template), !template.full_scan);
         let link = Link::new(
-            name,
-            core.engine.clone(),
+            name.clone(),
             core.io.clone(),
-            setup,
-            Entrance::Attach { may_prune: !template.full_scan },
+            core.settings.get().engine_timeout,
+            move || {
+                let (engine, name, setup) = (engine.clone(), name.clone(), setup.clone());
+                async move {
+                    let (streams, created) = engine.connect(&name).await?;
+                    let made = created
+                        .filter(|_| may_prune)
+                        .and_then(|time| (time - CLOCK_TICK).duration_since(UNIX_EPOCH).ok());
+                    Ok((
+                        streams,
+                        Setup { prune_before: made.map(|made| made.as_nanos() as i64), ..setup },
+                    ))
+                }
+            },
         );
+        let (engine, dirty) = (core.engine.clone(), Some(dirty));
         Self {
             link,
+            engine,
             facts,
-            in_use: false,
-            marked_unsaved: false,
-            dirty: Some(true),
-            was_watched: false,
-            boot: None,
-            stopped_with: None,
-            attachments: Arc::default(),
-            checked_attachments: 0,
-        }
-    }
-
-    /// One that the catalog knows.
-    pub fn recorded(core: &Core, record: &ContainerRecord, template: &Template) -> Self {
-        let mut container = Self::new(core, record.name.clone(), record.facts.clone(), template);
-        (container.in_use, container.marked_unsaved) = (record.in_use, record.save_error.is_some());
-        (container.dirty, container.boot) = (Some(record.dirty), record.boot.clone());
-        container
-    }
-
-    /// Whether it is known to have nothing that was not saved.
-    pub fn is_clean(&self) -> bool {
-        self.dirty == Some(false) && !self.marked_unsaved
-    }
-
-    /// Asks the guest who it is. With `mark`, it first marks its filesystems as filled.
-    pub async fn identify(&self, mark: bool) -> Result<Boot> {
-        match self.link.open(Request::Identify { mark }).await?.reply().await? {
-            Reply::Identity { identity: Identity { boot, machine_boot, filled } } => Ok(Boot {
-                id: boot,
-                machine: machine_boot,
-                filled: filled.iter().map(|name| String::from_utf8_lossy(name).into()).collect(),
-            }),
-            _ => Err(Error::unexpected_answer()),
+            state,
+            dirty,
+            boot,
+            seen_boot: None,
+            last_stop: None,
+            was_restarted: false,
         }
     }
 
     /// A container that has a name and does not exist yet.
     pub async fn planned(core: &Core, image: Image, template: &Template) -> Result<Self> {
         let facts = ContainerFacts {
-            engine_id: core.engine.info().await?.id.clone(),
+            engine_id: core.engine.info().await?.id,
             fingerprint: template.fingerprint(),
             coverage: template.snapshot,
             excluded: template.exclude.clone(),
@@ -131,54 +123,122 @@ impl Container {
             user: Some(user_of(template, &image)),
             image,
         };
-        Ok(Self::new(core, core.engine.new_container_name(), facts, template))
+        let (name, replica, state) =
+            (core.engine.new_container_name(), String::new(), ContainerState::Empty);
+        Ok(Self::recorded(
+            core,
+            ContainerRecord { name, replica, scope: None, state, facts, dirty: true, boot: None },
+            template,
+        ))
+    }
+
+    pub fn record(&self, core: &Core) -> ContainerRecord {
+        ContainerRecord {
+            name: self.link.name.clone(),
+            replica: core.catalog.replica.clone(),
+            scope: None,
+            state: self.state.clone(),
+            facts: self.facts.clone(),
+            dirty: self.dirty != Some(false),
+            boot: self.boot.clone(),
+        }
+    }
+
+    /// Whether it is known to have nothing that was not saved.
+    pub fn is_clean(&self) -> bool {
+        self.dirty == Some(false) && !self.state.has_failed()
     }
 
     pub fn create(
         &self,
-        core: &Arc<Core>,
         template: &Template,
         scope: Option<&Scope>,
     ) -> impl Future<Output = Result<()>> + use<> {
-        let (core, name, image) = (core.clone(), self.link.name.clone(), self.facts.image.clone());
+        let (engine, name, image) =
+            (self.engine.clone(), self.link.name.clone(), self.facts.image.clone());
         let (template, scope) = (template.clone(), scope.cloned());
         async move {
-            let engine = &core.engine;
-            // gVisor never starts a container that has once failed to start for want of its guest.
             engine
-                .unless_guest_volume_exists(fill_guest_volume(core.clone(), image.clone()))
-                .await?;
-            let blueprint = Blueprint {
-                name: &name,
-                image: &image,
-                template: &template,
-                scope: scope.as_ref(),
-            };
-            let (created, kept) =
-                tokio::join!(engine.create(blueprint), engine.keep_image(&image.reference.id));
-            created.and(kept)
+                .create(Blueprint {
+                    name: &name,
+                    image: &image,
+                    template: &template,
+                    scope: scope.as_ref(),
+                })
+                .await
         }
     }
 
     /// Starts a container that has just been made, and has its guest list the image.
-    pub async fn boot(&self, core: &Arc<Core>) -> Result<()> {
-        match core.engine.start(&self.link.name).await {
-            // Another process may have made the guest's volume, and not filled it.
-            Err(Error::Engine { .. }) => {
-                core.io
-                    .run_to_end(fill_guest_volume(core.clone(), self.facts.image.clone()))
-                    .await?;
-                core.engine.start(&self.link.name).await?;
-            }
+    pub async fn launch(&mut self, core: &Core) -> Result<()> {
+        match self.engine.start(&self.link.name).await {
+            // It is tried again below, which also mends a guest that was still being installed.
+            Err(Error::Engine { .. }) => {}
             started => started?,
         }
-        self.link.revive().await?;
+        self.seen_boot = Some(self.revive(None).await?.id);
+        self.was_restarted = false;
         self.prepare(core).await
+    }
+
+    /// Connects to the guest, and gives its boot. On the way it starts a container that has stopped,
+    /// and replaces a guest that does not answer. It overrules a later epoch in the guest unless
+    /// that is really a later owner's than `claim`, since a command can write any number there.
+    pub async fn revive(&mut self, claim: Option<&Claim>) -> Result<Boot> {
+        let (name, mut starts, mut has_reinstalled) = (self.link.name.clone(), 0, false);
+        let mut failure = Error::Guest("its container stops as soon as it is started".into());
+        for attempt in 0..START_ATTEMPTS {
+            let is_broken = match self.link.connect().await {
+                Ok(connection) => return Ok(Boot::from(&connection.identity)),
+                Err(NotConnected::Superseded(epoch)) => {
+                    OptionFuture::from(claim.map(Claim::require_latest)).await.transpose()?;
+                    self.link.set_epoch(epoch);
+                    continue;
+                }
+                Err(NotConnected::Unresponsive(_)) if !has_reinstalled => true,
+                // It would not start or stay up. A power cut can leave its program empty.
+                Err(NotConnected::Failed(Error::SandboxLost { removed: false, .. })) => starts == 1,
+                Err(other) => return Err(other.into()),
+            };
+            // A restart ends the processes of whoever has the container now.
+            claim.map_or(Ok(()), |claim| claim.tenure().check())?;
+            if is_broken && !std::mem::replace(&mut has_reinstalled, true) {
+                tracing::warn!(
+                    container = name,
+                    "the guest does not answer, so it is installed again"
+                );
+                self.engine.reinstall_guest(&name).await?;
+            }
+            (starts, self.was_restarted) = (starts + 1, true);
+            match self.engine.start(&name).await {
+                // It may be on its way out, which the next try shows.
+                Err(refused @ Error::Engine { .. }) => {
+                    failure = refused;
+                    tokio::time::sleep(Duration::from_millis(20 << attempt)).await;
+                }
+                started => started?,
+            }
+        }
+        Err(failure)
+    }
+
+    /// Has the guest mark its filesystems as holding the scope's files, and gives its boot.
+    pub async fn mark(&self) -> Result<Boot> {
+        match self.link.open(Request::Mark).await?.reply().await? {
+            Reply::Identity { identity } => Ok(Boot::from(&identity)),
+            _ => Err(Error::unexpected_answer()),
+        }
+    }
+
+    /// Ends the sandbox's processes. With a `service_grace`, its services end too.
+    pub async fn stop_processes(&self, service_grace: Option<Duration>) -> Result<()> {
+        let service_grace_ms = service_grace.map(|grace| grace.as_millis() as u64);
+        self.link.open(Request::Stop { service_grace_ms }).await?.done().await
     }
 
     /// The listing is remembered, because making it means walking the whole image.
     async fn prepare(&self, core: &Core) -> Result<()> {
-        let (folder, image) = (&core.settings.data_dir, &self.facts.image.reference.id);
+        let (folder, image) = (&core.settings.get().data_dir, &self.facts.image.reference.id);
         let fingerprints = Cached::fingerprints(folder, &self.facts.engine_id, image);
         let has_paths = Cached::paths(folder, image).exists();
         let known = if has_paths { fingerprints.read().await? } else { Vec::new() };
@@ -201,14 +261,10 @@ impl Container {
     }
 }
 
-async fn fill_guest_volume(core: Arc<Core>, image: Image) -> Result<()> {
-    let after = core.engine.timeout * 4;
-    let lock = core.catalog.ownership.claim(GUEST_LOCK, Instant::now() + after).await?;
-    let _lock = lock.ok_or(Error::TimedOut {
-        doing: "waiting for another process to install the guest",
-        after,
-    })?;
-    core.engine.fill_guest_volume(&image).await
+/// Fails if a guest's answer came from another boot than the one whose files were `checked`.
+pub fn require_same_boot(checked: Option<&str>, answered: &str) -> Result<()> {
+    let restarted = || Error::ConnectionLost("the container was restarted meanwhile".into());
+    checked.filter(|checked| *checked == answered).map(drop).ok_or_else(restarted)
 }
 
 /// Removes a container that holds nothing to save, and then its record.
@@ -217,23 +273,27 @@ pub async fn discard_container(core: &Core, name: &str) -> Result<()> {
     core.catalog.forget_container(name).await
 }
 
-/// Removes a container that the catalog says holds no work, unless the container knows better.
-pub async fn discard_unused(core: &Core, record: &ContainerRecord) -> Result<()> {
+/// Removes a container that the catalog says holds no work, unless it is marked as filled. The
+/// catalog has then gone back to before the container was put to use.
+pub async fn discard_unused(core: &Core, record: ContainerRecord) -> Result<()> {
+    let name = record.name.clone();
     let was_awaiting_use =
-        record.boot.is_none() && (record.scope.is_some() || record.holder.is_some());
-    if was_awaiting_use && core.engine.containers().await?.contains(&(record.name.clone(), true)) {
-        let container = Container::recorded(core, record, &core.settings.sandbox);
-        match container.link.revive().await {
+        record.boot.is_none() && (record.scope.is_some() || record.state != ContainerState::Empty);
+    if was_awaiting_use && core.engine.containers().await?.contains(&(name.clone(), true)) {
+        match Container::recorded(core, record, &core.settings.get().sandbox).revive(None).await {
             Err(Error::SandboxLost { removed: true, .. }) => {}
             Err(error) => return Err(error),
-            Ok(()) if container.identify(false).await?.filled.is_empty() => {}
-            Ok(()) => {
-                core.catalog.forget_container(&record.name).await?;
-                return Err(unknown_container(&record.name));
+            Ok(boot) if boot.filled.is_empty() => {}
+            Ok(_) => {
+                return core
+                    .catalog
+                    .forget_container(&name)
+                    .await
+                    .and(Err(unknown_container(&name)));
             }
         }
     }
-    discard_container(core, &record.name).await
+    discard_container(core, &name).await
 }
 
 /// After a catalog is restored from a backup, such a container may have the only copy of later work.

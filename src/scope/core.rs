@@ -2,29 +2,83 @@
 
 use std::sync::Arc;
 
+use holdover_actors::{Ending, Happening, Scope};
 use tokio::sync::Notify;
 
 use super::Pool;
-use crate::engine::docker::Engine;
+use crate::engine::Engine;
+use crate::model::{Error, EventKind};
 use crate::network::Ports;
-use crate::settings::Settings;
+use crate::settings::CurrentSettings;
 use crate::store::catalog::Catalog;
 use crate::store::snapshot::Store;
 use crate::support::events::Publisher;
 use crate::support::metrics::Metrics;
 use crate::support::runtime::Io;
 
-/// The adapters, which know nothing of the actors.
 pub struct Core {
-    pub settings: Arc<Settings>,
+    pub settings: CurrentSettings,
     pub io: Io,
-    pub engine: Arc<Engine>,
+    pub engine: Arc<dyn Engine>,
     pub catalog: Catalog,
     pub store: Arc<Store>,
     pub pool: Pool,
     pub ports: Ports,
     pub events: Publisher,
     pub metrics: Metrics,
-    /// Told when one scope shows the catalog to be behind the store, since others then are too.
+    /// Notified when one scope shows that the catalog is behind the store, since others then are too.
     pub catalog_went_back: Notify,
+}
+
+impl Core {
+    /// Turns what the lifecycle reports into metrics, logs and events.
+    pub(super) fn observe(&self, scope: &Scope, happening: Happening<Error>) {
+        let Core { events, metrics, .. } = self;
+        let tenant = scope.tenant();
+        let event = match happening {
+            Happening::Admitted { waited } => {
+                return metrics.queue_wait.observe(waited.as_secs_f64());
+            }
+            Happening::LeaseEnded { reason, deferred, abandoned_holds, unfinished_holds } => {
+                metrics.deferral.observe(deferred.as_secs_f64());
+                metrics.leases_ended.get_or_create(&[("reason", reason.to_string())]).inc();
+                if reason == Ending::Forced {
+                    metrics.forced_releases.inc();
+                    tracing::warn!(%scope, tenant, ?abandoned_holds, "the release was forced");
+                }
+                if !unfinished_holds.is_empty() {
+                    metrics.unfinished_holds.inc_by(unfinished_holds.len() as u64);
+                    tracing::warn!(%scope, tenant, ?unfinished_holds, "holds ended without `done()`, so their writes may be missing");
+                }
+                EventKind::LeaseEnded { reason, abandoned_holds }
+            }
+            Happening::Saved { receipt, took } => {
+                metrics.save.observe(took.as_secs_f64());
+                metrics.saved_bytes.inc_by(receipt.bytes_written);
+                tracing::info!(%scope, tenant, snapshot = receipt.snapshot, bytes = receipt.bytes_written, ?took, "saved");
+                EventKind::Saved(receipt)
+            }
+            Happening::SaveFailed(error) => {
+                metrics.failed("save", &error);
+                tracing::error!(%scope, tenant, %error, "the save failed");
+                EventKind::SaveFailed(error)
+            }
+            Happening::StartFailed(error) => {
+                let error = error.redacted();
+                metrics.failed("start", &error);
+                tracing::warn!(%scope, tenant, %error, "the sandbox did not start");
+                EventKind::StartFailed(error)
+            }
+            Happening::CleanupFailed(error) => {
+                metrics.failed("cleanup", &error);
+                return tracing::warn!(%scope, tenant, %error, "cleaning up failed, and will be tried again");
+            }
+            Happening::SandboxEnded(reason) => {
+                metrics.sandboxes_ended.get_or_create(&[("reason", reason.to_string())]).inc();
+                tracing::info!(%scope, tenant, %reason, "the sandbox ended");
+                EventKind::SandboxEnded { reason }
+            }
+        };
+        events.publish(scope, event);
+    }
 }

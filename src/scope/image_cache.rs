@@ -15,7 +15,7 @@ fn name(key: &str, extension: &str) -> String {
 
 /// The paths of an image that this replica or another has run, or else nothing.
 pub async fn read_paths(core: &Core, image_id: &str) -> Result<Vec<u8>> {
-    let own = Cached::paths(&core.settings.data_dir, image_id).read().await?;
+    let own = Cached::paths(&core.settings.get().data_dir, image_id).read().await?;
     if !own.is_empty() || !core.catalog.is_shared() {
         return Ok(own);
     }
@@ -26,7 +26,7 @@ pub async fn write_paths(core: &Core, image_id: &str, paths: Vec<u8>) -> Result<
     if core.catalog.is_shared() {
         core.store.put(&name(image_id, "paths").into(), paths.clone().into()).await?;
     }
-    Cached::paths(&core.settings.data_dir, image_id).write(paths).await
+    Cached::paths(&core.settings.get().data_dir, image_id).write(paths).await
 }
 
 pub struct Cached(PathBuf);

@@ -1,13 +1,8 @@
-//! Keeps the replicas of a cluster on one store, and keeps a replica whose templates differ from
-//! dropping what the others would keep.
+//! Compares this replica's templates with the others', so that none drops what another would keep.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Duration;
 
-use object_store::path::Path;
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
 use crate::model::{Error, Result};
 use crate::scope::Core;
@@ -16,14 +11,10 @@ use crate::settings::{Coverage, ImageChange, Settings, Template};
 /// The keys that say what collection drops.
 const RETENTION: [&str; 4] = ["keep_snapshots", "keep_within", "keep_daily", "expire_after"];
 
-/// A process writes its witness again this often. One that has ended leaves it, since a catalog that
-/// goes back in time may take that process for live.
-const WITNESS_RENEWAL: Duration = Duration::from_secs(600);
-
 /// By template, the keys that must not depend on which replica has a scope.
 type Terms = BTreeMap<String, BTreeMap<String, Value>>;
 
-fn terms(settings: &Settings) -> Terms {
+pub fn terms(settings: &Settings) -> Terms {
     let of = |template: &Template| {
         macro_rules! keys {
             ($($key:ident),*; $($hashed:ident),*) => {
@@ -41,11 +32,6 @@ fn terms(settings: &Settings) -> Terms {
         )
     };
     settings.all_templates().map(|(name, template)| (name.to_owned(), of(template))).collect()
-}
-
-/// An object that only the processes with the same store can see.
-fn witness(process: &str) -> Path {
-    Path::from_iter(["replicas", process])
 }
 
 /// The templates of the cluster's other processes, each with its replica's name.
@@ -122,57 +108,5 @@ impl Peers {
             widest.exclude.retain(|path| theirs.contains(&json!(path)));
         }
         widest
-    }
-}
-
-async fn renew(core: &Core) -> Result<()> {
-    core.catalog.renew_member(&json!(terms(&core.settings)).to_string()).await?;
-    core.catalog.remove_former_members().await
-}
-
-async fn renew_witness(core: &Core) -> Result<()> {
-    core.store.put(&witness(core.catalog.process()), Default::default()).await
-}
-
-#[cfg(feature = "postgres")]
-pub async fn forget_old_witnesses(core: &Core) -> Result<()> {
-    core.store.delete_older(&"replicas".into(), 6 * WITNESS_RENEWAL).await
-}
-
-/// Tells the cluster of this process, and refuses a store that is only a copy of the others'.
-pub async fn join(core: &Core) -> Result<()> {
-    renew_witness(core).await?;
-    renew(core).await?;
-    for member in core.catalog.other_members().await?.iter().filter(|member| member.is_live) {
-        if !core.store.has(&witness(&member.process)).await? {
-            return Err(Error::Settings(format!(
-                "the snapshot store is not the one that the replica {:?} uses; give every replica the same `store_url`",
-                member.replica
-            ).into()));
-        }
-    }
-    Ok(())
-}
-
-/// Stays a member, and logs each disagreement as it appears.
-pub async fn watch(core: Arc<Core>) {
-    let (mut logged, mut witnessed) = (BTreeSet::new(), Instant::now());
-    loop {
-        if witnessed.elapsed() >= WITNESS_RENEWAL && renew_witness(&core).await.is_ok() {
-            witnessed = Instant::now();
-        }
-        match async { renew(&core).await.and(Peers::read(&core).await) }.await {
-            Ok(peers) => {
-                let found = peers.disagreements(&core.settings);
-                found.difference(&logged).for_each(|new| {
-                    tracing::warn!("{new}; until then nothing is dropped that either would keep")
-                });
-                logged = found;
-            }
-            Err(error) => {
-                tracing::debug!(%error, "could not compare templates with the other replicas")
-            }
-        }
-        tokio::time::sleep(core.settings.ownership_ttl / 2).await;
     }
 }

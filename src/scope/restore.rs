@@ -41,10 +41,10 @@ impl Owner {
         let restored = self.send_trees(head, has_system && !moved, seed.as_ref()).await;
         match (seed, &restored) {
             (Some(seed), _) => seed.pin.close().await,
-            (None, Err(Error::Corrupt(_))) => self.distrust_store().await?,
+            (None, Err(Error::Corrupt(_))) => self.stored.distrust(&self.claim).await?,
             (None, _) => {}
         }
-        restored.map(|()| self.held.stored.suspect = false)
+        restored.map(|()| self.stored.is_suspect = false)
     }
 
     async fn send_trees(
@@ -53,9 +53,10 @@ impl Owner {
         with_system: bool,
         seed: Option<&Pinned>,
     ) -> Result<()> {
-        let (space, index) = self.objects().await?;
-        let (core, scope, content) = (self.core.clone(), self.scope.clone(), head.content.clone());
-        let facts = &self.container()?.facts;
+        let (space, index) = self.stored.objects(&self.claim).await?;
+        let (core, scope, content) =
+            (self.core.clone(), self.claim.scope.clone(), head.content.clone());
+        let facts = &self.slot.get()?.facts;
         let seed = match seed {
             Some(Pinned { pin, snapshot: SnapshotRecord { content, .. } }) => {
                 let is_same_image = content
@@ -72,7 +73,7 @@ impl Owner {
             give_to_user: content.imported
                 || (content.user.is_some() && content.user != facts.user),
         };
-        let mut call = self.link()?.open(request).await?;
+        let mut call = self.slot.link()?.open(request).await?;
         let input = call.input();
         let send = self.core.io.blocking(move |bridge: &Bridge| {
             let mut reader = Reader::new(&space, &index, bridge, Access::Bulk);

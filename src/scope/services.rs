@@ -1,17 +1,20 @@
 //! Remembers a scope's services, and starts them again in a new or restarted container.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use holdover_guest::protocol::{
     Command, Launch, ProcessRequest, ProcessState, Program, TerminalSize,
 };
 use serde::{Deserialize, Serialize};
 
-use super::Owner;
-use crate::guest::Client;
+use super::claim::Claim;
+use crate::guest::{Client, Link};
 use crate::model::{Error, Result};
 
 /// A service's definition, as the catalog stores it.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Service {
+struct Service {
     shell: Option<Vec<u8>>,
     /// What runs `shell`, if not the template's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -51,30 +54,44 @@ impl From<Service> for Launch {
     }
 }
 
-impl Owner {
+#[derive(Default)]
+pub struct Services {
+    recorded: BTreeMap<String, Service>,
+    /// Whether the last stop ended them too.
+    pub were_ended: bool,
+}
+
+impl Services {
+    pub async fn load(claim: &Claim) -> Result<Self> {
+        let recorded = claim.core.catalog.services(claim.scope_id()?).await?.into_iter().collect();
+        Ok(Self { recorded, were_ended: false })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.recorded.is_empty()
+    }
+
     /// Records a service, or with `None` forgets it.
-    pub async fn set_service(&mut self, name: &str, launch: Option<Launch>) -> Result<()> {
+    pub async fn set(&mut self, claim: &Claim, name: &str, launch: Option<Launch>) -> Result<()> {
         let service = launch.map(Service::from);
-        if service.is_some() || self.held.services.contains_key(name) {
-            self.core.catalog.set_service(&self.fence()?, name, service.as_ref()).await?;
-            match service {
-                Some(service) => self.held.services.insert(name.to_owned(), service),
-                None => self.held.services.remove(name),
-            };
+        if service.is_some() || self.recorded.contains_key(name) {
+            claim.core.catalog.set_service(claim.fence()?, name, service.as_ref()).await?;
+            self.recorded.remove(name);
+            self.recorded.extend(service.map(|service| (name.to_owned(), service)));
         }
         Ok(())
     }
 
     /// Starts each service that the guest does not know of, or has suspended. From then on the guest
     /// restarts it, and reports its failures.
-    pub(super) async fn start_services(&mut self) -> Result<()> {
-        if self.held.services.is_empty() {
+    pub async fn start(&self, claim: &Claim, link: Arc<Link>) -> Result<()> {
+        if self.is_empty() {
             return Ok(());
         }
-        let client = Client::new(self.link()?);
+        let client = Client::new(link);
         let mut supervised = client.processes(ProcessRequest::List).await?;
         supervised.retain(|process| process.state != ProcessState::Suspended);
-        for (name, service) in &self.held.services {
+        for (name, service) in &self.recorded {
             if supervised.iter().any(|process| process.name == *name) {
                 continue;
             }
@@ -85,8 +102,8 @@ impl Owner {
                 // Another service may have used up the processes, which must not lock the owner out.
                 Err(error @ Error::Exhausted(_)) => {
                     tracing::warn!(service = name, %error, "a service could not be started again");
-                    self.core.events.publish(
-                        &self.scope,
+                    claim.core.events.publish(
+                        &claim.scope,
                         crate::model::EventKind::ServiceFailed { name: name.clone(), error },
                     );
                 }

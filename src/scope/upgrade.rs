@@ -15,18 +15,18 @@ const LISTED: usize = 50;
 
 impl Owner {
     pub async fn set_template(&mut self, name: String) -> Result<()> {
-        self.spare_unsaved_elsewhere().await?;
+        self.slot.spare_unsaved_elsewhere(&self.claim).await?;
         self.require_saved_by(&name).await?;
-        self.core.catalog.set_template(&self.fence()?, &name).await?;
-        self.held.record.iter_mut().for_each(|record| record.template = name.clone());
-        self.publish().await.map(drop)
+        self.core.catalog.set_template(self.claim.fence()?, &name).await?;
+        self.claim.record.iter_mut().for_each(|record| record.template = name.clone());
+        self.stored.publish(&mut self.claim).await
     }
 
     /// Fails if the head has a file where the template's snapshots do not look.
     async fn require_saved_by(&mut self, name: &str) -> Result<()> {
-        let Some(head) = self.head().await? else { return Ok(()) };
-        let template = self.core.settings.template(name)?.clone();
-        let (space, index) = self.objects().await?;
+        let Some(head) = self.stored.head(&self.claim).await? else { return Ok(()) };
+        let template = self.claim.settings.template(name)?.clone();
+        let (space, index) = self.stored.objects(&self.claim).await?;
         let find = move |bridge: &Bridge| {
             let mut reader = Reader::new(&space, &index, bridge, Access::Sparse);
             let (root, mut first) = (reader.root(head.content.root)?, None);
@@ -48,22 +48,24 @@ impl Owner {
 
     /// All is tried in a new container before the head moves.
     pub async fn upgrade(&mut self, drop_changes: bool) -> Result<SnapshotRecord> {
-        let (core, has) = (self.core.clone(), self.record()?.template.clone());
-        self.head().await?.ok_or_else(|| Error::SnapshotNotFound("yet".into()))?;
-        let (name, template) =
-            core.settings.choose_template(self.scope.tenant(), Some(&has), None)?;
-        self.spare_unsaved_elsewhere().await?;
+        self.claim.record()?;
+        self.stored
+            .head(&self.claim)
+            .await?
+            .ok_or_else(|| Error::SnapshotNotFound("yet".into()))?;
+        let (name, template) = self.claim.choose_template(None)?;
         self.remove_container().await?;
         let upgrade = async {
-            self.provision(name, template, None).await?;
+            self.provision(&name, &template, None).await?;
             self.commit_upgrade(drop_changes).await
         };
         let upgraded = upgrade.await;
-        self.forget_lost_container().await.and(upgraded)
+        self.slot.forget_lost(&self.claim).await.and(upgraded)
     }
 
     async fn commit_upgrade(&mut self, drop_changes: bool) -> Result<SnapshotRecord> {
-        let Capture { content, written, .. } = self.capture_in_full(Origin::Upgrade).await?;
+        let boot = self.slot.get()?.seen_boot.clone();
+        let Capture { content, written, .. } = self.capture_in_full(Origin::Upgrade, boot).await?;
         let captured = content.root;
         let check = move |_: &Bridge, reader: &mut Reader, _: &mut Writer, head: &Root| {
             let (root, mut paths, mut count) = (reader.root(captured)?, Vec::new(), 0);

@@ -287,3 +287,21 @@ impl Settings {
         Ok(())
     }
 }
+
+/// The settings in force. A reader takes them once for each piece of work, and so sees one version.
+pub(crate) struct CurrentSettings(tokio::sync::watch::Sender<std::sync::Arc<Settings>>);
+
+impl CurrentSettings {
+    pub fn new(settings: Settings) -> Self {
+        Self(tokio::sync::watch::Sender::new(settings.into()))
+    }
+
+    pub fn get(&self) -> std::sync::Arc<Settings> {
+        self.0.borrow().clone()
+    }
+
+    #[cfg(test)]
+    pub fn replace(&self, settings: Settings) {
+        self.0.send_replace(settings.into());
+    }
+}

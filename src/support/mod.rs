@@ -7,5 +7,7 @@ pub mod metrics;
 pub mod reserve;
 pub mod runtime;
 pub mod tenure;
+#[cfg(test)]
+pub mod testing;
 #[cfg(any(feature = "s3", feature = "tls"))]
 pub mod tls;

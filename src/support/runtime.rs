@@ -83,7 +83,11 @@ impl Io {
         let bridge = Bridge { io: self.clone(), cancelled: self.closed.child_token() };
         let _cancel_on_drop = bridge.cancelled.clone().drop_guard();
         let span = Span::current();
-        self.handle().spawn_blocking(move || span.in_scope(|| work(&bridge))).await?
+        let work = move || span.in_scope(|| work(&bridge));
+        #[cfg(test)]
+        return super::testing::blocking(self.handle(), work).await?;
+        #[cfg(not(test))]
+        self.handle().spawn_blocking(work).await?
     }
 
     /// The bytes that `produce` sends, at the reader's pace. It runs to its end, so it can clean up.
@@ -150,10 +154,10 @@ pub struct Bridge {
 
 impl Bridge {
     pub fn wait<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.io
-            .handle()
-            .block_on(self.cancelled.run_until_cancelled(work))
-            .unwrap_or(Err(Error::Closed))
+        let work = self.cancelled.run_until_cancelled(work);
+        #[cfg(test)]
+        let work = super::testing::waiting(work);
+        self.io.handle().block_on(work).unwrap_or(Err(Error::Closed))
     }
 
     pub fn reader<S: Stream<Item = Result<Bytes>> + Unpin>(&self, chunks: S) -> impl io::Read {

@@ -3,11 +3,27 @@
 use std::path::Path;
 
 use holdover::{Holdover, Settings, SnapshotRef, WriteOptions};
-use holdover_guest::protocol::{Input, ToGuest, frame};
+use holdover_guest::protocol::{FileRequest, Input, Request, ToGuest, ToHost, frame};
 use serde_json::json;
-use tokio::io::AsyncWriteExt;
 
 use crate::support::*;
+
+/// A connection to a guest that claims a later epoch than any owner has, and stays open.
+struct Intruder(std::process::Child);
+
+impl Intruder {
+    fn connect(container: &str, then: &[u8]) -> Self {
+        let mut connection = docker::connect(container, i64::MAX, then);
+        assert!(matches!(docker::first_answer(&mut connection), ToHost::Welcome { .. }));
+        Self(connection)
+    }
+}
+
+impl Drop for Intruder {
+    fn drop(&mut self) {
+        drop(self.0.kill().and(self.0.wait()));
+    }
+}
 
 /// Starts a server, writes a file, and kills the server in mid-turn. Gives the lease's path.
 async fn crash_in_mid_turn(rig: &Rig) -> String {
@@ -84,12 +100,9 @@ async fn the_next_owner_gets_past_half_a_frame() {
     crash_in_mid_turn(&rig).await;
     let container = rig.containers().await.remove(0);
     let started = docker(&["inspect", "-f", "{{.State.StartedAt}}", &container]).await;
-    let long = frame::encode(
-        7,
-        &ToGuest::Input { call: 1, input: Input::Data { bytes: vec![1; 900_000] } },
-    )
-    .unwrap();
-    docker::attach(&container).await.write_all(&long[..1000]).await.unwrap();
+    let long =
+        frame::encode(&ToGuest::Input { call: 1, input: Input::Data { bytes: vec![1; 900_000] } });
+    let _halfway = Intruder::connect(&container, &long.unwrap()[..1000]);
 
     let holdover = rig.start().await;
     assert_eq!(turn(&holdover, "a", "cat file").await, "unsaved");
@@ -102,10 +115,14 @@ async fn the_next_owner_gets_past_half_a_frame() {
 }
 
 #[tokio::test]
-async fn the_next_owner_gets_past_an_attachment_that_never_reads() {
+async fn the_next_owner_gets_past_a_connection_that_never_reads() {
     let mut rig = Rig::new("").await;
     crash_in_mid_turn(&rig).await;
-    let deaf = docker::attach(&rig.containers().await[0]).await;
+    let read = FileRequest::Read { path: "large".into(), offset: 0, length: None };
+    let request = Request::File { request: read, ephemeral: false };
+    let reads = (1..9)
+        .map(|call| frame::encode(&ToGuest::Open { call, request: request.clone() }).unwrap());
+    let deaf = Intruder::connect(&rig.containers().await[0], &reads.collect::<Vec<_>>().concat());
     rig.configure("engine_timeout = '8s'");
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
@@ -125,7 +142,7 @@ async fn a_container_that_was_only_half_restored_is_never_saved() {
     let mut rig = Rig::new("").await;
     rig.cli(&["run", "a", "--", "sh", "-c", "echo whole > file"]).await;
     let proxy = rig.behind_proxy();
-    proxy.stall("/attach");
+    proxy.stall("/exec");
     let mut run = rig.command(&["run", "a", "--", "true"]).spawn().unwrap();
     proxy.until_stalled().await;
     run.kill().await.unwrap();
@@ -237,4 +254,40 @@ async fn data_of_a_newer_format_is_refused_untouched() {
     let before = std::fs::read(&catalog).unwrap();
     assert_eq!(code(Holdover::start(rig.settings()).await), "newer_format");
     assert!(std::fs::read(&catalog).unwrap() == before);
+}
+
+#[tokio::test]
+async fn connecting_again_ends_no_service_and_killing_the_connector_ends_no_call() {
+    let mut rig = Rig::new("").await;
+    let proxy = rig.behind_proxy();
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    // An engine closes the streams of a process within two seconds of its end.
+    let outlives =
+        "kill -9 -1; (true &); sleep 3; echo alive $(ps -o stat,comm | grep -c '^Z.* sh')";
+    assert_eq!(sh(&lease, outlives).await, "alive 0");
+
+    let service = lease.start_process("web", "exec sleep 600", holdover::Lifetime::Workspace).await;
+    let pid = service.unwrap().pid.to_string();
+    proxy.cut();
+    until("it has connected again", async || lease.exec("true").await.is_ok()).await;
+    assert_eq!(sh(&lease, "pidof sleep").await, pid);
+    assert_eq!(sh(&lease, "ps -o args | grep -c 'guest [c]onnect'").await, "1");
+    lease.process("web").stop().await.unwrap();
+    drop(lease);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn a_command_cannot_connect_to_its_own_guest() {
+    let rig = Rig::new("").await;
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    let hello = ToGuest::Hello { version: holdover_guest::protocol::VERSION, epoch: i64::MAX };
+    lease.write("hello", frame::encode(&hello).unwrap()).await.unwrap();
+    let attempt =
+        "timeout -s KILL 1 /.holdover/guest connect < hello > answer || true; wc -c < answer";
+    assert_eq!(sh(&lease, attempt).await, "0");
+    drop(lease);
+    rig.close(holdover).await;
 }

@@ -5,16 +5,13 @@ use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
 use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
-use holdover_guest::protocol::WORKSPACE_ROOT;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::api::Holdover;
-use crate::model::{Error, Origin, Result, Snapshot, SnapshotRef};
+use crate::model::{Error, Result, Snapshot, SnapshotRef};
 use crate::scope::Owner;
 use crate::scope::pinned::Pinned;
-use crate::store::catalog::NewSnapshot;
-use crate::store::snapshot::{self, Reached, Reader, Root, Writer};
-use crate::support::runtime::{Bridge, relay};
+use crate::support::runtime::relay;
 
 impl Holdover {
     /// Makes an old snapshot current again, as a *new* snapshot, so that it can be undone. Unsaved
@@ -28,21 +25,9 @@ impl Holdover {
         // Resolved first, so that a mistake stops no service, and `latest` is what the caller saw.
         let pinned = self.pin(scope, wanted).await?;
         self.maintain(scope, Needs::Removed, async move |mut owner| {
-            let target = pinned.snapshot.content.clone();
-            let rolled_back = match owner.fence()?.scope_id == pinned.pin.scope.id {
-                true => {
-                    let (root, content) =
-                        (target.root, NewSnapshot { origin: Origin::Rollback, ..target });
-                    rewrite(&mut owner, content, move |_, reader, _, _| {
-                        snapshot::verify(reader, &mut Reached::default(), root)
-                            .and_then(|()| reader.root(root))
-                    })
-                    .await
-                }
-                false => Err(Error::SnapshotNotFound(pinned.snapshot.number.to_string())),
-            };
+            let rolled_back = owner.roll_back(&pinned).await;
             pinned.pin.close().await;
-            rolled_back
+            rolled_back.map(Into::into)
         })
         .await
     }
@@ -62,17 +47,10 @@ impl Holdover {
     ) -> Result<Snapshot> {
         let (to, snapshot) = (to.parse::<Scope>()?.in_tenant(scope.tenant()), snapshot.into());
         let pinned = self
-            .maintain(scope, Needs::Saved, async move |owner| {
-                owner.spare_unsaved_elsewhere().await?;
-                Pinned::open(&owner.core, &owner.scope, &snapshot).await
-            })
+            .maintain(scope, Needs::Saved, async move |owner| owner.pin(&snapshot).await)
             .await?;
         self.maintain(&to, Needs::Saved, async move |mut owner| {
-            let forked = match owner.head().await {
-                Ok(None) => owner.copy_in(&pinned, &pinned.pin.scope.template, Origin::Fork).await,
-                Ok(Some(_)) => Err(Error::ScopeExists(owner.scope.to_string())),
-                Err(error) => Err(error),
-            };
+            let forked = owner.fork_from(&pinned).await;
             pinned.pin.close().await;
             forked.map(Into::into)
         })
@@ -102,41 +80,7 @@ impl Holdover {
         let (chunks, moving) = relay(tar.map_err(Error::from_io));
         let asked = template.map(str::to_owned);
         let import = self.maintain(scope, Needs::Removed, async move |mut owner| {
-            let core = owner.core.clone();
-            let has = owner.record().ok().map(|record| record.template.clone());
-            let (name, template) = core.settings.choose_template(
-                owner.scope.tenant(),
-                has.as_deref(),
-                asked.as_deref(),
-            )?;
-            owner.ensure_record(name).await?;
-            let (image, limits, patience) = (
-                owner.head().await?.and_then(|head| head.content.image),
-                template.limits(),
-                template.lease_ttl,
-            );
-            // A sender that stalls keeps the scope no longer than an unused lease would.
-            let chunks =
-                Box::pin(futures_util::stream::try_unfold(chunks, move |mut chunks| async move {
-                    Ok(crate::support::runtime::within(
-                        patience,
-                        "waiting for the archive",
-                        chunks.try_next(),
-                    )
-                    .await?
-                    .map(|chunk| (chunk, chunks)))
-                }));
-            let content =
-                NewSnapshot { image, imported: true, ..NewSnapshot::blank(Origin::Import) };
-            rewrite(&mut owner, content, move |bridge, _, writer, head| {
-                let mut root = head.clone();
-                root.0.insert(
-                    WORKSPACE_ROOT.to_vec(),
-                    snapshot::import(writer, bridge.reader(chunks), limits)?,
-                );
-                Ok(root)
-            })
-            .await
+            owner.import(asked.as_deref(), chunks).await.map(Into::into)
         });
         tokio::select! {
             imported = import => imported,
@@ -173,15 +117,4 @@ impl IntoFuture for Upgrade {
             async move { holdover.maintain(&scope, Needs::Removed, upgrade).await.map(Into::into) },
         )
     }
-}
-
-/// Commits the tree that `make` gives, with the rest of its description from `content`.
-async fn rewrite(
-    owner: &mut Owner,
-    content: NewSnapshot,
-    make: impl FnOnce(&Bridge, &mut Reader, &mut Writer, &Root) -> Result<Root> + Send + 'static,
-) -> Result<Snapshot> {
-    // A container that is left would later be saved over the new head.
-    owner.remove_container().await?;
-    owner.commit_tree(content, Default::default(), make).await.map(Into::into)
 }

@@ -1,6 +1,6 @@
 //! The calls that a lease or a hold can make.
 //!
-//! Each call first asks the scope's actor for permit, which is what makes it count as a hold. Its
+//! Each call first asks the scope's actor for a permit, which is what makes it count as a hold. Its
 //! bytes then go straight to the channel.
 
 mod exec;
@@ -12,18 +12,17 @@ mod search;
 mod terminal;
 mod text;
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use holdover_actors::machine::{Permit, PermitId};
 use holdover_actors::{Ending, LeaseRef, PermitGuard, Receipt, Scope};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::OwnedMutexGuard;
 use tracing::{Instrument, Span};
 
 use crate::api::{Hold, Holdover};
 use crate::guest::Client;
-use crate::instance::Sandboxes;
 use crate::model::{Error, Result};
-use crate::scope::Owner;
+use crate::scope::{Owner, Sandboxes, job};
 use crate::settings::Template;
 pub use exec::{ExecEvent, Execution, Signaller, Stdin};
 pub use files::FileReader;
@@ -56,11 +55,12 @@ pub(crate) struct Leased {
     pub id: String,
     pub scope: Scope,
     pub template: String,
+    /// The template's settings, as they were when the lease began.
+    pub terms: Template,
+    /// Whether the container is the caller's own.
+    pub is_borrowed: bool,
     pub env: Vec<(String, String)>,
     pub link: LeaseRef<Sandboxes>,
-    pub owner: Weak<Mutex<Owner>>,
-    /// Whether the container is the caller's own, and so has no owner.
-    pub is_borrowed: bool,
     pub tenure: crate::support::tenure::Tenure,
     pub span: Span,
 }
@@ -105,8 +105,8 @@ impl Sandbox {
 
     /// Saves the files now, without ending the lease. Processes are frozen meanwhile.
     pub async fn checkpoint(&self) -> Result<Receipt> {
-        let turn = self.client.turn();
-        self.call(self.as_owner(async move |mut owner| owner.checkpoint(turn).await)).await
+        let pass = self.client.pass();
+        self.as_owner(async move |mut owner| owner.checkpoint(pass).await).await
     }
 
     /// Counts as a use of the lease, which puts its expiry off. Every other call does too.
@@ -115,7 +115,7 @@ impl Sandbox {
     }
 
     fn template(&self) -> Result<&Template> {
-        self.lease.holdover.settings().template(&self.lease.template)
+        Ok(&self.lease.terms)
     }
 
     async fn permit(&self) -> Result<CallPermit> {
@@ -154,23 +154,19 @@ impl Sandbox {
         Ok((value, self.lease.holdover.io().spawn(until_release)))
     }
 
+    /// Makes a call that the scope's actor carries out, as the scope's owner.
     async fn as_owner<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         work: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
     ) -> Result<T> {
-        if self.lease.is_borrowed {
-            return Err(Error::InvalidRequest("a container of your own has no snapshots and no services; acquire a scope for those".into()));
-        }
-        let (owner, client) = (
-            self.lease.owner.upgrade().ok_or(Error::LeaseEnded(Ending::Forced))?,
-            self.client.clone(),
-        );
-        let locked = async move {
-            let owner = owner.lock_owned().await;
-            client.check_turn()?;
+        let client = self.client.clone();
+        let (job, value) = job(async move |owner| {
+            // The lease may have ended while the job waited for the owner.
+            client.check_pass()?;
             work(owner).await
-        };
-        self.lease.holdover.io().run(locked).await
+        });
+        self.permit().await?.run(job).await.map_err(|error| self.explain(error))?;
+        self.lease.tenure.check().and(value.await)
     }
 
     /// The channel knows only that a call was cut off. The lease knows why.

@@ -133,7 +133,7 @@ impl Sandbox {
             true => {
                 one(self.call(self.client.processes(start_request(name, launch, service))).await?)?
             }
-            false => self.call(self.start_and_record(name, launch, service)).await?,
+            false => self.start_and_record(name, launch, service).await?,
         };
         if let Some(Input::Bytes(bytes)) = command.input {
             process.send(bytes, true).await?;

@@ -57,7 +57,7 @@ pub enum TerminalEvent {
     Exit(ProcessInfo),
 }
 
-/// An attachment to a process, as a stream of [`TerminalEvent`]s. Dropping it only detaches.
+/// An connection to a process, as a stream of [`TerminalEvent`]s. Dropping it only detaches.
 pub struct Terminal {
     sandbox: Sandbox,
     keyboard: Keyboard,
@@ -94,7 +94,7 @@ impl Stream for Terminal {
     }
 }
 
-/// The input of a [`Terminal`]. Each call gives `false` once the attachment has ended.
+/// The input of a [`Terminal`]. Each call gives `false` once the connection has ended.
 #[derive(Clone)]
 pub struct Keyboard(CallInput);
 

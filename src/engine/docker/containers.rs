@@ -1,24 +1,24 @@
 //! Makes, starts and removes containers.
 
 use std::collections::HashMap;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bollard::models::{
-    ContainerCreateBody, ContainerStateStatusEnum, ContainerSummary, ContainerSummaryStateEnum,
-    HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType, MountVolumeOptions,
-    NetworkCreateRequest,
+    ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum, ContainerSummary,
+    ContainerSummaryStateEnum, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+    MountVolumeOptions, NetworkCreateRequest,
 };
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions,
     RemoveVolumeOptions, StopContainerOptions,
 };
-use holdover_actors::Scope;
 use holdover_guest::protocol::{Capabilities, GUEST_PATH, WORKSPACE};
 
-use super::{CONTAINER_LABEL, Engine};
+use super::{CONTAINER_LABEL, DockerEngine};
+use crate::engine::{Blueprint, Leftover, Status, Stop};
 use crate::model::{Image, Result};
 use crate::settings::{Network, Template};
-use crate::support::runtime::{random_id, within};
+use crate::support::runtime::within;
 
 const HOSTNAME: &str = "sandbox";
 
@@ -29,27 +29,32 @@ const NEVER_SHARED: u64 = 32 << 20;
 const NOT_FOUND: u16 = 404;
 const CONFLICT: u16 = 409;
 
-pub struct Blueprint<'a> {
-    pub name: &'a str,
-    pub image: &'a Image,
-    pub template: &'a Template,
-    /// `None` for a container of the pool.
-    pub scope: Option<&'a Scope>,
+pub fn status_of(container: Option<&ContainerInspectResponse>) -> Status {
+    use ContainerStateStatusEnum::{DEAD, REMOVING};
+    let state = match container.and_then(|container| container.state.as_ref()) {
+        Some(state) if !matches!(state.status, Some(REMOVING | DEAD)) => state,
+        _ => return Status::Gone,
+    };
+    let code = state.exit_code.unwrap_or_default();
+    let reason = match code {
+        _ if state.running == Some(true) => return Status::Running,
+        137 if state.oom_killed == Some(true) => {
+            "its container was killed, or ran out of memory".into()
+        }
+        137 => "its container was killed".into(),
+        code => format!("its container stopped with status {code}"),
+    };
+    let how = match code {
+        0 => Stop::Flushed,
+        // What Docker gives the containers that it finds dead when it starts.
+        255 => Stop::PowerLost,
+        _ => Stop::Killed,
+    };
+    Status::Stopped { how, reason }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum ContainerState {
-    Running { created: Option<SystemTime> },
-    Stopped { reason: String, status: i64 },
-    Gone,
-}
-
-impl Engine {
-    pub fn new_container_name(&self) -> String {
-        format!("{}-{}", self.prefix(), &random_id()[20..])
-    }
-
-    pub async fn create(&self, blueprint: Blueprint<'_>) -> Result<()> {
+impl DockerEngine {
+    pub async fn create_sandbox(&self, blueprint: Blueprint<'_>) -> Result<()> {
         let Blueprint { name, image, template, scope } = blueprint;
         let mut labels = self.labels();
         if let Some(scope) = scope {
@@ -70,7 +75,7 @@ impl Engine {
             memory_swap: Some(template.memory as i64),
             nano_cpus: template.cpus.map(|cpus| (cpus * 1e9) as i64),
             pids_limit: Some(template.pids.into()),
-            // The guest's output is the channel, which carries users' files.
+            // The guest writes nothing there, and nothing else should be able to.
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             init: Some(false),
             ..HostConfig::default()
@@ -82,8 +87,7 @@ impl Engine {
             user: Some("0:0".into()),
             working_dir: Some("/".into()),
             hostname: Some(HOSTNAME.into()),
-            open_stdin: Some(true),
-            stdin_once: Some(false),
+
             tty: Some(false),
             healthcheck: Some(HealthConfig {
                 test: Some(vec!["NONE".into()]),
@@ -172,61 +176,20 @@ impl Engine {
             .map_or(name, |created| created.id))
     }
 
-    pub async fn start(&self, name: &str) -> Result<()> {
-        self.ask("starting the container", self.docker().await?.start_container(name, None))
-            .await
-            .map(drop)
+    /// Gives the guest `seconds` to end by itself.
+    pub async fn stop_within(&self, name: &str, seconds: i32) -> Result<()> {
+        let options = StopContainerOptions { t: Some(seconds), signal: None };
+        let stop = self.docker().await?.stop_container(name, Some(options));
+        self.ask_unless(&[NOT_FOUND], "stopping the container", stop).await.map(drop)
     }
 
-    /// Stops the container, and keeps it.
-    pub async fn stop(&self, name: &str) -> Result<()> {
-        let options = StopContainerOptions { t: Some(0), signal: None };
-        let docker = self.docker().await?;
-        self.ask_unless(
-            &[NOT_FOUND],
-            "stopping the container",
-            docker.stop_container(name, Some(options)),
-        )
-        .await
-        .map(drop)
-    }
-
-    pub async fn state(&self, name: &str) -> Result<ContainerState> {
-        let docker = self.docker().await?;
-        let Some(container) = self
-            .ask_unless(
-                &[NOT_FOUND],
-                "inspecting the container",
-                docker.inspect_container(name, None),
-            )
-            .await?
-        else {
-            return Ok(ContainerState::Gone);
-        };
-        let state = container.state.unwrap_or_default();
-        Ok(match (state.status, state.exit_code) {
-            (Some(ContainerStateStatusEnum::REMOVING | ContainerStateStatusEnum::DEAD), _) => {
-                ContainerState::Gone
-            }
-            _ if state.running == Some(true) => ContainerState::Running {
-                created: container.created.and_then(|time| humantime::parse_rfc3339(&time).ok()),
-            },
-            (_, code) => {
-                let status = code.unwrap_or_default();
-                let reason = match status {
-                    137 if state.oom_killed == Some(true) => {
-                        "its container was killed, or ran out of memory".into()
-                    }
-                    137 => "its container was killed".into(),
-                    code => format!("its container stopped with status {code}"),
-                };
-                ContainerState::Stopped { reason, status }
-            }
-        })
+    pub async fn inspect(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {
+        let inspect = self.docker().await?.inspect_container(name, None);
+        self.ask_unless(&[NOT_FOUND], "inspecting the container", inspect).await
     }
 
     /// Removes the container and its volumes, or what is left of them.
-    pub async fn remove(&self, name: &str) -> Result<()> {
+    pub async fn remove_with_volumes(&self, name: &str) -> Result<()> {
         let (docker, doing) = (self.docker().await?, "removing the container");
         let options = RemoveContainerOptions { v: true, force: true, link: false };
         // Deleting a large workspace takes the engine a while.
@@ -241,11 +204,7 @@ impl Engine {
                 }
             }
             // Somebody else has removed it, or is doing so, and perhaps not its volumes.
-            while self
-                .ask_unless(&[NOT_FOUND], doing, docker.inspect_container(name, None))
-                .await?
-                .is_some()
-            {
+            while self.inspect(name).await?.is_some() {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
             Ok(false)
@@ -277,8 +236,7 @@ impl Engine {
         .map(drop)
     }
 
-    /// The names of this store's containers, each with whether it has ever been started.
-    pub async fn containers(&self) -> Result<Vec<(String, bool)>> {
+    pub async fn list(&self) -> Result<Vec<(String, bool)>> {
         let options =
             ListContainersOptions { all: true, filters: self.filter(None), ..Default::default() };
         let containers = self
@@ -291,9 +249,8 @@ impl Engine {
         Ok(containers.into_iter().filter_map(describe).collect())
     }
 
-    /// This store's volumes that no container uses, each with the container that it was made for.
-    /// The current guest's is left out.
-    pub async fn unused_volumes(&self) -> Result<Vec<(String, Option<String>)>> {
+    /// This store's volumes that no container uses. The current guest's is left out.
+    pub async fn unused_volumes(&self) -> Result<Vec<Leftover>> {
         let mut filters = self.filter(None);
         filters
             .iter_mut()
@@ -309,6 +266,11 @@ impl Engine {
             .unwrap_or_default()
             .into_iter()
             .filter(|volume| volume.name != self.guest_volume());
-        Ok(others.map(|mut volume| (volume.name, volume.labels.remove(CONTAINER_LABEL))).collect())
+        Ok(others
+            .map(|mut volume| Leftover::Volume {
+                container: volume.labels.remove(CONTAINER_LABEL),
+                name: volume.name,
+            })
+            .collect())
     }
 }

@@ -3,19 +3,22 @@
 use std::io::{self, Read};
 
 use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, MountVolumeOptions};
-use bollard::query_parameters::{
-    DownloadFromContainerOptions, StopContainerOptions, UploadToContainerOptions,
-};
+use bollard::query_parameters::{DownloadFromContainerOptions, UploadToContainerOptions};
 use futures_util::TryStreamExt;
 use holdover_guest::protocol::{GUEST_DIR, GUEST_PATH};
+use tokio::time::Instant;
 
-use super::Engine;
+use super::DockerEngine;
+use crate::engine::Engine;
 use crate::model::{Error, Image, Result, guest_hash};
 
-/// Added to a container's name for the helper through which its guest is replaced.
+/// Ends the name of a container through which a volume is filled. The catalog lists none of them.
 pub const HELPER_SUFFIX: &str = "-helper";
 
-impl Engine {
+/// Held for as long as a helper exists.
+pub const GUEST_LOCK: &str = "guest volume";
+
+impl DockerEngine {
     pub(super) fn guest_volume(&self) -> String {
         format!("{}-guest-{}", self.prefix(), guest_hash())
     }
@@ -35,11 +38,8 @@ impl Engine {
         }
     }
 
-    /// Runs `make` if there is no guest volume. Other callers wait for it to end.
-    pub async fn unless_guest_volume_exists(
-        &self,
-        make: impl Future<Output = Result<()>>,
-    ) -> Result<()> {
+    /// Makes and fills the guest's volume if there is none. Other callers wait for that.
+    pub async fn ensure_guest_volume(&self, image: &Image) -> Result<()> {
         let (docker, name) = (self.docker().await?, self.guest_volume());
         let exists = async || {
             let inspect = docker.inspect_volume(&name);
@@ -53,34 +53,30 @@ impl Engine {
         }
         drop(looking);
         let _making = self.guest_volume_creation.write().await;
-        if exists().await? { Ok(()) } else { make.await }
+        if exists().await? {
+            Ok(())
+        } else {
+            self.install_guest(&image.reference.id, self.guest_mount()).await
+        }
     }
 
-    /// Puts the guest in its volume unless it is there. Only one process may do so at a time.
-    pub async fn fill_guest_volume(&self, image: &Image) -> Result<()> {
-        self.install_guest(&self.new_container_name(), &image.reference.id, self.guest_mount())
-            .await
-    }
-
-    /// Stops a container whose guest is another version's, or was damaged by a power cut, and puts
-    /// this build's in its place. The container keeps its files.
+    /// The volume may be another version's, damaged by a power cut, or still being filled.
     pub async fn replace_guest(&self, container: &str) -> Result<()> {
-        let (docker, doing) = (self.docker().await?, "replacing the guest");
-        let inspect = docker.inspect_container(container, None);
-        let Some(found) = self.ask_unless(&[404], doing, inspect).await? else { return Ok(()) };
+        let Some(found) = self.inspect(container).await? else { return Ok(()) };
         let mut mounts = found.mounts.into_iter().flatten();
         let volume = mounts.find(|mount| mount.destination.as_deref() == Some(GUEST_DIR));
         let mount = Mount { source: volume.and_then(|mount| mount.name), ..self.guest_mount() };
         // With time for the guest to end the services.
-        let options = StopContainerOptions { t: Some(10), signal: None };
-        self.ask_unless(&[404], doing, docker.stop_container(container, Some(options))).await?;
-        let helper = format!("{container}{HELPER_SUFFIX}");
-        self.remove(&helper).await?;
-        self.install_guest(&helper, &found.image.unwrap_or_default(), mount).await
+        self.stop_within(container, 10).await?;
+        self.install_guest(&found.image.unwrap_or_default(), mount).await
     }
 
     /// The engine writes to a volume only through a container. This helper never starts.
-    async fn install_guest(&self, helper: &str, image: &str, volume: Mount) -> Result<()> {
+    async fn install_guest(&self, image: &str, volume: Mount) -> Result<()> {
+        let (doing, after) = ("waiting for another process to install the guest", self.timeout * 4);
+        let lock = self.locks.claim(GUEST_LOCK, Instant::now() + after).await?;
+        let _lock = lock.ok_or(Error::TimedOut { doing, after })?;
+        let helper = &(self.new_container_name() + HELPER_SUFFIX);
         let body = ContainerCreateBody {
             image: Some(image.into()),
             entrypoint: Some(vec![GUEST_PATH.into()]),
@@ -93,7 +89,7 @@ impl Engine {
             }),
             ..Default::default()
         };
-        let _one_at_a_time = self.network_creation.lock().await;
+
         self.create_from(helper, body).await?;
         let filled = self.fill_through(helper).await;
         filled.and(self.remove(helper).await)

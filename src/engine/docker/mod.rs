@@ -1,22 +1,128 @@
-//! The Docker engine. Nothing outside this module knows of bollard.
+//! Docker, and any engine that has its API. Nothing outside this module knows of bollard.
 
-mod attach;
+mod borrowed;
+mod client;
 mod containers;
-mod engine;
+mod exec;
 mod guest_volume;
 mod images;
 mod starter;
-mod visit;
 
-pub use attach::Attachment;
-pub use containers::{Blueprint, ContainerState};
-pub use engine::Engine;
-pub use guest_volume::HELPER_SUFFIX;
+use std::time::SystemTime;
 
-pub use visit::{Borrowed, Visitor};
+use holdover_guest::protocol::{CONNECT, GUEST_PATH};
+use tokio::time::Instant;
+
+use super::{Blueprint, Borrowed, Engine, Leftover, Status, Tell};
+use crate::guest::Streams;
+use crate::model::{EngineInfo, Image, ImageRef, Result};
+use crate::settings::Template;
+use crate::support::runtime::random_id;
+pub use client::DockerEngine;
+use containers::status_of;
+use guest_volume::{GUEST_LOCK, HELPER_SUFFIX};
 
 /// Marks everything that one store has made. Holdover touches nothing without it.
 const STORE_LABEL: &str = "holdover.store";
 
 /// On a volume: the container that it was made for.
 const CONTAINER_LABEL: &str = "holdover.container";
+
+/// Splits each `NAME=VALUE` of an image or a container.
+fn variables(env: Option<Vec<String>>) -> Vec<(String, String)> {
+    let split =
+        |line: String| line.split_once('=').map(|(name, value)| (name.into(), value.into()));
+    env.into_iter().flatten().filter_map(split).collect()
+}
+
+#[async_trait::async_trait]
+impl Engine for DockerEngine {
+    async fn info(&self) -> Result<EngineInfo> {
+        Ok(self.connection().await?.1.clone())
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.ask("checking on the engine", self.docker().await?.ping()).await.map(drop)
+    }
+
+    async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
+        self.image_of(template, tell).await
+    }
+
+    async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
+        self.image_by_id(reference, tell).await
+    }
+
+    fn new_container_name(&self) -> String {
+        format!("{}-{}", self.prefix(), &random_id()[20..])
+    }
+
+    async fn create(&self, blueprint: Blueprint<'_>) -> Result<()> {
+        // gVisor never starts a container that has once failed to start for want of its guest.
+        self.ensure_guest_volume(blueprint.image).await?;
+        let keep = self.keep_image(&blueprint.image.reference.id);
+        let (created, kept) = tokio::join!(self.create_sandbox(blueprint), keep);
+        created.and(kept)
+    }
+
+    async fn start(&self, name: &str) -> Result<()> {
+        self.ask("starting the container", self.docker().await?.start_container(name, None))
+            .await
+            .map(drop)
+    }
+
+    async fn connect(&self, name: &str) -> Result<(Streams, Option<SystemTime>)> {
+        let (container, streams) =
+            tokio::join!(self.inspect(name), self.exec(name, [GUEST_PATH, CONNECT], None));
+        let container = container?;
+        status_of(container.as_ref()).require_running()?;
+        let created = container.and_then(|found| humantime::parse_rfc3339(&found.created?).ok());
+        Ok((streams?, created))
+    }
+
+    async fn status(&self, name: &str) -> Result<Status> {
+        Ok(status_of(self.inspect(name).await?.as_ref()))
+    }
+
+    async fn stop(&self, name: &str) -> Result<()> {
+        self.stop_within(name, 0).await
+    }
+
+    async fn reinstall_guest(&self, name: &str) -> Result<()> {
+        self.replace_guest(name).await
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        self.remove_with_volumes(name).await
+    }
+
+    async fn containers(&self) -> Result<Vec<(String, bool)>> {
+        let (mut all, is_helper) = (self.list().await?, |name: &str| name.ends_with(HELPER_SUFFIX));
+        // A helper is left over only if nobody is installing the guest.
+        if all.iter().any(|(name, _)| is_helper(name))
+            && self.locks.claim(GUEST_LOCK, Instant::now()).await?.is_none()
+        {
+            all.retain(|(name, _)| !is_helper(name));
+        }
+        Ok(all)
+    }
+
+    async fn leftovers(&self) -> Result<Vec<Leftover>> {
+        Ok(self.unused_volumes().await?.into_iter().chain(self.kept_images().await?).collect())
+    }
+
+    async fn remove_leftover(&self, leftover: &Leftover) -> Result<()> {
+        match leftover {
+            Leftover::Volume { name, .. } => self.remove_volume(name).await,
+            Leftover::ImageTag { name, .. } => self.release_image(name).await,
+        }
+    }
+
+    async fn find_borrowed(&self, name: &str) -> Result<Borrowed> {
+        self.describe_borrowed(name).await
+    }
+
+    async fn connect_borrowed(&self, id: &str) -> Result<Streams> {
+        self.run_guest_in(id).await
+    }
+}

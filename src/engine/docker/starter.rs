@@ -9,7 +9,7 @@ use bollard::query_parameters::CreateImageOptions;
 use futures_util::TryStreamExt;
 use tar::EntryType;
 
-use super::Engine;
+use super::DockerEngine;
 use crate::model::{Error, Result};
 
 const TOOLS: &str = "sh bash awk base64 basename cat chgrp chmod chown cmp comm cp cut date dd df diff dirname du \
@@ -24,7 +24,7 @@ const FILES: [(&str, &str); 2] = [
     ("etc/group", "root:x:0:\nnogroup:x:65534:\n"),
 ];
 
-impl Engine {
+impl DockerEngine {
     /// Gives the image's name, which follows from its content.
     pub(super) async fn build_starter(&self) -> Result<String> {
         let archive = tokio::task::spawn_blocking(assemble).await?.map_err(|error| {

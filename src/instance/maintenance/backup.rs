@@ -28,12 +28,13 @@ pub async fn backup(core: Arc<Core>, folder: PathBuf) -> Result<BackupReport> {
         data_dir: partial.clone(),
         catalog_url: None,
         store_url: None,
-        ..Settings::clone(&core.settings)
+        ..Settings::clone(&core.settings.get())
     };
     let mut catalog = Catalog::open(&settings, &core.io).await?;
     let report = fill(&core, &partial, &mut catalog, Arc::new(Store::open(&settings)?)).await;
     catalog.close().await;
-    let (report, token, whole) = (report?, core.settings.data_dir.join("token"), folder.clone());
+    let (report, token, whole) =
+        (report?, core.settings.get().data_dir.join("token"), folder.clone());
     on_disk(&folder, move || finish(&partial, &whole, &token)).await.map(|()| report)
 }
 
@@ -122,7 +123,7 @@ async fn copy(
         catalog.catch_up(scope_id, &record).await?;
         // Put back in its place, the backup then saves the containers that are still there.
         for container in core.catalog.containers_of(scope_id).await? {
-            if container.holds_work() && !core.catalog.is_shared() {
+            if container.state.holds_work() && !core.catalog.is_shared() {
                 catalog.remember_container(scope_id, &container).await?;
             }
         }

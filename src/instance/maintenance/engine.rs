@@ -5,12 +5,11 @@ use std::collections::HashSet;
 use tokio::time::Instant;
 
 use super::Mode;
-use crate::engine::docker::HELPER_SUFFIX;
+use crate::engine::Leftover;
+use crate::instance::pool::pool_key;
 use crate::model::{GarbageKind, GcReport, Result};
-use crate::scope::{
-    Core, GUEST_LOCK, discard_unused, ownership_key, pool_key, reconcile, unknown_container,
-};
-use crate::store::catalog::ContainerRecord;
+use crate::scope::{Core, discard_unused, ownership_key, reconcile, unknown_container};
+use crate::store::catalog::{ContainerRecord, ContainerState};
 
 /// What cannot be removed is noted in the report, and holds up nothing else.
 pub(super) struct Sweep<'a> {
@@ -23,21 +22,29 @@ impl Sweep<'_> {
     pub async fn everything(&mut self) -> Result<()> {
         let (engine, catalog) = (&self.core.engine, &self.core.catalog);
         // The engine is read before the catalog, in which everything is recorded before it is made.
-        let (volumes, tags) = (engine.unused_volumes().await?, engine.kept_images().await?);
-        let (recorded, mut needed) = (self.recorded_names().await?, catalog.images_in_use().await?);
-        if tags.iter().any(|(_, image)| !needed.contains(image)) {
+        let (leftovers, recorded) = (engine.leftovers().await?, self.recorded_names().await?);
+        let is_garbage = |leftover: &Leftover, needed: &HashSet<String>| match leftover {
+            Leftover::Volume { container, .. } => {
+                container.as_ref().is_none_or(|name| !recorded.contains(name))
+            }
+            Leftover::ImageTag { image, .. } => !needed.contains(image),
+        };
+        let mut needed = catalog.images_in_use().await?;
+        if leftovers
+            .iter()
+            .any(|one| matches!(one, Leftover::ImageTag { .. }) && is_garbage(one, &needed))
+        {
             // Snapshots that the catalog has forgotten may need it.
             reconcile::reconcile_all(self.core).await?;
             needed = catalog.images_in_use().await?;
         }
         self.containers().await?;
-        for (volume, container) in &volumes {
-            if container.as_ref().is_none_or(|name| !recorded.contains(name)) {
-                self.remove(GarbageKind::Volume, volume, engine.remove_volume(volume)).await;
-            }
-        }
-        for (tag, _) in tags.iter().filter(|(_, image)| !needed.contains(image)) {
-            self.remove(GarbageKind::ImageTag, tag, engine.release_image(tag)).await;
+        for leftover in leftovers.iter().filter(|leftover| is_garbage(leftover, &needed)) {
+            let (kind, name) = match leftover {
+                Leftover::Volume { name, .. } => (GarbageKind::Volume, name),
+                Leftover::ImageTag { name, .. } => (GarbageKind::ImageTag, name),
+            };
+            self.remove(kind, name, engine.remove_leftover(leftover)).await;
         }
         Ok(())
     }
@@ -47,19 +54,15 @@ impl Sweep<'_> {
         for record in core.catalog.containers().await? {
             if self.is_unwanted(&record).await? {
                 let name = &record.name;
-                self.remove(GarbageKind::Container, name, discard_unused(core, &record)).await;
+                self.remove(GarbageKind::Container, name, discard_unused(core, record.clone()))
+                    .await;
             }
         }
-        if !self.unrecorded().await?.is_empty()
-            && let Some(_no_helper) =
-                core.catalog.ownership.claim(GUEST_LOCK, Instant::now()).await?
-        {
-            for (name, has_run) in self.unrecorded().await? {
-                if has_run {
-                    self.report.add(None, Err(unknown_container(&name)));
-                } else {
-                    self.remove(GarbageKind::Container, &name, core.engine.remove(&name)).await;
-                }
+        for (name, has_run) in self.unrecorded().await? {
+            if has_run {
+                self.report.add(None, Err(unknown_container(&name)));
+            } else {
+                self.remove(GarbageKind::Container, &name, core.engine.remove(&name)).await;
             }
         }
         Ok(())
@@ -78,7 +81,7 @@ impl Sweep<'_> {
     /// Once that is so it stays so, since a new owner adopts only containers that hold work.
     async fn is_unwanted(&self, record: &ContainerRecord) -> Result<bool> {
         let catalog = &self.core.catalog;
-        if record.holds_work() {
+        if record.state.holds_work() {
             return Ok(false);
         }
         let Some(key) = guardian(record) else { return Ok(true) };
@@ -87,7 +90,9 @@ impl Sweep<'_> {
         };
         // Its owner may have put it to use just before letting go.
         Ok(catalog.containers().await?.iter().any(|now| {
-            now.name == record.name && !now.holds_work() && guardian(now).as_ref() == Some(&key)
+            now.name == record.name
+                && !now.state.holds_work()
+                && guardian(now).as_ref() == Some(&key)
         }))
     }
 
@@ -101,10 +106,7 @@ impl Sweep<'_> {
         let before = self.recorded_names().await?;
         let mut containers = self.core.engine.containers().await?;
         let after = self.recorded_names().await?;
-        containers.retain(|(name, _)| {
-            let name = name.trim_end_matches(HELPER_SUFFIX);
-            !before.contains(name) && !after.contains(name)
-        });
+        containers.retain(|(name, _)| !before.contains(name) && !after.contains(name));
         containers.sort();
         Ok(containers)
     }
@@ -112,5 +114,8 @@ impl Sweep<'_> {
 
 /// The key whose owner may still have a use for a container.
 fn guardian(record: &ContainerRecord) -> Option<String> {
-    record.scope.as_ref().map(ownership_key).or_else(|| record.holder.as_deref().map(pool_key))
+    match &record.state {
+        ContainerState::Pooled { holder } => Some(pool_key(holder)),
+        _ => record.scope.as_ref().map(ownership_key),
+    }
 }

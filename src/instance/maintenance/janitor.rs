@@ -52,10 +52,10 @@ pub(crate) async fn watch_for_stranded(
 ) -> Result<()> {
     let passes = async {
         while instance.core.catalog.is_shared() {
-            tokio::time::sleep(instance.core.settings.ownership_ttl / 2).await;
+            tokio::time::sleep(instance.core.settings.get().ownership_ttl / 2).await;
             // Those that have failed wait for the slower pass.
             if let Err(error) =
-                recover(&instance, Pace::OneByOne, |record| record.save_error.is_none()).await
+                recover(&instance, Pace::OneByOne, |record| !record.state.has_failed()).await
             {
                 tracing::debug!(%error, "could not look for stranded containers");
             }
@@ -81,11 +81,11 @@ async fn recover(
 ) -> Result<()> {
     for record in instance.core.catalog.containers().await? {
         let Some(scope) =
-            record.scope.clone().filter(|_| record.holds_work() && worth_a_try(&record))
+            record.scope.clone().filter(|_| record.state.holds_work() && worth_a_try(&record))
         else {
             continue;
         };
-        if record.in_use
+        if record.state.is_in_use()
             && instance
                 .registry
                 .inspect(Some(scope.clone()))
@@ -97,7 +97,7 @@ async fn recover(
         }
         let instance_of_turn = instance.clone();
         let mut turn = Box::pin(async move {
-            let recovered = match record.in_use {
+            let recovered = match record.state.is_in_use() {
                 true => {
                     instance_of_turn
                         .maintain(&scope, Needs::SaveTried, Duration::ZERO, async |_| Ok(()))
@@ -148,7 +148,7 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
         () = closing.cancelled().then(|()| tokio::time::sleep(Duration::from_secs(5))) => {}
     }
 
-    let interval = core.settings.gc_interval;
+    let interval = core.settings.get().gc_interval;
     let passes = async {
         while !interval.is_zero() {
             tokio::time::sleep(interval).await;

@@ -40,7 +40,7 @@ pub async fn migrate(source: Arc<Instance>, target: Arc<Instance>) -> Result<Mig
 
 /// Takes the scope's turn on both sides.
 async fn migrate_scope(source: &Instance, target: Arc<Instance>, scope: &Scope) -> Result<bool> {
-    let wait = source.core.settings.acquire_timeout;
+    let wait = source.core.settings.get().acquire_timeout;
     let (from, to, name) = (source.core.clone(), target.core.clone(), scope.clone());
     let work = async move |_| {
         let scope = name.clone();

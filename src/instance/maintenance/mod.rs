@@ -74,7 +74,7 @@ async fn forget_what_others_left(core: &Core) -> Result<()> {
     #[cfg(feature = "postgres")]
     if let Some(cluster) = &core.catalog.cluster {
         cluster.forget_old().await?;
-        crate::scope::peers::forget_old_witnesses(core).await?;
+        super::membership::forget_old_witnesses(core).await?;
     }
     for scope_id in core.store.cached_scope_ids().await {
         if core.catalog.standing(&scope_id).await?.is_none() {

@@ -9,8 +9,8 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::Mode;
 use crate::instance::Instance;
-use crate::model::{Error, EventKind, Garbage, GarbageKind, Result};
-use crate::scope::collect::{Survey, collect_scope, retention, state_to_collect};
+use crate::model::{Error, Garbage, GarbageKind, Result};
+use crate::scope::collect::{Survey, retention, state_to_collect};
 use crate::scope::peers::Peers;
 use crate::scope::{Core, Owner, reconcile};
 use crate::store::catalog::ScopeSummary;
@@ -31,11 +31,12 @@ pub(super) fn is_due(core: &Core, peers: &Peers, summary: &ScopeSummary) -> bool
 fn is_expired(core: &Core, peers: &Peers, summary: &ScopeSummary) -> bool {
     let after = core
         .settings
+        .get()
         .template(&summary.template)
         .map_or(Duration::ZERO, |template| template.expire_after);
     !after.is_zero()
         && summary.save_error.is_none()
-        && peers.agree_on_retention(&core.settings, &summary.template)
+        && peers.agree_on_retention(&core.settings.get(), &summary.template)
         && summary.used_at.elapsed().is_ok_and(|unused| unused >= after)
 }
 
@@ -54,7 +55,7 @@ pub(super) async fn collect(
         let containers = core.catalog.containers_of(&summary.id).await?;
         if let Some(other) = containers
             .into_iter()
-            .find(|record| record.holds_work() && record.replica != core.catalog.replica)
+            .find(|record| record.state.holds_work() && record.replica != core.catalog.replica)
         {
             return Err(Error::UnsavedElsewhere(other.replica));
         }
@@ -69,18 +70,17 @@ pub(super) async fn collect(
             Ok(Survey::take(core, retention, space, index).await?.garbage(scope))
         }
         (Mode::Remove, true) => {
-            let expire = async |mut owner: OwnedMutexGuard<Owner>| {
+            let name = scope.clone();
+            let expire = async move |mut owner: OwnedMutexGuard<Owner>| {
                 // It may have been used while this waited for its turn.
                 let (core, peers) = (owner.core.clone(), Peers::read(&owner.core).await?);
-                let summary = core.catalog.scope(&owner.scope).await?;
+                let summary = core.catalog.scope(&name).await?;
                 if !summary.is_some_and(|summary| is_expired(&core, &peers, &summary))
                     || owner.has_work_elsewhere().await?
                 {
                     return Ok(Vec::new());
                 }
-                owner.erase().await?;
-                core.events.publish(&owner.scope, EventKind::Deleted);
-                Ok(expired)
+                owner.delete().await.map(|()| expired)
             };
             let wait = if is_here { PATIENCE } else { Duration::ZERO };
             instance.maintain(scope, Needs::Removed, wait, expire).await
@@ -106,7 +106,7 @@ async fn queue_collection(
     let turn = io.detach(async move {
         let collect = async move |mut owner: OwnedMutexGuard<Owner>| {
             drop(begin);
-            collect_scope(&mut owner).await
+            owner.collect().await
         };
         let collected = instance.maintain(&scope, Needs::SaveTried, wait, collect).await;
         lock(&instance.collecting).remove(&scope);

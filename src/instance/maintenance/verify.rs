@@ -51,21 +51,12 @@ impl VerifyReport {
         }));
 
         if head_is_damaged && has_container {
-            let save_afresh =
-                async |mut owner: tokio::sync::OwnedMutexGuard<crate::scope::Owner>| {
-                    owner.mend().await?;
-                    owner.head_is_suspect().await
-                };
+            let wait = instance.core.settings.get().acquire_timeout;
             match instance
-                .maintain(
-                    scope,
-                    Needs::SaveTried,
-                    instance.core.settings.acquire_timeout,
-                    save_afresh,
-                )
+                .maintain(scope, Needs::SaveTried, wait, async |mut owner| owner.mend().await)
                 .await
             {
-                Ok(is_suspect) => self.repaired.extend((!is_suspect).then(|| scope.clone())),
+                Ok(is_sound) => self.repaired.extend(is_sound.then(|| scope.clone())),
                 Err(error) => self.skipped.push(Skipped { scope: Some(scope.clone()), error }),
             }
         }

@@ -132,7 +132,18 @@ async fn a_side_snapshot_is_named_and_never_the_head() {
     );
     let boot = Boot { id: "boot".into(), machine: String::new(), filled: Vec::new() };
     catalog
-        .assign_container(&fence, "container", &from_json(&facts).unwrap(), Some(&boot))
+        .assign_container(
+            &fence,
+            &super::ContainerRecord {
+                name: "container".into(),
+                replica: catalog.replica.clone(),
+                scope: None,
+                state: super::ContainerState::InUse { error: None },
+                facts: from_json(&facts).unwrap(),
+                dirty: true,
+                boot: Some(boot),
+            },
+        )
         .await
         .unwrap();
     assert!(rescue().await.is_err(), "only a stranded container is rescued");

@@ -1,10 +1,11 @@
 //! The record of every container, from before it is made until after it is removed.
 
 use holdover_actors::Scope;
+use holdover_guest::protocol::Identity;
 use serde::{Deserialize, Serialize};
 
 use super::database::{Row, Statement, sql};
-use super::{Catalog, Fence, from_json, to_json};
+use super::{Catalog, Fence, damaged, from_json, to_json};
 use crate::model::{Image, Result};
 use crate::settings::Coverage;
 
@@ -32,30 +33,75 @@ pub struct Boot {
     pub filled: Vec<String>,
 }
 
+impl From<&Identity> for Boot {
+    fn from(guest: &Identity) -> Self {
+        let filled = guest.filled.iter().map(|name| String::from_utf8_lossy(name).into()).collect();
+        Self { id: guest.boot.clone(), machine: guest.machine_boot.clone(), filled }
+    }
+}
+
+/// What a container is for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ContainerState {
+    /// It waits for a scope, in the pool of this instance.
+    Pooled { holder: String },
+    /// It holds no scope's files: it is being made, or removed.
+    Empty,
+    /// It holds its scope's files. The error is that of its last save.
+    InUse { error: Option<String> },
+    /// Its scope went on without it, after a takeover or a power cut, so its files can only become a
+    /// side snapshot. `head` is the root of the head at that time, or empty. The error is that of its
+    /// last rescue.
+    Stranded { head: String, error: Option<String> },
+}
+
+impl ContainerState {
+    pub fn is_in_use(&self) -> bool {
+        matches!(self, Self::InUse { .. })
+    }
+
+    /// Whether it may have files that no snapshot has.
+    pub fn holds_work(&self) -> bool {
+        matches!(self, Self::InUse { .. } | Self::Stranded { .. })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self, Self::InUse { error: Some(_) } | Self::Stranded { error: Some(_), .. })
+    }
+
+    /// Its `state` and `detail` columns.
+    fn columns(&self) -> (&'static str, Option<String>) {
+        match self {
+            Self::Pooled { holder } => ("pooled", Some(holder.clone())),
+            Self::Empty => ("empty", None),
+            Self::InUse { .. } => ("in_use", None),
+            Self::Stranded { head, .. } => ("stranded", Some(head.clone())),
+        }
+    }
+
+    fn read(row: &Row) -> Result<Self> {
+        let error = row.text_or_null("save_error")?;
+        Ok(match (row.text("state")?.as_str(), row.text_or_null("detail")?) {
+            ("pooled", Some(holder)) => Self::Pooled { holder },
+            ("empty", _) => Self::Empty,
+            ("in_use", _) => Self::InUse { error },
+            ("stranded", Some(head)) => Self::Stranded { head, error },
+            _ => return Err(damaged("a container's state")),
+        })
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct ContainerRecord {
     pub name: String,
     pub replica: String,
     pub scope: Option<Scope>,
-    /// The instance in whose pool it is.
-    pub holder: Option<String>,
-    /// Whether it holds its scope's files.
-    pub in_use: bool,
-    /// If its scope went on without it, after a takeover or a power cut: the root that was the head then, or else empty.
-    pub stranded_at: Option<String>,
+    pub state: ContainerState,
     pub facts: ContainerFacts,
-    pub save_error: Option<String>,
     /// Whether a lease or a service has run in it since its last save.
     pub dirty: bool,
     /// `None` until it has been put to use.
     pub boot: Option<Boot>,
-}
-
-impl ContainerRecord {
-    /// Whether it may have files that no snapshot has.
-    pub fn holds_work(&self) -> bool {
-        self.in_use || self.stranded_at.is_some()
-    }
 }
 
 macro_rules! containers {
@@ -72,59 +118,41 @@ fn record(row: &Row) -> Result<ContainerRecord> {
         scope: name.zip(tenant).map(|(name, tenant)| Scope::new(name).in_tenant(tenant)),
         dirty: row.flag("dirty")?,
         boot: row.text_or_null("boot")?.as_deref().map(from_json).transpose()?,
-        holder: row.text_or_null("holder")?,
-        in_use: row.flag("in_use")?,
-        stranded_at: row.text_or_null("stranded_at")?,
+        state: ContainerState::read(row)?,
         facts: from_json(&row.text("facts")?)?,
-        save_error: row.text_or_null("save_error")?,
     })
 }
 
 pub(super) fn set_dirty(scope_id: &str, dirty: bool) -> Statement {
     let text =
-        "UPDATE containers SET dirty = $2 WHERE scope_id = $1 AND in_use = 1 AND dirty <> $2";
+        "UPDATE containers SET dirty = $2 WHERE scope_id = $1 AND state = 'in_use' AND dirty <> $2";
     sql!(text, scope_id, dirty)
 }
 
 /// From then on, what the scope's container holds can only become a side snapshot, unless it is the
 /// one called `except`.
 pub(super) fn strand(scope_id: &str, except: &str) -> Statement {
-    let text = "UPDATE containers SET in_use = 0, save_error = NULL,
-            stranded_at = COALESCE((SELECT root FROM snapshots n JOIN scopes s ON s.id = n.scope_id AND s.head = n.number WHERE s.id = $1), '')
-        WHERE scope_id = $1 AND in_use = 1 AND name <> $2";
+    let text = "UPDATE containers SET state = 'stranded', save_error = NULL,
+        detail = COALESCE((SELECT root FROM snapshots n JOIN scopes s ON s.id = n.scope_id AND s.head = n.number WHERE s.id = $1), '')
+        WHERE scope_id = $1 AND state = 'in_use' AND name <> $2";
     sql!(text, scope_id, except)
 }
 
-impl Catalog {
-    /// Records a scope's container. It holds the scope's files in `boot`. Without one it holds none:
-    /// it is about to be made, or to be removed.
-    pub async fn assign_container(
-        &self,
-        owner: &Fence,
-        name: &str,
-        facts: &ContainerFacts,
-        boot: Option<&Boot>,
-    ) -> Result<()> {
-        let mut transaction = self.begin_as(owner).await?;
-        self.assignment(&owner.scope_id, name, facts, boot.is_some(), boot)?
-            .run(&mut transaction)
-            .await?;
-        transaction.commit().await
-    }
+pub(super) fn assignment(scope_id: Option<&str>, container: &ContainerRecord) -> Result<Statement> {
+    let text = "INSERT INTO containers (name, replica, scope_id, state, detail, facts, boot) VALUES ($1, $2, $3, $4, $5, $6, $7)
+        ON CONFLICT (name) DO UPDATE SET scope_id = $3, state = $4, detail = $5, dirty = 1, boot = COALESCE($7, containers.boot)";
+    let ContainerRecord { name, replica, facts, boot, .. } = container;
+    let ((state, detail), boot) =
+        (container.state.columns(), boot.as_ref().map(to_json).transpose()?);
+    Ok(sql!(text, name, replica, scope_id.map(String::from), state, detail, to_json(facts)?, boot))
+}
 
-    pub(super) fn assignment(
-        &self,
-        scope_id: &str,
-        name: &str,
-        facts: &ContainerFacts,
-        in_use: bool,
-        boot: Option<&Boot>,
-    ) -> Result<Statement> {
-        Ok(sql!(
-            "INSERT INTO containers (name, replica, scope_id, in_use, facts, boot) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (name) DO UPDATE SET scope_id = $3, holder = NULL, in_use = $4, stranded_at = NULL, dirty = 1, boot = COALESCE($6, containers.boot)",
-            name, &self.replica, scope_id, in_use, to_json(facts)?, boot.map(to_json).transpose()?,
-        ))
+impl Catalog {
+    /// Records a scope's container. A container that is in use counts as dirty from then on.
+    pub async fn assign_container(&self, owner: &Fence, container: &ContainerRecord) -> Result<()> {
+        let mut transaction = self.begin_as(owner).await?;
+        assignment(Some(&owner.scope_id), container)?.run(&mut transaction).await?;
+        transaction.commit().await
     }
 
     /// Says whether anything may write in the scope's container before its next save.
@@ -140,30 +168,14 @@ impl Catalog {
         scope_id: &str,
         container: &ContainerRecord,
     ) -> Result<()> {
-        let ContainerRecord { name, replica, in_use, stranded_at, facts, boot, .. } = container;
-        let remember = sql!(
-            "INSERT INTO containers (name, replica, scope_id, in_use, stranded_at, facts, boot)
-             SELECT $1, $2, id, $4, $5, $6, $7 FROM scopes WHERE id = $3 ON CONFLICT DO NOTHING",
-            name,
-            replica,
-            scope_id,
-            *in_use,
-            stranded_at.clone(),
-            to_json(facts)?,
-            boot.as_ref().map(to_json).transpose()?,
-        );
-        remember.run(&self.writer).await
+        let text = "INSERT INTO containers (name, replica, scope_id, state, detail, facts, boot)
+            SELECT $1, $2, id, $4, $5, $6, $7 FROM scopes WHERE id = $3 ON CONFLICT DO NOTHING";
+        Statement(text, assignment(Some(scope_id), container)?.1).run(&self.writer).await
     }
 
-    /// Records a container that is about to be made for the pool of the instance `holder`.
-    pub async fn add_pooled_container(
-        &self,
-        holder: &str,
-        name: &str,
-        facts: &ContainerFacts,
-    ) -> Result<()> {
-        let text = "INSERT INTO containers (name, replica, holder, in_use, facts) VALUES ($1, $2, $3, 0, $4)";
-        sql!(text, name, &self.replica, holder, to_json(facts)?).run(&self.writer).await
+    /// Records a container that is about to be made for a pool.
+    pub async fn add_pooled_container(&self, container: &ContainerRecord) -> Result<()> {
+        assignment(None, container)?.run(&self.writer).await
     }
 
     /// From now on, what the scope's container holds can only become a side snapshot.
@@ -176,26 +188,20 @@ impl Catalog {
     /// Gives up the work that a container may hold. Its replica then removes it.
     pub async fn abandon_container(&self, owner: &Fence, name: &str) -> Result<()> {
         let mut transaction = self.begin_as(owner).await?;
-        let text = "UPDATE containers SET scope_id = NULL, in_use = 0, stranded_at = NULL, save_error = NULL WHERE name = $1";
+        let text = "UPDATE containers SET scope_id = NULL, state = 'empty', detail = NULL, save_error = NULL WHERE name = $1";
         sql!(text, name).run(&mut transaction).await?;
         transaction.commit().await
     }
 
-    /// Does nothing to a container that has been stranded meanwhile.
-    pub async fn set_save_error(&self, name: &str, error: Option<&str>) -> Result<()> {
-        sql!(
-            "UPDATE containers SET save_error = $1 WHERE name = $2 AND in_use = 1",
-            error.map(String::from),
-            name
-        )
-        .run(&self.writer)
-        .await
-    }
-
-    pub async fn set_rescue_error(&self, name: &str, error: String) -> Result<()> {
-        sql!("UPDATE containers SET save_error = $1 WHERE name = $2", error, name)
-            .run(&self.writer)
-            .await
+    /// Notes how a container's last save or rescue ended, unless its state has changed since.
+    pub async fn set_container_error(
+        &self,
+        name: &str,
+        state: &ContainerState,
+        error: Option<String>,
+    ) -> Result<()> {
+        let text = "UPDATE containers SET save_error = $1 WHERE name = $2 AND state = $3";
+        sql!(text, error, name, state.columns().0).run(&self.writer).await
     }
 
     /// The other replica that is up, and has a container of the scope that it could not save.
@@ -204,7 +210,7 @@ impl Catalog {
             return Ok(None);
         }
         let text = "SELECT c.replica FROM containers c JOIN sessions s ON s.replica = c.replica
-            WHERE c.scope_id = $1 AND c.in_use = 1 AND c.save_error IS NOT NULL AND c.replica <> $2 AND s.expires_at > now_ms()";
+            WHERE c.scope_id = $1 AND c.state = 'in_use' AND c.save_error IS NOT NULL AND c.replica <> $2 AND s.expires_at > now_ms()";
         sql!(text, scope_id, &self.replica).first(&self.readers, |row| row.text("replica")).await
     }
 

@@ -7,36 +7,77 @@ use std::time::Duration;
 use sqlx::sqlite::{
     SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
 };
-use sqlx::{AssertSqlSafe, Row as _, Sqlite, SqlitePool};
+use sqlx::{AssertSqlSafe, Row as _, SqlitePool};
 
 use crate::model::{Cause, Error, Result, root_cause};
 use crate::support::reserve::Reserve;
+#[cfg(test)]
+use crate::support::testing;
 
 #[cfg(feature = "postgres")]
 use super::cluster::Postgres;
 
 #[derive(Clone)]
 pub enum Pool {
-    /// The writer has the reserve, which it draws on when the disk is full.
-    Sqlite(SqlitePool, Option<Arc<Reserve>>),
+    Sqlite(Sqlite),
     #[cfg(feature = "postgres")]
     Postgres(Postgres),
 }
 
 pub enum Transaction {
-    Sqlite(sqlx::Transaction<'static, Sqlite>),
+    Sqlite(sqlx::Transaction<'static, sqlx::Sqlite>, Sqlite),
     #[cfg(feature = "postgres")]
     Postgres(sqlx::Transaction<'static, sqlx::Postgres>, Postgres),
 }
 
-fn sqlite_failed(error: sqlx::Error) -> Error {
-    match error {
-        sqlx::Error::PoolClosed => Error::Closed,
-        other => {
-            let text =
-                format!("{}; check the data directory's space and permissions", root_cause(&other));
-            Error::Catalog(Cause::new(text, other))
+#[derive(Clone)]
+pub struct Sqlite {
+    pool: SqlitePool,
+    /// The writer draws on this when the disk is full.
+    reserve: Option<Arc<Reserve>>,
+    #[cfg(test)]
+    faults: testing::Hook,
+}
+
+impl Sqlite {
+    fn new(pool: SqlitePool, reserve: Option<Arc<Reserve>>) -> Self {
+        Self {
+            pool,
+            reserve,
+            #[cfg(test)]
+            faults: testing::STARTING.with_borrow(Clone::clone),
         }
+    }
+
+    /// Makes a request that takes a connection from the pool.
+    async fn ask<T>(&self, request: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+        self.reserve.iter().for_each(|reserve| reserve.release_if_needed());
+        #[cfg(test)]
+        testing::delay(&self.faults, testing::Boundary::Catalog).await;
+        self.ask_in_transaction(request).await
+    }
+
+    async fn ask_in_transaction<T>(
+        &self,
+        request: impl Future<Output = sqlx::Result<T>>,
+    ) -> Result<T> {
+        #[cfg(test)]
+        let request = testing::with_faults(
+            &self.faults,
+            testing::Boundary::Catalog,
+            request,
+            sqlx::Error::Io,
+        );
+        request.await.map_err(|error| match error {
+            sqlx::Error::PoolClosed => Error::Closed,
+            other => {
+                let text = format!(
+                    "{}; check the data directory's space and permissions",
+                    root_cause(&other)
+                );
+                Error::Catalog(Cause::new(text, other))
+            }
+        })
     }
 }
 
@@ -56,10 +97,10 @@ impl Pool {
                 .max_connections(size)
                 .acquire_timeout(timeout)
                 .test_before_acquire(false);
-            Self::Sqlite(
+            Self::Sqlite(Sqlite::new(
                 pool.idle_timeout(None).max_lifetime(None).connect_lazy_with(options),
                 reserve,
-            )
+            ))
         };
         // A short log keeps the data directory's size close to that of its data.
         let writing = options
@@ -72,17 +113,15 @@ impl Pool {
     /// For a look at another catalog's file.
     pub fn sqlite_reader(path: &Path) -> Self {
         let options = SqliteConnectOptions::new().filename(path).read_only(true);
-        Self::Sqlite(SqlitePool::connect_lazy_with(options), None)
+        Self::Sqlite(Sqlite::new(SqlitePool::connect_lazy_with(options), None))
     }
 
     pub async fn begin(&self) -> Result<Transaction> {
         Ok(match self {
-            Self::Sqlite(pool, reserve) => {
-                reserve.iter().for_each(|reserve| reserve.release_if_needed());
-                Transaction::Sqlite(
-                    pool.begin_with("BEGIN IMMEDIATE").await.map_err(sqlite_failed)?,
-                )
-            }
+            Self::Sqlite(file) => Transaction::Sqlite(
+                file.ask(file.pool.begin_with("BEGIN IMMEDIATE")).await?,
+                file.clone(),
+            ),
             #[cfg(feature = "postgres")]
             Self::Postgres(server) => {
                 Transaction::Postgres(server.ask(server.pool.begin()).await?, server.clone())
@@ -92,7 +131,7 @@ impl Pool {
 
     pub async fn close(&self) {
         match self {
-            Self::Sqlite(pool, _) => pool.close().await,
+            Self::Sqlite(file) => file.pool.close().await,
             #[cfg(feature = "postgres")]
             Self::Postgres(server) => server.pool.close().await,
         }
@@ -104,8 +143,8 @@ impl Transaction {
     pub async fn script(&mut self, text: String) -> Result<()> {
         let script = sqlx::raw_sql(AssertSqlSafe(text));
         match self {
-            Self::Sqlite(transaction) => {
-                script.execute(&mut **transaction).await.map(drop).map_err(sqlite_failed)
+            Self::Sqlite(transaction, file) => {
+                file.ask_in_transaction(script.execute(&mut **transaction)).await.map(drop)
             }
             #[cfg(feature = "postgres")]
             Self::Postgres(transaction, server) => {
@@ -116,7 +155,7 @@ impl Transaction {
 
     pub async fn commit(self) -> Result<()> {
         match self {
-            Self::Sqlite(transaction) => transaction.commit().await.map_err(sqlite_failed),
+            Self::Sqlite(transaction, file) => file.ask_in_transaction(transaction.commit()).await,
             #[cfg(feature = "postgres")]
             Self::Postgres(transaction, server) => server.ask(transaction.commit()).await,
         }
@@ -189,18 +228,13 @@ impl Statement {
                 query.fetch_all($executor)
             }};
         }
-        let sqlite = |rows: sqlx::Result<Vec<SqliteRow>>| {
-            Ok(rows.map_err(sqlite_failed)?.into_iter().map(Row::Sqlite).collect())
-        };
+        let sqlite = |rows: Result<Vec<_>>| Ok(rows?.into_iter().map(Row::Sqlite).collect());
         #[cfg(feature = "postgres")]
         let postgres = |rows: Result<Vec<_>>| Ok(rows?.into_iter().map(Row::Postgres).collect());
         match on.into() {
-            On::Pool(Pool::Sqlite(pool, reserve)) => {
-                reserve.iter().for_each(|reserve| reserve.release_if_needed());
-                sqlite(fetch!(pool).await)
-            }
-            On::Transaction(Transaction::Sqlite(transaction)) => {
-                sqlite(fetch!(&mut **transaction).await)
+            On::Pool(Pool::Sqlite(file)) => sqlite(file.ask(fetch!(&file.pool)).await),
+            On::Transaction(Transaction::Sqlite(transaction, file)) => {
+                sqlite(file.ask_in_transaction(fetch!(&mut **transaction)).await)
             }
             #[cfg(feature = "postgres")]
             On::Pool(Pool::Postgres(server)) => postgres(server.ask(fetch!(&server.pool)).await),

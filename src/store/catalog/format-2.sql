@@ -34,3 +34,21 @@ CREATE TABLE idempotency_keys (
 CREATE INDEX idempotency_keys_by_age ON idempotency_keys (expires_at);
 INSERT INTO idempotency_keys (key, spent, expires_at) SELECT key, key, expires_at FROM spent_keys;
 DROP TABLE spent_keys;
+
+-- 'pooled', 'empty', 'in_use' or 'stranded'. A container that is neither of the last two is removed,
+-- and never saved.
+ALTER TABLE containers ADD COLUMN state TEXT NOT NULL DEFAULT 'empty';
+
+-- If pooled: the instance that keeps it. If stranded: the root of the head at that time, or ''.
+ALTER TABLE containers ADD COLUMN detail TEXT;
+
+UPDATE containers SET detail = COALESCE(stranded_at, holder), state = CASE
+    WHEN in_use = 1 THEN 'in_use'
+    WHEN stranded_at IS NOT NULL THEN 'stranded'
+    WHEN holder IS NOT NULL THEN 'pooled'
+    ELSE 'empty' END;
+DROP INDEX one_container_in_use;
+ALTER TABLE containers DROP COLUMN holder;
+ALTER TABLE containers DROP COLUMN in_use;
+ALTER TABLE containers DROP COLUMN stranded_at;
+CREATE UNIQUE INDEX one_container_in_use ON containers (scope_id) WHERE state = 'in_use';

@@ -33,7 +33,7 @@ use crate::support::reserve::Reserve;
 use crate::support::runtime::Io;
 #[cfg(all(feature = "postgres", feature = "server"))]
 pub use cluster::{Cluster, PROCESS_ID_LENGTH, Peer};
-pub use containers::{Boot, ContainerFacts, ContainerRecord};
+pub use containers::{Boot, ContainerFacts, ContainerRecord, ContainerState};
 use database::{Pool, sql};
 pub use ownership::{Owned, Ownership};
 pub use packs::Collection;
@@ -213,4 +213,18 @@ fn to_json(value: &impl serde::Serialize) -> Result<String> {
 
 fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text).map_err(damaged)
+}
+
+#[cfg(test)]
+mod testing {
+    use super::*;
+
+    impl Catalog {
+        /// Runs statements in one transaction.
+        pub async fn run_script(&self, text: String) -> Result<()> {
+            let mut transaction = self.writer.begin().await?;
+            transaction.script(text).await?;
+            transaction.commit().await
+        }
+    }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::database::{Row, Transaction, sql};
 use super::scopes::{self, revise};
 use super::{
-    Boot, Catalog, ContainerFacts, ScopeRecord, SnapshotRecord, containers, from_millis, packs,
+    Catalog, ContainerRecord, ScopeRecord, SnapshotRecord, containers, from_millis, packs,
     snapshots, to_json, to_millis,
 };
 use crate::model::{Error, Result};
@@ -78,7 +78,7 @@ impl Catalog {
             (history.rows(&mut transaction).await?, names.rows(&mut transaction).await?);
         let packs = packs::select_all(scope_id).all(&mut transaction, packs::record).await?;
         let services = scopes::services(&mut transaction, scope_id).await?;
-        let text = "SELECT s.*, c.name AS container FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.in_use = 1 WHERE s.id = $1";
+        let text = "SELECT s.*, c.name AS container FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.state = 'in_use' WHERE s.id = $1";
         let row = sql!(text, scope_id).rows(&mut transaction).await?.pop();
         transaction.commit().await?;
         let record = |row: Row| {
@@ -141,7 +141,7 @@ impl Catalog {
         &self,
         scope: &Scope,
         owner: &ScopeRecord,
-        container: Option<(&str, &ContainerFacts, Option<&Boot>)>,
+        container: Option<&ContainerRecord>,
         may_create: bool,
     ) -> Result<()> {
         let (scope_id, epoch) = (&owner.fence.scope_id, owner.fence.epoch);
@@ -164,11 +164,11 @@ impl Catalog {
         if !reinstate.any(&mut transaction).await? {
             return Err(Error::OwnershipLost);
         }
-        containers::strand(scope_id, container.map_or("", |(name, ..)| name))
+        containers::strand(scope_id, container.map_or("", |container| &container.name))
             .run(&mut transaction)
             .await?;
-        if let Some((name, facts, boot)) = container {
-            self.assignment(scope_id, name, facts, true, boot)?.run(&mut transaction).await?;
+        if let Some(container) = container {
+            containers::assignment(Some(scope_id), container)?.run(&mut transaction).await?;
         }
         transaction.commit().await
     }

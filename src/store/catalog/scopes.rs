@@ -58,7 +58,7 @@ macro_rules! summaries {
                 (SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM packs WHERE scope_id = s.id) AS stored_bytes,
                 (SELECT COUNT(*) FROM snapshots WHERE scope_id = s.id)
                     - (SELECT COUNT(DISTINCT number) FROM snapshot_names WHERE scope_id = s.id) AS unnamed
-             FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.in_use = 1 ",
+             FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.state = 'in_use' ",
             $filter
         )
     };
@@ -142,7 +142,7 @@ impl Catalog {
     pub async fn standing(&self, scope_id: &str) -> Result<Option<Standing>> {
         self.require_same_file()?;
         let text = "SELECT s.id, s.epoch, s.revision, s.head, c.name AS container
-            FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.in_use = 1 WHERE s.id = $1";
+            FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.state = 'in_use' WHERE s.id = $1";
         let standing = |row: &Row| {
             Ok(Standing {
                 fence: fence(row)?,

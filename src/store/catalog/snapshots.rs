@@ -205,7 +205,7 @@ impl Catalog {
         packs: &[PackRecord],
     ) -> Result<SnapshotRecord> {
         let (mut transaction, _) = self.begin_on(scope_id).await?;
-        let text = "UPDATE containers SET stranded_at = NULL WHERE name = $1 AND scope_id = $2 AND stranded_at IS NOT NULL RETURNING 1";
+        let text = "UPDATE containers SET state = 'empty', detail = NULL WHERE name = $1 AND scope_id = $2 AND state = 'stranded' RETURNING 1";
         if !sql!(text, container, scope_id).any(&mut transaction).await? {
             return Err(Error::SaveCancelled);
         }

@@ -16,6 +16,8 @@ use crate::settings::Settings;
 use crate::support::data_dir;
 use crate::support::reserve::{self, Reserve};
 use crate::support::runtime::random_id;
+#[cfg(test)]
+use crate::support::testing;
 
 const FORMAT: i64 = 2;
 
@@ -31,6 +33,8 @@ pub struct Store {
     pub marker: Option<String>,
     /// What must be in place before a save may use up more of the disk.
     pub reserve: Option<Arc<Reserve>>,
+    #[cfg(test)]
+    faults: testing::Hook,
 }
 
 pub(super) fn failed(
@@ -84,6 +88,8 @@ impl Store {
             timeout,
             marker: None,
             reserve: None,
+            #[cfg(test)]
+            faults: testing::STARTING.with_borrow(Clone::clone),
         }
     }
 
@@ -99,6 +105,8 @@ impl Store {
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<Option<T>> {
         let doing = || format!("{verb} {}{path}", self.place);
+        #[cfg(test)]
+        let request = testing::store_request(&self.faults, request);
         match tokio::time::timeout(self.timeout, request).await {
             // A missing bucket does not mean a missing pack, and only the text tells them apart.
             Ok(Err(error @ object_store::Error::NotFound { .. }))

@@ -4,8 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Once;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
+use tokio::io::AsyncWriteExt;
 
 /// Static busybox alone: no `CMD`, bash or python.
 pub const BUSYBOX: &str = "holdover-test-busybox";
@@ -121,16 +120,29 @@ pub fn socket() -> PathBuf {
         .into()
 }
 
-/// An attachment of the test's own to a container's input and output.
-pub async fn attach(container: &str) -> UnixStream {
-    let mut stream = UnixStream::connect(socket()).await.unwrap();
-    let request = format!(
-        "POST /containers/{container}/attach?stream=1&stdin=1&stdout=1 HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n"
-    );
-    stream.write_all(request.as_bytes()).await.unwrap();
-    let mut head = Vec::new();
-    while !head.ends_with(b"\r\n\r\n") {
-        head.push(stream.read_u8().await.unwrap());
+/// A connection of the test's own to a container's guest, as an owner with this epoch makes it.
+pub fn connect(container: &str, epoch: i64, then: &[u8]) -> std::process::Child {
+    use std::io::Write;
+    use std::process::Stdio;
+
+    use holdover_guest::protocol::{CONNECT, GUEST_PATH, ToGuest, VERSION, frame};
+
+    let mut exec = std::process::Command::new("docker");
+    let exec = exec.args(["exec", "-i", container, GUEST_PATH, CONNECT]);
+    let mut child = exec.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let hello = frame::encode(&ToGuest::Hello { version: VERSION, epoch }).unwrap();
+    child.stdin.as_mut().unwrap().write_all(&[&hello, then].concat()).unwrap();
+    child
+}
+
+/// The guest's first answer on such a connection.
+pub fn first_answer(connection: &mut std::process::Child) -> holdover_guest::protocol::ToHost {
+    let (mut decoder, mut byte) = (holdover_guest::protocol::frame::Decoder::default(), [0]);
+    loop {
+        std::io::Read::read_exact(connection.stdout.as_mut().unwrap(), &mut byte).unwrap();
+        decoder.push(&byte);
+        if let Some((answer, _)) = decoder.take().unwrap() {
+            return answer;
+        }
     }
-    stream
 }

@@ -2,66 +2,17 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::fault::{Context, Result, cancelled, unexpected_input};
-use super::lock;
 use super::sys::{self, Interest};
+use super::{connection, lock};
 use crate::protocol::{
     Consumed, Fault, FaultKind, Input, Output, Reply, ToHost, WINDOW, cost, frame,
 };
-
-/// Standard output, shared by every call.
-pub struct Outbox {
-    stdout: Mutex<File>,
-    attachment: Mutex<Option<u64>>,
-}
-
-impl Outbox {
-    pub fn on_stdout() -> io::Result<Self> {
-        let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        Ok(Self { stdout: Mutex::new(stdout), attachment: Mutex::default() })
-    }
-
-    pub fn attachment(&self) -> Option<u64> {
-        *lock(&self.attachment)
-    }
-
-    pub fn set_attachment(&self, nonce: Option<u64>) {
-        *lock(&self.attachment) = nonce;
-    }
-
-    /// Sends frames, unless another attachment has taken over.
-    fn write(&self, nonce: u64, frames: &[u8]) -> Result<()> {
-        let mut stdout = lock(&self.stdout);
-        if self.attachment() != Some(nonce) {
-            return Err(cancelled());
-        }
-        stdout.write_all(frames).context("writing to the host")
-    }
-
-    /// Sends a message whose loss nobody here could act on.
-    pub fn tell(&self, nonce: u64, message: &ToHost) {
-        complain(encode(nonce, message).and_then(|frame| self.write(nonce, &frame)));
-    }
-}
-
-fn encode(nonce: u64, message: &ToHost) -> Result<Vec<u8>> {
-    frame::encode(nonce, message)
-        .map_err(|_| Fault::new(FaultKind::OverLimit, "an entry is too large to send"))
-}
-
-fn complain(sent: Result<()>) {
-    match sent {
-        Err(fault) if fault.kind != FaultKind::Cancelled => {
-            eprintln!("holdover guest: {}", fault.message)
-        }
-        _ => {}
-    }
-}
 
 /// Who serves a call.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,10 +22,9 @@ pub enum Lane {
 }
 
 pub struct Call {
-    nonce: u64,
     id: u32,
     lane: Lane,
-    outbox: Arc<Outbox>,
+    connection: connection::Shared,
     state: Mutex<State>,
     /// Readable whenever `state` has changed, so that a thread can wait for that and for pipes.
     bell: File,
@@ -187,8 +137,9 @@ impl Call {
 
     /// Gives what the message costs.
     fn queue(&self, message: &ToHost) -> Result<i64> {
-        let mut frame = encode(self.nonce, message)?;
-        let cost = cost(frame::payload_length(&frame));
+        let too_large = |_| Fault::new(FaultKind::OverLimit, "an entry is too large to send");
+        let mut frame = frame::encode(message).map_err(too_large)?;
+        let cost = cost(frame.len());
         match &mut lock(&self.state).held_back {
             held if held.is_empty() => *held = frame,
             held => held.append(&mut frame),
@@ -198,7 +149,7 @@ impl Call {
 
     fn flush(&self) -> Result<()> {
         let frames = std::mem::take(&mut lock(&self.state).held_back);
-        self.outbox.write(self.nonce, &frames)
+        self.connection.write(&frames).ok_or_else(cancelled)
     }
 
     pub fn try_receive(&self) -> Option<Input> {
@@ -207,7 +158,7 @@ impl Call {
         let credit = state.consumed.add(cost);
         drop(state);
         if let Some(bytes) = credit {
-            self.outbox.tell(self.nonce, &ToHost::Credit { call: self.id, bytes });
+            self.connection.tell(&ToHost::Credit { call: self.id, bytes });
         }
         Some(input)
     }
@@ -226,30 +177,34 @@ impl Call {
     }
 }
 
-/// The calls that have not replied yet, from every attachment.
+/// The calls that have not replied yet, on this connection and on earlier ones.
 #[derive(Default)]
 pub struct Calls {
-    open: Mutex<HashMap<(u64, u32), Arc<Call>>>,
+    open: Mutex<HashMap<(usize, u32), Arc<Call>>>,
     closed: Condvar,
 }
 
+/// A call keeps its connection alive, so no later one has the same address.
+fn key(connection: &connection::Shared, id: u32) -> (usize, u32) {
+    (Arc::as_ptr(connection).addr(), id)
+}
+
 impl Calls {
-    pub fn open(&self, outbox: &Arc<Outbox>, nonce: u64, id: u32, lane: Lane) -> Result<Arc<Call>> {
+    pub fn open(&self, connection: &connection::Shared, id: u32, lane: Lane) -> Result<Arc<Call>> {
         let bell = sys::event_counter().context("starting a call")?;
         let call = Arc::new(Call {
-            nonce,
             id,
             lane,
-            outbox: outbox.clone(),
+            connection: connection.clone(),
             state: Mutex::default(),
             bell,
         });
-        lock(&self.open).insert((nonce, id), call.clone());
+        lock(&self.open).insert(key(connection, id), call.clone());
         Ok(call)
     }
 
-    pub fn with(&self, nonce: u64, id: u32, action: impl FnOnce(&Call)) {
-        if let Some(call) = lock(&self.open).get(&(nonce, id)) {
+    pub fn with(&self, connection: &connection::Shared, id: u32, action: impl FnOnce(&Call)) {
+        if let Some(call) = lock(&self.open).get(&key(connection, id)) {
             action(call);
         }
     }
@@ -271,8 +226,12 @@ impl Calls {
         // What goes wrong after a cancellation comes of it, as when a stop kills a starting command.
         let failed = |fault| Reply::Failed { fault: call.check().err().unwrap_or(fault) };
         let reply = outcome.map_err(shortened).unwrap_or_else(failed);
-        complain(call.queue(&ToHost::Reply { call: call.id, reply }).and_then(|_| call.flush()));
-        lock(&self.open).remove(&(call.nonce, call.id));
+        let sent = call.queue(&ToHost::Reply { call: call.id, reply }).and_then(|_| call.flush());
+        if sent.is_err() {
+            // The host would otherwise wait for the reply for ever.
+            call.connection.end();
+        }
+        lock(&self.open).remove(&key(&call.connection, call.id));
         self.closed.notify_all();
     }
 

@@ -255,9 +255,7 @@ fn kill_everything(guest: &Guest, used: u64) -> Result<()> {
     guest.uploads.abort_all();
     guest.background.interrupt_services();
     // Said first, so that the host knows why by the time that the commands end.
-    if let Some(nonce) = guest.outbox.attachment() {
-        guest.outbox.tell(nonce, &ToHost::DiskFilled { used });
-    }
+    super::connection::tell(&ToHost::DiskFilled { used });
     let _no_new_commands = guest.still();
     KILLS.fetch_add(1, SeqCst);
     process::kill_all_but(&[])

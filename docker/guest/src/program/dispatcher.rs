@@ -1,18 +1,15 @@
 //! Reads the host's frames and hands each to its call. It never waits for a call.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use super::call::{Call, Lane};
 use super::fault::Context;
 use super::reserve::Reserve;
-use super::{Guest, files, lock, process, tenure, tunnel};
-use crate::protocol::frame::{Decoded, Decoder};
-use crate::protocol::{CHUNK, Reply, Request, ToGuest, ToHost, VERSION, Wire, cost};
+use super::{Guest, connection, files, identity, lock, process, tenure, tunnel, warn};
+use crate::protocol::frame::Decoder;
+use crate::protocol::{CHUNK, Malformed, Reply, Request, ToGuest, ToHost};
 
 /// Bounded by the calls that the host may have open.
 pub type ToThread = mpsc::Sender<(Arc<Call>, Request)>;
@@ -20,7 +17,7 @@ pub type ToThread = mpsc::Sender<(Arc<Call>, Request)>;
 /// The threads that take calls.
 pub struct Threads {
     keeper: ToThread,
-    /// A visitor has none, since the container's `pids` are its owner's affair.
+    /// There is none in a borrowed container, whose limit on processes is the caller's concern.
     reserve: Option<Reserve>,
     /// Started ahead, for the next call that needs one of its own.
     spare: Option<ToThread>,
@@ -38,76 +35,68 @@ impl Threads {
     }
 }
 
-pub fn run(guest: &Arc<Guest>, mut threads: Threads) -> io::Result<()> {
-    let mut stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let mut decoder = Decoder::default();
-    let mut buffer = vec![0; CHUNK];
+/// Serves one connection to its end, and then cancels its calls.
+pub fn run(guest: &Arc<Guest>, threads: &mut Threads, connection: &connection::Shared) {
+    let (mut decoder, mut buffer) = (Decoder::default(), vec![0; CHUNK]);
     loop {
-        // If the sandbox is out of processes, the next call finds that out for itself.
-        threads.spare = threads.spare.take().or_else(|| start_thread(guest).ok());
-        match stdin.read(&mut buffer) {
-            // The engine closes it only when it goes away itself.
-            Ok(0) => return Ok(()),
-            Ok(length) => decoder.push(&buffer[..length]),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            Err(error) => return Err(error),
-        }
-        while let Some(decoded) = decoder.take() {
-            let Decoded::Frame { nonce, payload } = decoded else {
-                end_attachment(guest);
-                continue;
-            };
-            match ToGuest::decode(payload) {
-                Ok(ToGuest::Hello { version }) => begin_attachment(guest, nonce, version),
-                _ if guest.outbox.attachment() != Some(nonce) => {}
-                Ok(message) => dispatch(guest, &mut threads, nonce, message, cost(payload.len())),
-                Err(_) => end_attachment(guest),
+        match decoder.take() {
+            Ok(Some((message, cost))) => dispatch(guest, threads, connection, message, cost),
+            Ok(None) => {
+                // If the sandbox is out of processes, the next call finds that out for itself.
+                threads.spare = threads.spare.take().or_else(|| start_thread(guest).ok());
+                let Some(length) = connection.read(&mut buffer) else { break };
+                decoder.push(&buffer[..length]);
             }
+            Err(Malformed) => break,
         }
     }
+    connection.end();
+    guest.calls.cancel_all();
 }
 
-fn begin_attachment(guest: &Guest, nonce: u64, version: u32) {
-    end_attachment(guest);
-    guest.outbox.set_attachment(Some(nonce));
-    guest.outbox.tell(nonce, &ToHost::Welcome { version: VERSION });
-    if version != VERSION {
-        guest.outbox.set_attachment(None);
-    }
-}
-
-/// Part of some call's input may be missing, so none of them can go on.
-fn end_attachment(guest: &Guest) {
-    if let Some(nonce) = guest.outbox.attachment() {
-        guest.outbox.tell(nonce, &ToHost::Broken);
-        guest.outbox.set_attachment(None);
-        guest.calls.cancel_all();
-    }
-}
-
-fn dispatch(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, message: ToGuest, cost: i64) {
-    let calls = &guest.calls;
+fn dispatch(
+    guest: &Arc<Guest>,
+    threads: &mut Threads,
+    connection: &connection::Shared,
+    message: ToGuest,
+    cost: i64,
+) {
+    let (calls, clock_ms) = (&guest.calls, || guest.tenure.clock().as_millis() as u64);
     match message {
-        ToGuest::Hello { .. } => {}
+        ToGuest::Hello { .. } => connection.end(),
         ToGuest::Owned { until_ms } => guest.tenure.set(Duration::from_millis(until_ms)),
         ToGuest::Configure { setup } => {
             // Opened here, ahead of any command. If that fails, `Accept` says why.
             drop(setup.proxy.then(tunnel::proxy));
             *lock(&guest.setup) = Arc::new(setup);
+            match identity::identify(guest) {
+                Ok(identity) => connection.tell(&ToHost::Ready { identity, clock_ms: clock_ms() }),
+                Err(fault) => {
+                    warn(format_args!("{}", fault.message));
+                    connection.end();
+                }
+            }
         }
-        ToGuest::Open { call, request } => open(guest, threads, nonce, call, request),
-        ToGuest::Input { call, input } => calls.with(nonce, call, |call| call.feed(input, cost)),
-        ToGuest::Credit { call, bytes } => calls.with(nonce, call, |call| call.credit(bytes)),
-        ToGuest::Cancel { call } => calls.with(nonce, call, Call::cancel),
-        ToGuest::Signal { call, signal } => calls.with(nonce, call, |call| call.signal(signal)),
-        ToGuest::Ping => {
-            let clock_ms = guest.tenure.clock().as_millis() as u64;
-            guest.outbox.tell(nonce, &ToHost::Pong { clock_ms });
+        ToGuest::Open { call, request } => open(guest, threads, connection, call, request),
+        ToGuest::Input { call, input } => {
+            calls.with(connection, call, |call| call.feed(input, cost))
         }
+        ToGuest::Credit { call, bytes } => calls.with(connection, call, |call| call.credit(bytes)),
+        ToGuest::Cancel { call } => calls.with(connection, call, Call::cancel),
+        ToGuest::Signal { call, signal } => {
+            calls.with(connection, call, |call| call.signal(signal))
+        }
+        ToGuest::Ping => connection.tell(&ToHost::Pong { clock_ms: clock_ms() }),
     }
 }
 
-fn open(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, id: u32, request: Request) {
+fn open(
+    guest: &Arc<Guest>,
+    threads: &mut Threads,
+    connection: &connection::Shared,
+    id: u32,
+    request: Request,
+) {
     let lane = match request {
         Request::Run { .. }
         | Request::File { .. }
@@ -116,12 +105,10 @@ fn open(guest: &Arc<Guest>, threads: &mut Threads, nonce: u64, id: u32, request:
         | Request::Accept => Lane::OwnThread,
         _ => Lane::Keeper,
     };
-    let call = match guest.calls.open(&guest.outbox, nonce, id, lane) {
+    let call = match guest.calls.open(connection, id, lane) {
         Ok(call) => call,
         Err(fault) => {
-            return guest
-                .outbox
-                .tell(nonce, &ToHost::Reply { call: id, reply: Reply::Failed { fault } });
+            return connection.tell(&ToHost::Reply { call: id, reply: Reply::Failed { fault } });
         }
     };
     let thread = match lane {

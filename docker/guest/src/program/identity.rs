@@ -1,60 +1,93 @@
-//! Lets the host find out, after a restart, whether the files are the ones that it left.
+//! Lets the host find out, after a restart, whether the files are the ones that it left, and
+//! remembers the latest owner's epoch. Both are extended attributes, which outlast any `rm -rf`.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
 use super::fault::{Context, Result};
-use super::{Guest, sys};
-use crate::protocol::{FILLED_MARK, Identity, Reply, SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT};
+use super::sys::{self, Xattrs};
+use super::{Guest, borrowed};
+use crate::protocol::{EPOCH_MARK, FILLED_MARK, Identity, SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT};
 
-/// Whether the host has had the filesystems marked.
-#[derive(Default)]
-pub struct Marks(AtomicBool);
+pub struct Marks {
+    /// Whether the host has had the filesystems marked as filled.
+    is_set: AtomicBool,
+    epoch: AtomicI64,
+}
+
+/// New each time that the guest starts.
+pub fn boot() -> u64 {
+    static BOOT: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one("boot"));
+    *BOOT
+}
+
+/// The top-level name and the path of each saved filesystem.
+fn filesystems(guest: &Guest) -> impl Iterator<Item = (&'static [u8], &'static str)> {
+    let system = guest.setup().whole_filesystem.then_some((SYSTEM_ROOT, "/"));
+    system.into_iter().chain((!borrowed::is_borrowed()).then_some((WORKSPACE_ROOT, WORKSPACE)))
+}
+
+/// A filesystem that cannot take a mark goes without, and the host sees that in its identity.
+fn set_mark(path: &str, name: &[u8], value: &[u8]) {
+    let Ok(top) = File::open(path) else { return };
+    if Xattrs::Of(&top).get(name).is_ok_and(|old| old.as_deref() != Some(value)) {
+        drop(Xattrs::Of(&top).set(name, value));
+    }
+}
 
 impl Marks {
-    pub fn is_set(&self) -> bool {
-        self.0.load(SeqCst)
+    pub fn read() -> Self {
+        let stored = || {
+            let epoch = Xattrs::Of(&File::open(WORKSPACE).ok()?).get(EPOCH_MARK).ok()??;
+            str::from_utf8(&epoch).ok()?.parse().ok().filter(|_| !borrowed::is_borrowed())
+        };
+        Self { is_set: false.into(), epoch: stored().unwrap_or(0).into() }
     }
 
-    /// Puts back a mark that a command has removed, as `rsync -X` can.
+    /// Fails, and gives the latest epoch, if `epoch` is older than that.
+    pub fn admit(&self, epoch: i64) -> std::result::Result<(), i64> {
+        match self.epoch.fetch_max(epoch, SeqCst) {
+            latest if latest > epoch => return Err(latest),
+            latest if latest < epoch => self.store_epoch(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn store_epoch(&self) {
+        set_mark(WORKSPACE, EPOCH_MARK, self.epoch.load(SeqCst).to_string().as_bytes());
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.is_set.load(SeqCst)
+    }
+
+    pub fn mark(&self, guest: &Guest) {
+        self.is_set.store(true, SeqCst);
+        filesystems(guest).for_each(|(_, path)| set_mark(path, FILLED_MARK, b"1"));
+        self.store_epoch();
+    }
+
+    /// Puts back the marks that a command has removed, as `rsync -X` can.
     pub fn renew_marks(&self, guest: &Guest) {
         if self.is_set() {
-            filled(guest, true)
-                .err()
-                .inspect(|fault| eprintln!("holdover guest: {}", fault.message));
+            self.mark(guest);
         }
     }
 }
 
-pub fn identify(guest: &Guest, mark: bool) -> Result<Reply> {
-    static BOOT: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one("boot"));
-    guest.identity.0.fetch_or(mark, SeqCst);
-    let identity = Identity {
-        boot: format!("{:016x}", *BOOT),
-        // A runtime with a kernel of its own may have none to show.
-        machine_boot: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
-        filled: filled(guest, mark)?,
-    };
-    Ok(Reply::Identity { identity })
-}
-
-/// The saved filesystems that have the mark. One that cannot take it is left out.
-fn filled(guest: &Guest, mark: bool) -> Result<Vec<Vec<u8>>> {
-    let system = guest.setup().whole_filesystem.then_some((SYSTEM_ROOT, "/"));
+pub fn identify(guest: &Guest) -> Result<Identity> {
     let mut filled = Vec::new();
-    for (name, path) in system.into_iter().chain([(WORKSPACE_ROOT, WORKSPACE)]) {
-        let top = File::open(path).context(path)?;
-        let attribute = [(FILLED_MARK.to_vec(), b"1".to_vec())];
-        if sys::user_xattrs(&top).context(path)?.contains(&attribute[0])
-            || (mark && sys::set_xattrs(&top, &attribute).is_ok())
-        {
-            filled.push(name.to_vec());
-        }
+    for (name, path) in filesystems(guest) {
+        let names = File::open(path).and_then(|top| Xattrs::Of(&top).names()).context(path)?;
+        filled.extend(names.iter().any(|name| name == FILLED_MARK).then(|| name.to_vec()));
     }
-    Ok(filled)
+    // A runtime with a kernel of its own may have none to show.
+    let machine_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    Ok(Identity { boot: format!("{:016x}", boot()), machine_boot, filled })
 }
 
 /// Makes status 0 mean that the files are on the disk, whatever then becomes of the machine.

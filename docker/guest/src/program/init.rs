@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::sys::{self, Received};
-use super::{Guest, lock, process, side_door};
+use super::{Guest, connection, connector, lock, process};
 
 /// Shorter than the ten seconds after which `docker stop` kills.
 const GRACE: Duration = Duration::from_secs(5);
@@ -23,42 +23,43 @@ impl Orphans {
         lock(&self.0).iter().rev().find(|(reaped, _)| *reaped == pid).map(|(_, status)| *status)
     }
 
-    fn reap(&self) {
+    fn reap(&self) -> io::Result<()> {
         // Locked first, so that a process that has gone is always found here.
         let mut reaped = lock(&self.0);
-        while let Some(child) = sys::reap_any() {
-            if reaped.len() == REMEMBERED {
-                reaped.pop_front();
+        while let Some(first) = sys::any_ended_child()? {
+            // A connector that was killed must stay unreaped, and then hides the others from `wait`.
+            let is_hidden = connector::is_current(first);
+            let mut ended = if is_hidden { process::all_ids() } else { vec![first] };
+            ended.retain(|pid| !connector::is_current(*pid));
+            reaped.extend(ended.into_iter().filter_map(|pid| Some((pid, sys::try_reap(pid)?))));
+            let forgotten = reaped.len().saturating_sub(REMEMBERED);
+            reaped.drain(..forgotten);
+            if is_hidden {
+                break;
             }
-            reaped.push_back(child);
         }
+        Ok(())
     }
 }
 
 pub fn run(guest: &Guest) -> io::Result<()> {
     loop {
         match sys::next_signal()? {
-            Received::ChildEnded => guest.orphans.reap(),
-            Received::TerminateFromOutside => return shut_down(guest, GRACE),
-            Received::Knock { .. } if super::borrowed::is_borrowed() => {}
-            Received::Knock { pid } => {
-                if let Err(error) = side_door::answer(pid) {
-                    eprintln!("holdover guest: opening the side door: {error}");
-                }
-            }
+            Received::ChildEnded => guest.orphans.reap()?,
+            Received::TerminateFromOutside => return shut_down(guest),
             Received::Other => {}
         }
     }
 }
 
 /// Ends the processes and flushes the files, which is what status 0 promises.
-pub fn shut_down(guest: &Guest, grace: Duration) -> io::Result<()> {
+fn shut_down(guest: &Guest) -> io::Result<()> {
     // Callers are to hear that the sandbox was lost, and not that their commands got a signal.
-    guest.outbox.set_attachment(None);
+    connection::fall_silent();
     guest.calls.cancel_keepers_calls();
     guest.background.interrupt_services();
     // No process may start between here and the exit.
     std::mem::forget(guest.still());
-    process::end_all(guest, grace).map_err(|fault| io::Error::other(fault.message))?;
+    process::end_all(guest, GRACE).map_err(|fault| io::Error::other(fault.message))?;
     super::identity::flush()
 }

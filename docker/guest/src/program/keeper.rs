@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::call::Call;
 use super::fault::Result;
-use super::{Guest, identity, process, side_door, snapshot, sys};
+use super::{Guest, identity, process, snapshot, sys};
 use crate::protocol::{Reply, Request};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
@@ -22,7 +22,7 @@ pub fn run(guest: &Guest, queue: mpsc::Receiver<(Arc<Call>, Request)>) -> io::Re
             queue.recv()
         });
         // The main thread is on its way out, and decides the status.
-        let Ok((call, request)) = next else { side_door::wait_for_ever() };
+        let Ok((call, request)) = next else { super::wait_for_ever() };
         guest.calls.answer(&call, || {
             call.check()?;
             match request {
@@ -33,7 +33,10 @@ pub fn run(guest: &Guest, queue: mpsc::Receiver<(Arc<Call>, Request)>) -> io::Re
                 Request::Restore { tag, give_to_user } => {
                     snapshots.restore(guest, &call, tag, give_to_user)
                 }
-                Request::Identify { mark } => return identity::identify(guest, mark),
+                Request::Mark => {
+                    guest.identity.mark(guest);
+                    return identity::identify(guest).map(|identity| Reply::Identity { identity });
+                }
                 Request::Prepare => snapshot::prepare(guest, &call),
                 _ => unreachable!("the other requests get their own threads"),
             }

@@ -1,12 +1,14 @@
 //! The guest program.
 //!
-//! Some threads live as long as it does: the dispatcher reads frames, the init thread reaps, the
+//! Some threads live as long as it does: one takes connections, the dispatcher reads frames, the init thread reaps, the
 //! keeper stops, captures and restores, two watch the disk and the host's tenure, and a reserve
 //! stands by. So a sandbox that has used up its processes can still be read, stopped and saved.
 //! Every other call gets a thread of its own.
 
 mod borrowed;
 mod call;
+mod connection;
+mod connector;
 mod coverage;
 mod disk_watch;
 mod dispatcher;
@@ -17,18 +19,19 @@ mod init;
 mod keeper;
 mod process;
 mod reserve;
-mod side_door;
+
 mod snapshot;
 mod sys;
 mod tenure;
 mod tunnel;
 mod users;
 
+use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
-use std::time::Duration;
-use std::{io, thread};
+use std::thread;
 
-use crate::protocol::{SIDE_DOOR, Setup, VANISH, VISIT};
+use crate::protocol::{CONNECT, Setup, ToHost, VANISH, VISIT};
 
 /// Enough for recursion to the deepest tree that a snapshot may have.
 const DEEP_STACK: usize = 16 * 1024 * 1024;
@@ -36,7 +39,7 @@ const DEEP_STACK: usize = 16 * 1024 * 1024;
 /// What the threads share.
 struct Guest {
     setup: Mutex<Arc<Setup>>,
-    outbox: Arc<call::Outbox>,
+
     calls: call::Calls,
     orphans: init::Orphans,
     background: process::Background,
@@ -71,7 +74,7 @@ pub fn run() -> io::Result<()> {
         sys::forbid_inspection()?;
     }
     match std::env::args().nth(1).as_deref() {
-        Some(SIDE_DOOR) => return side_door::knock(),
+        Some(CONNECT) => return connector::run(),
         Some(VANISH) => return borrowed::remove_program(),
         Some(VISIT) => borrowed::set_up()?,
         Some(control) => return process::supervise(control.parse().map_err(io::Error::other)?),
@@ -85,11 +88,11 @@ pub fn run() -> io::Result<()> {
 
     let guest = Arc::new(Guest {
         setup: Mutex::default(),
-        outbox: Arc::new(call::Outbox::on_stdout()?),
+
         calls: call::Calls::default(),
         orphans: init::Orphans::default(),
         background: process::Background::default(),
-        identity: identity::Marks::default(),
+        identity: identity::Marks::read(),
         image: snapshot::Image::default(),
         uploads: files::Uploads::default(),
         spawner: process::Spawner::new()?,
@@ -100,23 +103,34 @@ pub fn run() -> io::Result<()> {
     spawn_essential(&guest, init::run)?;
     spawn_essential(&guest, move |guest| keeper::run(guest, keeper_queue))?;
     if borrowed::is_borrowed() {
-        let threads = dispatcher::Threads::new(to_keeper, None);
-        return dispatcher::run(&guest, threads).and(borrowed::clean_up(&guest));
+        // Tells the host that the program runs, so that its file can be removed.
+        io::stdout().write_all(b"\n")?;
+        let input = io::stdin().as_fd().try_clone_to_owned()?;
+        let (output, greeting) =
+            (io::stdout().as_fd().try_clone_to_owned()?, connector::read_greeting()?);
+        if let Some(connection) = connection::accept(&guest, &greeting, [input, output], 0)? {
+            dispatcher::run(&guest, &mut dispatcher::Threads::new(to_keeper, None), &connection);
+        }
+        return borrowed::clean_up(&guest);
     }
+    let (socket, (accepted, connections)) = (connector::bind()?, std::sync::mpsc::sync_channel(1));
+    spawn_essential(&guest, move |guest| {
+        connector::listen(guest, &socket, |new| drop(accepted.send(new)))
+    })?;
     spawn_essential(&guest, disk_watch::run)?;
     spawn_essential(&guest, tenure::run)?;
-    let threads = dispatcher::Threads::new(to_keeper, Some(reserve::Reserve::start(&guest)?));
+    let mut threads = dispatcher::Threads::new(to_keeper, Some(reserve::Reserve::start(&guest)?));
     // Only now, so that the lasting threads have low ids, which no command ever gets.
     thread::Builder::new().spawn(process::skip_used_ids)?;
-    if side_door::doorman().is_none() {
-        dispatcher::run(&guest, threads)?;
-        return init::shut_down(&guest, Duration::ZERO);
+    connections.iter().for_each(|connection| dispatcher::run(&guest, &mut threads, &connection));
+    wait_for_ever()
+}
+
+/// For a thread that has no more to do, while another decides how the program ends.
+fn wait_for_ever() -> ! {
+    loop {
+        thread::park();
     }
-    // What ran before the guest started afresh is no longer known to it.
-    process::kill_all_but(&[]).map_err(|fault| io::Error::other(fault.message))?;
-    dispatcher::run(&guest, threads)?;
-    guest.calls.cancel_all();
-    side_door::wait_for_ever()
 }
 
 /// Starts a thread without which the guest cannot work. If it ends the container stops, with its
@@ -129,7 +143,7 @@ fn spawn_essential(
     let thread = thread::Builder::new().stack_size(DEEP_STACK).spawn(move || {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&guest)));
         if let Ok(Err(error)) = &outcome {
-            eprintln!("holdover guest: {error}");
+            warn(format_args!("{error}"));
         }
         std::process::exit(i32::from(!matches!(outcome, Ok(Ok(())))));
     });
@@ -141,7 +155,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Reports a failure that no call can answer with.
+/// Reports a failure that no call can answer with. PID 1's own output would go to the engine's log.
 fn warn(text: std::fmt::Arguments) {
-    eprintln!("holdover guest: {text}");
+    connection::tell(&ToHost::Warning { text: text.to_string() });
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex, mpsc};
 
 use super::dispatcher::{ToThread, serve};
-use super::{Guest, lock, side_door, spawn_essential, sys};
+use super::{Guest, lock, spawn_essential, sys};
 use crate::protocol::{ProcessRequest, Request};
 
 /// Two, so that a file can be copied from one call to another.
@@ -47,7 +47,7 @@ fn start_threads(guest: &Arc<Guest>, count: usize) -> io::Result<ToThread> {
         let (shared, queue) = (guest.clone(), queue.clone());
         spawn_essential(guest, move |_| {
             loop {
-                let Ok((call, request)) = lock(&queue).recv() else { side_door::wait_for_ever() };
+                let Ok((call, request)) = lock(&queue).recv() else { super::wait_for_ever() };
                 serve(&shared, &call, request);
                 // Each file call assumes its own user, so none depends on this.
                 if let Err(error) = sys::use_file_identity(0, 0, &[]) {

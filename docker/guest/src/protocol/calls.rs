@@ -1,4 +1,4 @@
-//! The envelope: attachments, calls and their failures.
+//! The envelope: connections, calls and their failures.
 
 use super::wire::{wire_enum, wire_struct};
 use super::{
@@ -9,8 +9,9 @@ use super::{
 wire_enum! {
     /// A frame from the host.
     ToGuest {
-        /// Opens an attachment, and cancels every call of the one before.
-        0 => Hello { version: u32 },
+        /// Opens a connection, and ends the one before with all its calls. `epoch` is that of the
+        /// scope's owner, and must be no older than any that the guest has seen.
+        0 => Hello { version: u32, epoch: i64 },
         /// Says how this sandbox runs commands and what it saves. Follows `Hello`.
         1 => Configure { setup: Setup },
         /// Starts a call.
@@ -46,12 +47,16 @@ wire_enum! {
         3 => Credit { call: u32, bytes: u32 },
         /// Answers `Ping`.
         4 => Pong { clock_ms: u64 },
-        /// Input was damaged, so this attachment is over.
-        5 => Broken,
+        /// Answers `Hello`, if a later owner has connected with this epoch.
+        5 => Superseded { epoch: i64 },
         /// Every process was killed, because the sandbox went on filling the disk.
         6 => DiskFilled { used: u64 },
         /// A service has failed.
         7 => ServiceFailed { name: String, failure: Failure },
+        /// Answers `Configure`.
+        8 => Ready { identity: Identity, clock_ms: u64 },
+        /// Something went wrong that no call can report.
+        9 => Warning { text: String },
     }
 }
 
@@ -115,8 +120,8 @@ wire_enum! {
         7 => Connect { port: u16 },
         /// Waits for a connection to the proxy, and carries the bytes both ways.
         8 => Accept,
-        /// Asks who the guest is. With `mark`, it first marks its filesystems as filled.
-        9 => Identify { mark: bool },
+        /// Marks the saved filesystems as filled, and says who the guest is.
+        9 => Mark,
     }
 }
 
@@ -153,7 +158,7 @@ wire_enum! {
         5 => Log { offset: u64, bytes: Vec<u8> },
         /// Part of the list of an image's paths. Each ends in NUL, and a directory's in `/` first.
         6 => Paths { bytes: Vec<u8> },
-        /// The connection or attachment is made.
+        /// The port is connected, or the process attached.
         7 => Connected,
         /// A connection will send no more, and may still receive.
         8 => End,

@@ -1,6 +1,6 @@
 //! What the host and the guest say to each other.
 //!
-//! An attachment carries many calls at once. The host opens a call with a [`Request`] and may feed
+//! A connection carries many calls at once. The host opens a call with a [`Request`] and may feed
 //! it [`Input`]; the guest answers with any amount of [`Output`] and then exactly one [`Reply`].
 //! Each direction of each call has its own window, so a stalled reader stalls nothing else.
 
@@ -30,7 +30,7 @@ pub use snapshots::{
 pub use wire::{MAX_LIST, Malformed, Wire};
 
 /// Changes whenever an encoding or a meaning does. `Hello` and `Welcome` never change.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The bytes that a sender may have unacknowledged on one call.
 pub const WINDOW: i64 = 1024 * 1024;
@@ -50,8 +50,8 @@ pub const GUEST_DIR: &str = "/.holdover";
 /// The guest's executable, within [`GUEST_DIR`].
 pub const GUEST_PATH: &str = "/.holdover/guest";
 
-/// The argument with which the engine runs the guest a second time, to offer it other streams.
-pub const SIDE_DOOR: &str = "side-door";
+/// The argument with which the guest's program is a connector, which hands its streams to PID 1.
+pub const CONNECT: &str = "connect";
 
 /// The argument with which the guest runs in a container that is somebody else's.
 pub const VISIT: &str = "visit";
@@ -59,7 +59,7 @@ pub const VISIT: &str = "visit";
 /// The argument with which the guest removes its own file, and does nothing else.
 pub const VANISH: &str = "vanish";
 
-/// What a message with a payload of `length` bytes takes from its window. The surcharge bounds the
+/// What a frame of `length` bytes takes from its window. The surcharge bounds the
 /// number of small messages in a queue.
 pub fn cost(length: usize) -> i64 {
     length as i64 + 128

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::frame::{self, Decoded, Decoder};
+use super::frame::{self, Decoder};
 use super::*;
 
 fn sample() -> ToHost {
@@ -22,29 +22,24 @@ fn sample() -> ToHost {
     }
 }
 
-fn frames(mut decoder: Decoder, bytes: &[u8], piece: usize) -> Vec<(u64, Vec<u8>)> {
-    let mut found = Vec::new();
+fn messages<T: Wire>(bytes: &[u8], piece: usize) -> Result<Vec<T>, Malformed> {
+    let (mut decoder, mut found) = (Decoder::default(), Vec::new());
     for piece in bytes.chunks(piece) {
         decoder.push(piece);
-        while let Some(decoded) = decoder.take() {
-            if let Decoded::Frame { nonce, payload } = decoded {
-                found.push((nonce, payload.to_vec()));
-            }
+        while let Some((message, _)) = decoder.take()? {
+            found.push(message);
         }
     }
-    found
+    Ok(found)
 }
 
 #[test]
-fn a_frame_cut_anywhere_is_dropped_and_the_next_attachment_is_heard() {
-    let (old, new) =
-        (frame::encode(1, &sample()).unwrap(), frame::encode(2, &ToHost::Broken).unwrap());
-    for cut in 0..old.len() {
-        let to_guest = [&old[..cut], &frame::padding(), &new].concat();
-        assert_eq!(frames(Decoder::default(), &to_guest, 1 << 16), [(2, vec![5])], "cut at {cut}");
-        let to_host = [&old[cut..], &old[..cut], &new].concat();
-        assert_eq!(frames(Decoder::only(2), &to_host, 1 + cut), [(2, vec![5])], "cut at {cut}");
+fn a_frame_cut_anywhere_is_never_heard_and_a_whole_one_is_however_it_arrives() {
+    let one = frame::encode(&sample()).unwrap();
+    for cut in 0..one.len() {
+        assert_eq!(messages(&[&one, &one[..cut]].concat(), 1 + cut), Ok(vec![sample()]), "{cut}");
     }
+    assert_eq!(messages::<ToHost>(b"OCI runtime exec failed", 5), Err(Malformed));
 }
 
 #[test]
@@ -61,16 +56,14 @@ proptest! {
 
     #[test]
     fn a_damaged_frame_is_an_error_or_a_small_message(changes in prop::collection::vec((any::<usize>(), prop_oneof![Just(255), any::<u8>()]), 0..5), piece in 1..200usize) {
-        let mut bytes = frame::encode(1, &sample()).unwrap();
+        let mut bytes = frame::encode(&sample()).unwrap();
         let length = bytes.len();
         changes.iter().for_each(|(at, value)| bytes[at % length] = *value);
-        let mut decoded = Vec::new();
+        let mut decoded = None;
         let taken = allocation_counter::measure(|| {
-            for (_, payload) in frames(Decoder::default(), &bytes, piece) {
-                decoded.push((ToHost::decode(&payload), ToGuest::decode(&payload)));
-            }
+            decoded = Some((messages::<ToHost>(&bytes, piece), messages::<ToGuest>(&bytes, piece)));
         });
         prop_assert!(taken.bytes_max < 64 << 10);
-        prop_assert!(!changes.is_empty() || decoded[0].0 == Ok(sample()));
+        prop_assert!(!changes.is_empty() || decoded.unwrap().0 == Ok(vec![sample()]));
     }
 }

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
-use crate::engine::docker::engine::config_dir;
+use crate::engine::docker::client::config_dir;
 
 /// The name under which the credentials for images that name no registry are stored.
 const DEFAULT_REGISTRY: &str = "https://index.docker.io/v1/";

@@ -10,8 +10,9 @@ use bollard::query_parameters::{
     InspectImageOptions, ListImagesOptions, RemoveImageOptions, TagImageOptions,
 };
 
-use super::Engine;
-use super::engine::is_guests_architecture;
+use super::DockerEngine;
+use super::client::is_guests_architecture;
+use crate::engine::{Leftover, Tell};
 use crate::model::{Error, EventKind, Image, ImageRef, Result};
 use crate::settings::Template;
 use failure::Failure;
@@ -19,12 +20,9 @@ use pull::PullError;
 
 const DEFAULT_IMAGE: &str = "debian:stable-slim";
 
-/// Hears of a pull's progress, and of the starter image.
-pub type Tell<'a> = &'a (dyn Fn(EventKind) + Send + Sync);
-
-impl Engine {
+impl DockerEngine {
     /// The image that a template names now.
-    pub async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
+    pub async fn image_of(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
         match &template.image {
             Some(name) => self.find_or_pull(name, tell).await.map_err(|error| error.explain(name)),
             None => self.default_image(tell).await,
@@ -32,7 +30,7 @@ impl Engine {
     }
 
     /// The exact image that a snapshot was taken on.
-    pub async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
+    pub async fn image_by_id(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
         let lost = |cause: &str| {
             Error::Image(format!(
                 "the scope was saved on an image that the engine no longer has and cannot pull ({}, {}: {cause}); load that image again, or run `holdover upgrade SCOPE`, which keeps the workspace and moves it to the template's image",
@@ -103,9 +101,7 @@ impl Engine {
             )));
         }
         let config = image.config.unwrap_or_default();
-        let variable = |line: &String| {
-            line.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()))
-        };
+
         let mut volumes = config.volumes.unwrap_or_default();
         volumes.sort();
         Ok(Some(Image {
@@ -115,7 +111,7 @@ impl Engine {
                 digest: image.repo_digests.and_then(|digests| digests.into_iter().next()),
             },
             user: config.user.unwrap_or_default(),
-            env: config.env.unwrap_or_default().iter().filter_map(variable).collect(),
+            env: super::variables(config.env),
             volumes,
         }))
     }
@@ -140,8 +136,8 @@ impl Engine {
         self.ask("tagging the image", self.docker().await?.tag_image(id, Some(options))).await
     }
 
-    /// The tags that [`Self::keep_image`] made, each with its image's id.
-    pub async fn kept_images(&self) -> Result<Vec<(String, String)>> {
+    /// The tags that [`Self::keep_image`] made.
+    pub async fn kept_images(&self) -> Result<Vec<Leftover>> {
         let filters = Some(HashMap::from([("reference".to_owned(), vec![self.prefix()])]));
         let images = self
             .ask(
@@ -155,7 +151,8 @@ impl Engine {
         let tags = images
             .into_iter()
             .flat_map(|image| image.repo_tags.into_iter().map(move |tag| (tag, image.id.clone())));
-        Ok(tags.filter(|(tag, _)| tag.starts_with(&ours)).collect())
+        let ours = tags.filter(|(tag, _)| tag.starts_with(&ours));
+        Ok(ours.map(|(name, image)| Leftover::ImageTag { name, image }).collect())
     }
 
     /// Removes a tag. An image that somebody's container uses is left as it is.

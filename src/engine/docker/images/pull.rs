@@ -8,9 +8,10 @@ use bollard::query_parameters::CreateImageOptions;
 use futures_util::StreamExt;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::credentials;
 use super::failure::Failure;
-use super::{Tell, credentials};
-use crate::engine::docker::Engine;
+use crate::engine::Tell;
+use crate::engine::docker::DockerEngine;
 use crate::model::{Error, EventKind, Result, Work};
 
 /// The pause before each further attempt.
@@ -55,7 +56,7 @@ impl PullError {
     }
 }
 
-impl Engine {
+impl DockerEngine {
     /// A public image needs no credentials, so missing or outdated ones do not stop its pull.
     pub(super) async fn pull(&self, name: &str, tell: Tell<'_>) -> Result<(), PullError> {
         match credentials::find(name, self.timeout).await {

@@ -37,7 +37,7 @@ impl Cluster {
         let text = "SELECT process, url FROM (
                 SELECT 0 AS rank, s.* FROM owners o JOIN sessions s ON s.id = o.session WHERE o.key = $1
                 UNION ALL SELECT 1, s.* FROM scopes JOIN containers c ON c.scope_id = scopes.id JOIN sessions s ON s.replica = c.replica
-                WHERE scopes.tenant = $2 AND scopes.name = $3 AND c.in_use = 1 AND c.save_error IS NOT NULL
+                WHERE scopes.tenant = $2 AND scopes.name = $3 AND c.state = 'in_use' AND c.save_error IS NOT NULL
             ) AS found WHERE url IS NOT NULL AND closing = 0 AND expires_at > now_ms() ORDER BY rank DESC LIMIT 1";
         let found = sql!(text, key, scope.tenant(), scope.name()).first(&self.pool, peer).await?;
         Ok(found.filter(|peer| peer.process != self.process))

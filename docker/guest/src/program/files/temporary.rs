@@ -59,10 +59,10 @@ impl<'a> Temporary<'a> {
     pub fn inside(guest: &'a Guest, directory: &Path) -> Self {
         let uploads = &guest.uploads;
         uploads.active.fetch_add(1, SeqCst);
-        // The attachment tells these from any that a killed guest left.
-        let attachment = guest.outbox.attachment().unwrap_or_default() as u32;
+        // The boot tells these from any that a killed guest left.
+        let boot = crate::program::identity::boot() as u32;
         let name = format!(
-            "{}{attachment:x}-{}",
+            "{}{boot:x}-{}",
             temporary_prefix(&guest.setup()),
             uploads.named.fetch_add(1, SeqCst)
         );

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::freeze::{Frozen, thaw};
 use super::table::{self, Process};
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{self, SIGKILL, SIGTERM};
-use crate::program::{Guest, borrowed, side_door};
+use crate::program::sys::{self, SIGKILL, SIGSTOP, SIGTERM};
+use crate::program::{Guest, borrowed};
 use crate::protocol::{Fault, FaultKind};
 
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -16,11 +16,11 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Kills everything but the families of `supervisors`.
 pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
     let is_supervisor = |process: &Process| supervisors.contains(&process.pid);
-    // No fork can outrun a signal to everything. Where some must live, that signal is SIGSTOP.
+    // No fork can outrun a signal to everything. It is SIGSTOP, since the connector must live.
     let _frozen = if borrowed::is_borrowed() {
         None
-    } else if supervisors.is_empty() && side_door::doorman().is_none() {
-        sys::signal(-1, SIGKILL).map(|()| None).context("killing processes")?
+    } else if supervisors.is_empty() {
+        sys::signal(-1, SIGSTOP).map(|()| None).context("freezing processes")?
     } else {
         Some(Frozen::at_once(is_supervisor)?)
     };

@@ -19,10 +19,11 @@ pub use background::{Background, serve};
 pub use foreground::{Leftovers, run};
 pub use freeze::{Frozen, begin_standstill, end_standstill};
 pub use ids::skip_used_ids;
-pub use kill::{end_all, kill_all_but};
+pub use kill::{end_all, kill_all_but, retry_for};
 pub use launch::OUT_OF_PROCESSES;
 pub use spawn::Spawner;
 pub use supervisor::supervise;
 pub use table::{
-    anything_runs, deleted_but_open_bytes, shared_writable_inodes, was_started_from_outside,
+    all_ids, anything_runs, deleted_but_open_bytes, shared_writable_inodes,
+    was_started_from_outside,
 };

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::watched::{Process, Run};
 use crate::program::call::shortened;
 use crate::program::fault::Result;
-use crate::program::{Guest, lock};
+use crate::program::{Guest, connection, lock};
 use crate::protocol::{Failure, FaultKind, ProcessState, ToHost};
 
 const FIRST_DELAY: Duration = Duration::from_millis(500);
@@ -21,10 +21,10 @@ pub fn keep_running(guest: &Guest, service: &Process, mut run: Result<Run>) {
         let began = Instant::now();
         match run.and_then(|run| service.watch(guest, run)) {
             Ok(None) => return service.update(|state| state.end_run(ProcessState::Ended)),
-            Ok(Some(exit)) => fail(guest, service, Failure::Exited { exit }),
+            Ok(Some(exit)) => fail(service, Failure::Exited { exit }),
             // That is no fault of the service's.
             Err(fault) if fault.kind == FaultKind::NotOwned => {}
-            Err(fault) => fail(guest, service, Failure::NotStarted { fault: shortened(fault) }),
+            Err(fault) => fail(service, Failure::NotStarted { fault: shortened(fault) }),
         }
         if began.elapsed() >= STABLE {
             delay = FIRST_DELAY;
@@ -36,7 +36,7 @@ pub fn keep_running(guest: &Guest, service: &Process, mut run: Result<Run>) {
     }
 }
 
-fn fail(guest: &Guest, service: &Process, failure: Failure) {
+fn fail(service: &Process, failure: Failure) {
     service.update(|state| {
         match &failure {
             Failure::Exited { exit } => state.exit = Some(*exit),
@@ -49,7 +49,7 @@ fn fail(guest: &Guest, service: &Process, failure: Failure) {
     });
     let was_asked_to_end = lock(&service.state).dismissal.is_some()
         && !matches!(failure, Failure::Exited { exit } if exit.disk_killed);
-    if let Some(nonce) = guest.outbox.attachment().filter(|_| !was_asked_to_end) {
-        guest.outbox.tell(nonce, &ToHost::ServiceFailed { name: service.name.clone(), failure });
+    if !was_asked_to_end {
+        connection::tell(&ToHost::ServiceFailed { name: service.name.clone(), failure });
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use crate::program::fault::{Context, Result};
-use crate::program::{borrowed, side_door, sys};
+use crate::program::{borrowed, connector, sys};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
@@ -55,11 +55,11 @@ impl Process {
     }
 }
 
-/// Every live process but the guest and its doorman. A visitor sees only its own descendants.
+/// Every live process but the guest and its connector. In a borrowed container, only the guest's descendants.
 pub fn processes() -> Result<Vec<Process>> {
     let mut all = Vec::new();
     for pid in
-        numbered("/proc")?.into_iter().filter(|pid| *pid != 1 && Some(*pid) != side_door::doorman())
+        numbered("/proc")?.into_iter().filter(|pid| *pid != 1 && !connector::is_current(*pid))
     {
         all.extend(Process::parse(&read(&format!("/proc/{pid}/stat"))?).filter(Process::is_alive));
     }
@@ -71,8 +71,14 @@ pub fn processes() -> Result<Vec<Process>> {
     Ok(all)
 }
 
-pub fn was_started_from_outside(pid: i32) -> Result<bool> {
-    Ok(processes()?.iter().any(|process| process.pid == pid && process.parent == 0))
+pub fn was_started_from_outside(pid: i32) -> bool {
+    let process = read(&format!("/proc/{pid}/stat")).ok().and_then(|stat| Process::parse(&stat));
+    pid > 1 && process.is_some_and(|process| process.parent == 0)
+}
+
+/// The ids of all processes, zombies too. There are none if `/proc` cannot be read just now.
+pub fn all_ids() -> Vec<i32> {
+    numbered("/proc").unwrap_or_default()
 }
 
 pub fn anything_runs() -> Result<bool> {

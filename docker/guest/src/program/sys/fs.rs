@@ -224,19 +224,6 @@ pub fn next_data(file: &File, offset: u64) -> io::Result<Option<std::ops::Range<
     }
 }
 
-/// The attributes in the `user` namespace, sorted.
-pub fn user_xattrs(file: &File) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    let (xattrs, mut found) = (Xattrs::Of(file), Vec::new());
-    for name in xattrs.names()?.into_iter().filter(|name| name.starts_with(b"user.")) {
-        found.extend(xattrs.get(&name)?.map(|value| (name, value)));
-    }
-    Ok(found)
-}
-
-pub fn set_xattrs(file: &File, attributes: &[(Vec<u8>, Vec<u8>)]) -> io::Result<()> {
-    attributes.iter().try_for_each(|(name, value)| Xattrs::Of(file).set(name, value))
-}
-
 /// FUSE writes back on close, so that is where it reports a full disk.
 pub fn close(file: File) -> io::Result<()> {
     // SAFETY: the descriptor was the file's own, and nothing uses it again.

@@ -6,6 +6,7 @@ use std::ffi::{c_char, c_int, c_long, c_uint, c_ulong, c_void};
 mod arch {
     pub const O_DIRECTORY: i32 = 0o200_000;
     pub const O_NOFOLLOW: i32 = 0o400_000;
+    pub const SYS_PTRACE: i64 = 101;
     pub const SYS_SETGROUPS: i64 = 116;
     pub const SYS_CAPGET: i64 = 125;
     pub const SYS_CAPSET: i64 = 126;
@@ -17,6 +18,7 @@ mod arch {
 mod arch {
     pub const O_DIRECTORY: i32 = 0o40_000;
     pub const O_NOFOLLOW: i32 = 0o100_000;
+    pub const SYS_PTRACE: i64 = 117;
     pub const SYS_SETGROUPS: i64 = 159;
     pub const SYS_CAPGET: i64 = 90;
     pub const SYS_CAPSET: i64 = 91;
@@ -60,9 +62,13 @@ pub const POLLOUT: i16 = 4;
 pub const SIG_SETMASK: c_int = 2;
 pub const SI_USER: c_int = 0;
 pub const P_ALL: c_int = 0;
+pub const P_PID: c_int = 1;
+pub const WSTOPPED: c_int = 2;
+pub const CLD_TRAPPED: c_int = 4;
 pub const WNOHANG: c_int = 1;
 pub const WEXITED: c_int = 4;
 pub const WNOWAIT: c_int = 0x0100_0000;
+pub const PTRACE_SEIZE: i64 = 0x4206;
 pub const CLD_EXITED: c_int = 1;
 pub const PR_SET_DUMPABLE: c_int = 4;
 pub const PR_SET_KEEPCAPS: c_int = 8;

@@ -3,6 +3,7 @@
 
 mod file_size;
 mod fs;
+mod handover;
 mod libc;
 mod process;
 mod terminal;
@@ -10,6 +11,7 @@ mod xattr;
 
 pub use file_size::*;
 pub use fs::*;
+pub use handover::*;
 pub use process::*;
 pub use terminal::*;
 pub use xattr::*;

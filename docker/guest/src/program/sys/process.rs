@@ -13,7 +13,7 @@ use super::libc::{self, PollFd, Siginfo, Sigset};
 
 pub const SIGHUP: i32 = 1;
 pub const SIGKILL: i32 = 9;
-pub const SIGUSR1: i32 = 10;
+
 pub const SIGTERM: i32 = 15;
 pub const SIGCHLD: i32 = 17;
 pub const SIGCONT: i32 = 18;
@@ -40,18 +40,18 @@ fn set_signal_mask(mask: &Sigset) -> io::Result<()> {
 pub enum Received {
     ChildEnded,
     TerminateFromOutside,
-    Knock { pid: i32 },
+
     Other,
 }
 
 pub fn next_signal() -> io::Result<Received> {
     let mut wanted: Sigset = [0; 16];
-    wanted[0] = 1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1) | 1 << (SIGUSR1 - 1);
+    wanted[0] = 1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1);
     let mut info = Siginfo::default();
     // SAFETY: both have the layouts that the call expects.
     match check(unsafe { libc::sigwaitinfo(&raw const wanted, &raw mut info) }) {
         Ok(SIGCHLD) => Ok(Received::ChildEnded),
-        Ok(SIGUSR1) if info.code == libc::SI_USER => Ok(Received::Knock { pid: info.pid }),
+
         // Only the kernel writes SI_USER, and it writes pid 0 for a sender in another namespace.
         Ok(SIGTERM) if info.code == libc::SI_USER && info.pid == 0 => {
             Ok(Received::TerminateFromOutside)
@@ -61,12 +61,20 @@ pub fn next_signal() -> io::Result<Received> {
     }
 }
 
-/// Reaps one child that has ended, and gives its id and wait status.
-pub fn reap_any() -> Option<(i32, i32)> {
+/// Reaps the process if it has ended and is ours to reap, and gives its wait status.
+pub fn try_reap(pid: i32) -> Option<i32> {
     let mut status = 0;
     // SAFETY: `status` is an int.
-    let pid = unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) };
-    (pid > 0).then_some((pid, status))
+    (unsafe { libc::waitpid(pid, &raw mut status, libc::WNOHANG) } > 0).then_some(status)
+}
+
+/// Becomes the process's tracer, so that its parent hears of its end only once we have reaped it.
+pub fn trace(pid: i32) -> io::Result<()> {
+    // SAFETY: PTRACE_SEIZE takes no pointers.
+    check(unsafe {
+        libc::syscall(libc::SYS_PTRACE, libc::PTRACE_SEIZE, i64::from(pid), 0i64, 0i64)
+    })
+    .map(drop)
 }
 
 pub fn reap(pid: i32) -> io::Result<()> {
@@ -77,11 +85,33 @@ pub fn reap(pid: i32) -> io::Result<()> {
 /// Waits for a child to end, and gives its id and wait status without reaping it. `None` means
 /// that there are no children.
 pub fn peek_ended_child() -> io::Result<Option<(i32, i32)>> {
+    peek(0)
+}
+
+/// The id of a child or a traced process that is waiting to be reaped.
+pub fn any_ended_child() -> io::Result<Option<i32>> {
+    Ok(peek(libc::WNOHANG)?.map(|(pid, _)| pid).filter(|pid| *pid > 0))
+}
+
+fn peek(options: i32) -> io::Result<Option<(i32, i32)>> {
     let mut info = Siginfo::default();
     // SAFETY: `info` is a whole siginfo.
     match check(unsafe {
-        libc::waitid(libc::P_ALL, 0, &raw mut info, libc::WEXITED | libc::WNOWAIT)
+        libc::waitid(libc::P_ALL, 0, &raw mut info, libc::WEXITED | libc::WNOWAIT | options)
     }) {
+        Ok(_) if info.code == libc::CLD_TRAPPED => {
+            // A traced process has stopped. Once that is taken, it is not reported again.
+            // SAFETY: as above.
+            check(unsafe {
+                libc::waitid(
+                    libc::P_PID,
+                    info.pid as u32,
+                    &raw mut info,
+                    libc::WSTOPPED | libc::WNOHANG,
+                )
+            })?;
+            peek(options)
+        }
         Ok(_) if info.code == libc::CLD_EXITED => Ok(Some((info.pid, info.status << 8))),
         Ok(_) => Ok(Some((info.pid, info.status))),
         Err(error) if error.raw_os_error() == Some(libc::ECHILD) => Ok(None),

@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(200);
 /// A smaller change comes from reading the clock, and is no renewal.
 const PRECISION: Duration = Duration::from_millis(100);
 
-/// What one attachment knows of the guest's clock, and has told it.
+/// What one connection knows of the guest's clock, and has told it.
 #[derive(Default)]
 pub struct Assurance {
     state: Mutex<State>,
@@ -69,7 +69,7 @@ impl Assurance {
         }
     }
 
-    /// Runs for as long as the attachment does. Outside a cluster it never wakes.
+    /// Runs for as long as the connection does. Outside a cluster it never wakes.
     pub async fn keep_renewing(&self, connection: &Connection) -> Infallible {
         while lock(&self.state).tenure.remaining().is_none() {
             self.bound.notified().await;

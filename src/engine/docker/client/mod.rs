@@ -4,6 +4,7 @@ mod endpoint;
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bollard::Docker;
@@ -11,16 +12,20 @@ use bollard::errors::Error as DockerError;
 use tokio::sync::{Mutex, OnceCell};
 
 use super::STORE_LABEL;
-use crate::model::{EngineInfo, Error, Result, printable, root_cause};
+use crate::model::{Cause, EngineInfo, Error, Result, printable, root_cause};
+use crate::settings::Settings;
+use crate::store::catalog::Ownership;
 use crate::support::runtime::within;
 use endpoint::Endpoint;
 pub(super) use endpoint::config_dir;
 
 /// One engine, as one store sees it. It connects on first use, and again after a failure.
-pub struct Engine {
+pub struct DockerEngine {
     configured_host: Option<String>,
     pub(super) store_id: String,
-    pub timeout: Duration,
+    pub(super) timeout: Duration,
+    /// Shared with the other processes that use this store.
+    pub(super) locks: Arc<dyn Ownership>,
     connected: OnceCell<(Docker, EngineInfo)>,
     /// Set once the default image's registry has proved unreachable.
     pub(super) starter: Mutex<Option<String>>,
@@ -29,12 +34,13 @@ pub struct Engine {
     pub(super) guest_volume_creation: tokio::sync::RwLock<()>,
 }
 
-impl Engine {
-    pub fn new(configured_host: Option<String>, store_id: String, timeout: Duration) -> Self {
+impl DockerEngine {
+    pub fn new(settings: &Settings, store_id: String, locks: Arc<dyn Ownership>) -> Self {
         Self {
-            configured_host,
+            configured_host: settings.docker_host.clone(),
             store_id,
-            timeout,
+            locks,
+            timeout: settings.engine_timeout,
             connected: OnceCell::new(),
             starter: Mutex::default(),
             network_creation: Mutex::default(),
@@ -42,33 +48,21 @@ impl Engine {
         }
     }
 
-    pub async fn info(&self) -> Result<&EngineInfo> {
-        Ok(&self.connection().await?.1)
-    }
-
     pub(super) async fn docker(&self) -> Result<&Docker> {
         Ok(&self.connection().await?.0)
     }
 
-    async fn connection(&self) -> Result<&(Docker, EngineInfo)> {
+    pub(super) async fn connection(&self) -> Result<&(Docker, EngineInfo)> {
         // Around the whole wait, so that callers do not queue up behind each other's timeouts.
-        within(
-            self.timeout,
-            "connecting to Docker",
-            self.connected.get_or_try_init(|| self.connect()),
-        )
-        .await
-    }
-
-    pub async fn ping(&self) -> Result<()> {
-        self.ask("checking on the engine", self.docker().await?.ping()).await.map(drop)
+        within(self.timeout, "connecting to Docker", self.connected.get_or_try_init(|| self.open()))
+            .await
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
         Endpoint::find(self.configured_host.as_deref())
     }
 
-    async fn connect(&self) -> Result<(Docker, EngineInfo)> {
+    async fn open(&self) -> Result<(Docker, EngineInfo)> {
         let endpoint = self.endpoint()?;
         if endpoint.certificates.is_some() && !cfg!(feature = "tls") {
             return Err(Error::EngineUnavailable(
@@ -157,27 +151,30 @@ impl Engine {
                 }
                 None => "start Docker, or set DOCKER_HOST".into(),
             };
-            Error::EngineUnavailable(
-                format!("cannot reach Docker at {host:?}: {cause}; {advice}").into(),
-            )
+            format!("cannot reach Docker at {host:?}: {cause}; {advice}")
         };
-        match &error {
-            DockerError::DockerResponseServerError { message: cause, .. }
-            | DockerError::DockerStreamError { error: cause } => {
-                Error::Engine { doing, cause: printable(cause.trim()).into() }
+        let text = match &error {
+            DockerError::DockerResponseServerError { message, .. }
+            | DockerError::DockerStreamError { error: message } => {
+                return Error::Engine {
+                    doing,
+                    cause: Cause::new(printable(message.trim()), error),
+                };
             }
-            _ if denied => Error::EngineUnavailable(format!(
+            // Without the original, which quotes the whole answer and so a container's environment.
+            DockerError::JsonDataError { .. } | DockerError::JsonSerdeError { .. } => {
+                return Error::Engine { doing, cause: root_cause(&error).into() };
+            }
+            _ if denied => format!(
                 "no permission to use Docker at {host:?}; add your user to the `docker` group and log in again, or use rootless Docker"
-            ).into()),
+            ),
             DockerError::SocketNotFoundError(_) => unreachable("there is no such socket"),
             DockerError::UnsupportedURISchemeError { .. } => {
                 unreachable("only unix://, tcp:// and https:// are supported")
             }
-            DockerError::JsonDataError { .. } | DockerError::JsonSerdeError { .. } => {
-                Error::Engine { doing, cause: root_cause(&error).into() }
-            }
             _ => unreachable(&root_cause(&error)),
-        }
+        };
+        Error::EngineUnavailable(Cause::new(text, error))
     }
 
     pub(super) fn labels(&self) -> HashMap<String, String> {

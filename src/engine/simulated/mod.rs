@@ -1,0 +1,147 @@
+//! An engine whose containers are in memory, for the simulation. Its guests speak the real protocol.
+//!
+//! It has what the lifecycle needs and no more: two flat filesystems in each container, and
+//! processes that are only names. The conformance suite keeps it from drifting from real engines.
+
+mod guest;
+mod machine;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::{StreamExt, TryStreamExt};
+use tokio_util::io::ReaderStream;
+
+use super::{Blueprint, Borrowed, Engine, Leftover, Status, Stop, Tell};
+use crate::guest::Streams;
+use crate::model::{Cause, EngineInfo, Error, Image, ImageRef, Result};
+use crate::settings::Template;
+use crate::support::runtime::{random_id, within};
+use crate::support::testing::{self, Boundary, Hook};
+pub use machine::Machine;
+
+pub struct SimulatedEngine {
+    pub machine: Arc<Machine>,
+    /// The store whose containers it sees.
+    pub label: String,
+    pub timeout: Duration,
+    pub faults: Hook,
+}
+
+impl SimulatedEngine {
+    async fn ask<T>(&self, request: impl FnOnce(&Machine) -> Result<T>) -> Result<T> {
+        let failure = |error| Error::EngineUnavailable(Cause::of(error));
+        within(self.timeout, "asking the engine", async {
+            testing::delay(&self.faults, Boundary::Engine).await;
+            testing::with_faults(
+                &self.faults,
+                Boundary::Engine,
+                async { request(&self.machine) },
+                failure,
+            )
+            .await
+        })
+        .await
+    }
+
+    async fn image(&self, name: &str) -> Result<Image> {
+        let reference = ImageRef { id: format!("id of {name}"), name: name.into(), digest: None };
+        self.ask(|_| {
+            Ok(Image { reference, user: String::new(), env: Vec::new(), volumes: Vec::new() })
+        })
+        .await
+    }
+}
+
+fn no_borrowing<T>() -> Result<T> {
+    Err(Error::ContainerUnusable("the simulated engine has only its own containers".into()))
+}
+
+#[async_trait::async_trait]
+impl Engine for SimulatedEngine {
+    async fn info(&self) -> Result<EngineInfo> {
+        let [host, version, storage_driver] = ["simulated"; 3].map(String::from);
+        Ok(EngineInfo {
+            id: self.machine.id.clone(),
+            host,
+            version,
+            storage_driver,
+            enforces_limits: false,
+        })
+    }
+
+    async fn ping(&self) -> Result<()> {
+        self.ask(|_| Ok(())).await
+    }
+
+    async fn template_image(&self, template: &Template, _: Tell<'_>) -> Result<Image> {
+        self.image(template.image.as_deref().unwrap_or("default")).await
+    }
+
+    async fn exact_image(&self, reference: &ImageRef, _: Tell<'_>) -> Result<Image> {
+        self.image(&reference.name).await
+    }
+
+    fn new_container_name(&self) -> String {
+        format!("simulated-{}", &random_id()[26..])
+    }
+
+    async fn create(&self, blueprint: Blueprint<'_>) -> Result<()> {
+        self.ask(|machine| machine.create(blueprint.name, &self.label)).await
+    }
+
+    async fn start(&self, name: &str) -> Result<()> {
+        self.ask(|machine| machine.start(name)).await
+    }
+
+    async fn connect(&self, name: &str) -> Result<(Streams, Option<SystemTime>)> {
+        self.ask(|machine| machine.status(name).require_running()).await?;
+        let (ours, theirs) = tokio::io::duplex(1 << 16);
+        tokio::spawn(guest::serve(
+            self.machine.clone(),
+            name.to_owned(),
+            theirs,
+            self.faults.clone(),
+        ));
+        let (output, input) = tokio::io::split(ours);
+        let output =
+            ReaderStream::new(output).map_err(|error| Error::ConnectionLost(Cause::of(error)));
+        Ok((Streams { output: output.boxed(), input: Box::pin(input) }, None))
+    }
+
+    async fn status(&self, name: &str) -> Result<Status> {
+        self.ask(|machine| Ok(machine.status(name))).await
+    }
+
+    async fn stop(&self, name: &str) -> Result<()> {
+        self.ask(|machine| machine.stop(name, Stop::Killed)).await
+    }
+
+    async fn reinstall_guest(&self, name: &str) -> Result<()> {
+        self.ask(|machine| machine.stop(name, Stop::Flushed)).await
+    }
+
+    async fn remove(&self, name: &str) -> Result<()> {
+        self.ask(|machine| machine.remove(name)).await
+    }
+
+    async fn containers(&self) -> Result<Vec<(String, bool)>> {
+        self.ask(|machine| Ok(machine.containers(&self.label))).await
+    }
+
+    async fn leftovers(&self) -> Result<Vec<Leftover>> {
+        self.ask(|_| Ok(Vec::new())).await
+    }
+
+    async fn remove_leftover(&self, _: &Leftover) -> Result<()> {
+        self.ping().await
+    }
+
+    async fn find_borrowed(&self, _: &str) -> Result<Borrowed> {
+        no_borrowing()
+    }
+
+    async fn connect_borrowed(&self, _: &str) -> Result<Streams> {
+        no_borrowing()
+    }
+}

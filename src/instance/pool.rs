@@ -1,0 +1,103 @@
+//! Keeps each template's pool of ready containers full.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::model::Result;
+use crate::scope::{Container, Core, discard_container};
+use crate::settings::Template;
+use crate::store::catalog::ContainerState;
+use crate::support::runtime::{lock, random_id};
+
+/// Making a container takes processor time that the turn which has just begun needs more.
+const REFILL_DELAY: Duration = Duration::from_millis(100);
+
+/// How often the pool is checked for dead containers and moved tags, and retried after a failure.
+const CHECK_INTERVAL: Duration = Duration::from_secs(30);
+
+/// An instance owns this key for as long as it keeps a pool.
+pub fn pool_key(holder: &str) -> String {
+    format!("pool\n{holder}")
+}
+
+struct Keeper {
+    core: Arc<Core>,
+    closing: CancellationToken,
+    /// Names this instance in the catalog.
+    holder: String,
+    /// Containers to remove. Collection leaves them alone for as long as this pool is kept.
+    unwanted: Vec<String>,
+}
+
+/// Runs until `closing`, and then empties the pool.
+pub async fn keep_full(core: Arc<Core>, closing: CancellationToken) -> Result<()> {
+    let (holder, mut held) = (random_id(), None);
+    let mut keeper =
+        Keeper { core: core.clone(), closing: closing.clone(), holder, unwanted: Vec::new() };
+    while !closing.is_cancelled() {
+        let settings = core.settings.get();
+        for (name, template) in
+            settings.all_templates().filter(|(_, template)| template.pool > Some(0))
+        {
+            if held.is_none() {
+                held =
+                    core.catalog.ownership.claim(&pool_key(&keeper.holder), Instant::now()).await?;
+            }
+            if let Err(error) = keeper.fill(name, template).await {
+                core.metrics.failed("pool", &error);
+                tracing::warn!(template = name, %error, "the pool could not be filled");
+            }
+        }
+        let pause = async {
+            drop(timeout(CHECK_INTERVAL, core.pool.taken.notified()).await);
+            sleep(REFILL_DELAY).await;
+        };
+        closing.run_until_cancelled(pause).await;
+    }
+    let left = lock(&core.pool.ready).drain().flat_map(|(_, containers)| containers).collect();
+    keeper.discard(left).await
+}
+
+impl Keeper {
+    /// Removes these, and any whose removal has failed before.
+    async fn discard(&mut self, containers: Vec<Container>) -> Result<()> {
+        self.unwanted.extend(containers.into_iter().map(|container| container.link.name.clone()));
+        let removals = self.unwanted.iter().map(|name| discard_container(&self.core, name));
+        let outcomes = futures_util::future::join_all(removals).await;
+        let mut failed = outcomes.iter().map(Result::is_err);
+        self.unwanted.retain(|_| failed.next() == Some(true));
+        outcomes.into_iter().collect()
+    }
+
+    async fn fill(&mut self, name: &str, template: &Template) -> Result<()> {
+        let (core, fingerprint) = (self.core.clone(), template.fingerprint());
+        let image = self.closing.run_until_cancelled(core.engine.template_image(template, &|_| {}));
+        let Some(image) = image.await.transpose()? else { return Ok(()) };
+        let is_stale = |container: &mut Container| !container.can_serve(&image, &fingerprint);
+        let stale = lock(&core.pool.ready)
+            .entry(name.to_owned())
+            .or_default()
+            .extract_if(.., is_stale)
+            .collect();
+        self.discard(stale).await?;
+        while !self.closing.is_cancelled()
+            && lock(&core.pool.ready).get(name).map(Vec::len) < template.pool
+        {
+            let mut container = Container::planned(&core, image.clone(), template).await?;
+            container.state = ContainerState::Pooled { holder: self.holder.clone() };
+            let made = async {
+                core.catalog.add_pooled_container(&container.record(&core)).await?;
+                container.create(template, None).await?;
+                container.launch(&core).await
+            };
+            if let Err(error) = made.await {
+                return self.discard(vec![container]).await.and(Err(error));
+            }
+            lock(&core.pool.ready).entry(name.to_owned()).or_default().push(container);
+        }
+        Ok(())
+    }
+}

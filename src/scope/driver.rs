@@ -1,0 +1,171 @@
+//! Connects the actors to the owners. Each step runs on the I/O threads, with the owner to itself.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use holdover_actors::machine::{Claimed, Saved, Services, Started};
+use holdover_actors::{Backend, Driver, Happening, Notices, Pending, Scope};
+use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::borrowed::BorrowedDriver;
+use super::{Core, Owner};
+use crate::engine::Borrowed;
+use crate::guest::{Client, Link};
+use crate::model::{Error, Result, Start};
+use crate::settings::Template;
+use crate::support::runtime::lock;
+use crate::support::tenure::Tenure;
+
+/// What a caller asks of a lease.
+#[derive(Clone, Default)]
+pub struct Request {
+    pub template: Option<String>,
+    pub ttl: Option<Duration>,
+    pub borrowed: Option<Borrowed>,
+}
+
+/// What a lease works with.
+pub struct Ready {
+    pub client: Client,
+    pub template_name: String,
+    /// As it was when the lease began.
+    pub template: Template,
+    pub start: Start,
+    pub snapshot: Option<u64>,
+    pub tenure: Tenure,
+    pub took_over: bool,
+}
+
+pub type Job = Box<dyn FnOnce(OwnedMutexGuard<Owner>) -> BoxFuture<'static, Result<()>> + Send>;
+
+/// Work for a scope's actor to run, and its value once that has succeeded.
+pub fn job<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    work: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
+) -> (Job, impl Future<Output = Result<T>>) {
+    let (give, given) = oneshot::channel();
+    let job =
+        move |owner| work(owner).map(|result| result.map(|value| drop(give.send(value)))).boxed();
+    (Box::new(job), given.map(|value| value.map_err(|_| Error::Closed)))
+}
+
+pub struct Sandboxes(pub Arc<Core>);
+
+impl Backend for Sandboxes {
+    type Request = Request;
+    type Ready = Ready;
+    type Job = Job;
+    type Error = Error;
+
+    fn driver(&self, scope: &Scope, notices: Notices) -> Box<dyn Driver<Self>> {
+        let core = self.0.clone();
+        if scope.tenant() == super::borrowed::TENANT {
+            return Box::new(BorrowedDriver { core, notices, link: Mutex::default() });
+        }
+        let owner = Arc::new(Owner::new(core.clone(), scope.clone(), notices).into());
+        Box::new(ScopeDriver { core, owner, leased: Arc::default(), hurry: Mutex::default() })
+    }
+
+    fn tenant_cap(&self, tenant: &str) -> Option<usize> {
+        self.0.settings.get().tenants.get(tenant)?.max_sandboxes
+    }
+
+    fn observe(&self, scope: &Scope, happening: Happening<Error>) {
+        self.0.observe(scope, happening);
+    }
+}
+
+pub type Step<T> = Pending<T, Sandboxes>;
+
+struct ScopeDriver {
+    core: Arc<Core>,
+    /// A step that was cut short lets go of this before the next one starts.
+    owner: Arc<tokio::sync::Mutex<Owner>>,
+    /// The lease's link, which must be sealed without waiting for `owner`.
+    leased: Arc<Mutex<Option<Arc<Link>>>>,
+    /// Cancelled once the latest removal is in a lease's way.
+    hurry: Mutex<CancellationToken>,
+}
+
+impl ScopeDriver {
+    fn step<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        step: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
+    ) -> Step<T> {
+        let owner = self.owner.clone();
+        let run = async {
+            let mut owner = owner.lock_owned().await;
+            owner.claim.settings = owner.core.settings.get();
+            step(owner).await
+        };
+        self.core.io.run(run).boxed()
+    }
+}
+
+impl Driver<Sandboxes> for ScopeDriver {
+    fn claim(&self, deadline: Instant) -> Step<Claimed> {
+        self.step(async move |mut owner| owner.take(deadline).await)
+    }
+
+    fn start(&self, request: &Request, unsaved: bool) -> Step<(Started, Option<Ready>)> {
+        let (request, leased) = (request.clone(), self.leased.clone());
+        self.step(async move |mut owner| {
+            let Some(ready) = owner.start(&request, unsaved).await? else {
+                return Ok((Started::Outdated, None));
+            };
+            *lock(&leased) = Some(ready.client.link().clone());
+            let mut timers = ready.template.timers();
+            timers.lease_ttl = request.ttl.unwrap_or(timers.lease_ttl);
+            Ok((Started::Ready(timers), Some(ready)))
+        })
+    }
+
+    fn seal(&self) {
+        lock(&self.leased).take().inspect(|link| link.seal());
+    }
+
+    fn revoke(&self) {
+        lock(&self.leased).as_ref().inspect(|link| link.revoke());
+    }
+
+    fn stop(&self, services: Services) -> Step<()> {
+        self.step(async move |mut owner| owner.stop(services).await)
+    }
+
+    fn save(&self) -> Step<Saved> {
+        self.step(async |mut owner| owner.save().await)
+    }
+
+    fn confirm(&self) -> Step<()> {
+        self.step(async |mut owner| owner.confirm().await)
+    }
+
+    fn remove(&self) -> Step<()> {
+        let hurry = CancellationToken::new();
+        *lock(&self.hurry) = hurry.clone();
+        self.step(async move |mut owner| {
+            let Owner { slot, claim, .. } = &mut *owner;
+            slot.begin_removal(claim).await?;
+            hurry.run_until_cancelled(slot.finish_removal()).await.unwrap_or(Ok(()))
+        })
+    }
+
+    fn hurry(&self) {
+        lock(&self.hurry).cancel();
+    }
+
+    fn halt(&self) -> Step<()> {
+        self.step(async |mut owner| owner.slot.halt().await)
+    }
+
+    fn maintain(&self, job: Job) -> Step<()> {
+        self.step(job)
+    }
+
+    fn disown(&self) -> Step<()> {
+        self.step(async |mut owner| owner.disown().await)
+    }
+}
