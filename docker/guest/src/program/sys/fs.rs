@@ -263,6 +263,13 @@ pub fn memory_file() -> io::Result<File> {
 
 /// Makes this thread's file calls those of another user. Other threads are not affected.
 pub fn use_file_identity(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
+    if libc::setfsuid(u32::MAX) < 0 {
+        // gVisor lacks that call, so the thread's effective ids stand in for it.
+        super::set_thread_id(libc::SYS_SETRESUID, 0)?;
+        super::set_thread_groups(groups)?;
+        super::set_thread_id(libc::SYS_SETRESGID, gid)?;
+        return super::set_thread_id(libc::SYS_SETRESUID, uid);
+    }
     super::set_thread_groups(groups)?;
     libc::setfsgid(gid);
     libc::setfsuid(uid);

@@ -8,6 +8,8 @@ mod arch {
     pub const O_NOFOLLOW: i32 = 0o400_000;
     pub const SYS_PTRACE: i64 = 101;
     pub const SYS_SETGROUPS: i64 = 116;
+    pub const SYS_SETRESUID: i64 = 117;
+    pub const SYS_SETRESGID: i64 = 119;
     pub const SYS_CAPGET: i64 = 125;
     pub const SYS_CAPSET: i64 = 126;
     pub const SYS_GETDENTS64: i64 = 217;
@@ -19,6 +21,8 @@ mod arch {
     pub const O_DIRECTORY: i32 = 0o40_000;
     pub const O_NOFOLLOW: i32 = 0o100_000;
     pub const SYS_PTRACE: i64 = 117;
+    pub const SYS_SETRESUID: i64 = 147;
+    pub const SYS_SETRESGID: i64 = 149;
     pub const SYS_SETGROUPS: i64 = 159;
     pub const SYS_CAPGET: i64 = 90;
     pub const SYS_CAPSET: i64 = 91;

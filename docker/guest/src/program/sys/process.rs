@@ -138,6 +138,12 @@ pub(super) fn set_thread_groups(groups: &[u32]) -> io::Result<()> {
     check(unsafe { libc::syscall(libc::SYS_SETGROUPS, groups.len(), groups.as_ptr()) }).map(drop)
 }
 
+/// Sets only the effective id, and only of this thread.
+pub(super) fn set_thread_id(call: i64, id: u32) -> io::Result<()> {
+    // SAFETY: `setresuid` and `setresgid` take three numbers.
+    check(unsafe { libc::syscall(call, -1i64, i64::from(id), -1i64) }).map(drop)
+}
+
 pub fn own_uid() -> u32 {
     libc::geteuid()
 }
