@@ -72,8 +72,8 @@ impl Rig {
         self.engine.start(&name).await.unwrap();
         let link = self.link(&name, epoch);
         let mut prepare = link.open(Request::Prepare).await.unwrap();
-prepare.input().end();
-while let Incoming::Output(_) = prepare.next().await.unwrap() {}
+        prepare.input().end();
+        while let Incoming::Output(_) = prepare.next().await.unwrap() {}
         link
     }
 

@@ -22,7 +22,7 @@ impl Sandbox {
         folder: impl AsRef<Path>,
         tar: impl Stream<Item = std::io::Result<Bytes>>,
     ) -> Result<()> {
-        let (io, limits) = (self.lease.holdover.io(), self.template()?.limits());
+        let (io, limits) = (self.lease.holdover.io(), self.lease.terms.limits());
         let (chunks, relay) = runtime::relay(tar.map_err(Error::from_io));
         let unpack =
             self.client.unpack(io, folder.as_ref(), TreeSource::Tar, move |bridge, sink| {

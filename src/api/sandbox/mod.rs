@@ -114,10 +114,6 @@ impl Sandbox {
         self.permit().await.map(drop)
     }
 
-    fn template(&self) -> Result<&Template> {
-        Ok(&self.lease.terms)
-    }
-
     async fn permit(&self) -> Result<CallPermit> {
         let permit = self
             .lease

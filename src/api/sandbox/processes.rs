@@ -326,7 +326,7 @@ impl Process {
         let (sandbox, name) = (&self.sandbox, self.name.clone());
         let request = ProcessRequest::Stop {
             name: name.clone(),
-            grace_ms: sandbox.template()?.service_grace.as_millis() as u64,
+            grace_ms: sandbox.lease.terms.service_grace.as_millis() as u64,
         };
         sandbox
             .call(async {

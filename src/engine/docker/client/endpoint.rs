@@ -1,6 +1,5 @@
 //! Decides which engine to use and how to reach it, as the `docker` command does.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use bollard::errors::Error as DockerError;
@@ -8,6 +7,7 @@ use bollard::{API_DEFAULT_VERSION, Docker, context};
 
 use crate::model::{Error, Result, root_cause};
 use crate::settings::LONGEST;
+use crate::support::environment::variable;
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 
@@ -98,8 +98,4 @@ fn context_certificates() -> Option<PathBuf> {
         .find(|entry| is_current(&entry.path()))?;
     Some(contexts.join("tls").join(entry.file_name()).join("docker"))
         .filter(|folder| folder.is_dir())
-}
-
-fn variable(name: &str) -> Option<OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
 }
