@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 /// The outcome of a release.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
+#[non_exhaustive]
 pub struct Receipt {
     /// The snapshot that has every write acknowledged through the lease and its holds.
     pub snapshot: u64,

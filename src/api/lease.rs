@@ -102,7 +102,9 @@ impl IntoFuture for Release {
 /// A labelled permit that keeps a [`Sandbox`] writable after its lease is released.
 ///
 /// Call [`Self::done`] once its writes are made. Dropping it ends it too, but the receipt then names
-/// it in [`Receipt::unfinished_holds`].
+/// it in [`Receipt::unfinished_holds`]. Clones share the hold, which lasts until one of them is done or
+/// all are dropped.
+#[derive(Clone)]
 #[must_use = "dropping a hold ends it"]
 pub struct Hold {
     sandbox: Sandbox,

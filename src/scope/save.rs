@@ -126,7 +126,8 @@ impl Owner {
             }
             other => other?,
         };
-        let mut receipt = Receipt { skipped: summary.skipped, ..Receipt::default() };
+        let mut receipt = Receipt::default();
+        receipt.skipped = summary.skipped;
         let (tag, is_final) = (content.root.0.to_vec(), pass.is_none() && !summary.busy);
         let unchanged = |head: &NewSnapshot| {
             head.root == content.root && head.image == content.image && head.origin != Origin::Seed

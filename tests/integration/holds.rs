@@ -112,3 +112,17 @@ async fn discard_and_delete_end_a_save_that_does_not_end() {
     }
     rig.close(holdover).await;
 }
+
+#[tokio::test]
+async fn a_clone_of_a_hold_keeps_it() {
+    let rig = Rig::new("").await;
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    let clone = lease.hold("flush").await.unwrap().clone();
+    let release = lease.release();
+    clone.write("file", "kept").await.unwrap();
+    clone.done().await.unwrap();
+    assert!(release.await.unwrap().unfinished_holds.is_empty());
+    assert_eq!(turn(&holdover, "a", "cat file").await, "kept");
+    rig.close(holdover).await;
+}

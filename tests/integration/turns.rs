@@ -26,7 +26,7 @@ async fn a_write_through_a_hold_is_in_the_receipts_snapshot_and_the_next_turn() 
     assert_eq!(code(lease.exec("touch late").await), "lease_ended");
     hold.write("memory", "kept").await.unwrap();
     assert!(!next.is_finished());
-    let outlived = hold.clone();
+    let outlived = holdover::Sandbox::clone(&hold);
     drop(hold);
 
     let receipt = release.await.unwrap();

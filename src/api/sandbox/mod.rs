@@ -37,7 +37,7 @@ const MAX_LABEL_BYTES: usize = 256;
 
 /// A scope's sandbox, as one lease or hold sees it.
 ///
-/// [`Lease`](crate::Lease) and [`Hold`] dereference to this. A clone does not keep either of them:
+/// [`Lease`](crate::Lease) and [`Hold`] dereference to this. A clone of this keeps neither of them:
 /// once that has ended, its calls fail with [`Error::LeaseEnded`].
 ///
 /// Paths are absolute, or relative to `/workspace`. A call in flight counts as a hold.
