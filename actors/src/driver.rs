@@ -78,7 +78,7 @@ pub trait Backend: Send + Sync + Sized + 'static {
     fn observe(&self, scope: &Scope, happening: Happening<Self::Error>);
 }
 
-/// News that a driver brings unasked.
+/// What a driver reports between steps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Notice {
     /// Another process is waiting for the scope.

@@ -278,7 +278,7 @@ pub(crate) struct Hold<B: Backend> {
     pub reply: oneshot::Sender<Result<PermitGuard<B>, Refusal>>,
 }
 
-/// Releases a lease. With `None` it is whichever there is, for its holder.
+/// Releases a lease. `None` releases the current one on its holder's behalf.
 pub(crate) struct Release(pub Option<LeaseId>);
 
 /// Ends a hold or a call. Only one that has finished asks whether it was cut off before that.
@@ -319,7 +319,7 @@ handle!(Hold<B>, |actor, Hold { lease, via, permit, reply }, context| {
     let granted = actor.machine.hold(lease.id, via, permit, Instant::now());
     actor.publish(context);
     if let Err(Ok(unwanted)) = reply.send(granted.map(|id| PermitGuard::new(lease, id))) {
-        // Nobody ever had it, so no write of its is missing.
+        // The caller left before it got the permit, so it counts as finished.
         actor.feed(Event::WriteDone(unwanted.id(), Completion::Finished), context);
     }
 });
@@ -360,7 +360,7 @@ handle!(CallerGone, |actor, CallerGone, context| {
 handle!(Close, |actor, Close(limit), context| actor.feed(Event::Close(limit), context));
 
 handle!(Dismiss, |actor, Dismiss, context| {
-    // Only when closing has run out of time is there anybody left to tell.
+    // A caller is still waiting only if closing has run out of time.
     let timed_out = || Refusal::ShutdownTimedOut.into();
     actor.set_lease_status(LeaseStatus::Settled(Ending::Closed, Err(timed_out())));
     actor.driver.seal();

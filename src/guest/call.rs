@@ -14,7 +14,7 @@ use crate::model::{Error, Result};
 /// What the guest says on a call.
 pub enum Incoming {
     Output(Output),
-    /// The last word. A failure is given as an error instead.
+    /// The end of the call. A failure is given as an error instead.
     Reply(Reply),
 }
 

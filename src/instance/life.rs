@@ -113,7 +113,7 @@ impl Life {
         }
     }
 
-    /// Waits out the moment between the thread's last word and its end, without blocking.
+    /// Waits for the thread, which has reported and is about to end, without blocking.
     async fn join(&self) {
         while lock(&self.thread).as_ref().is_some_and(|thread| !thread.is_finished()) {
             tokio::task::yield_now().await;
@@ -146,7 +146,7 @@ fn runtimes() -> std::io::Result<(Runtime, Runtime, Runtime)> {
             .enable_all()
             .build()
     };
-    // Callers' tasks have their own, so that one that blocks cannot stall a save.
+    // Callers' tasks have their own runtime, so that one that blocks cannot stall a save.
     Ok((
         runtime::Builder::new_current_thread().enable_time().build()?,
         threads("holdover-io", 8)?,

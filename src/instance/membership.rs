@@ -12,11 +12,11 @@ use crate::model::{Error, Result};
 use crate::scope::Core;
 use crate::scope::peers::{Peers, terms};
 
-/// A process writes its witness again this often. One that has ended leaves it, since a catalog that
-/// goes back in time may take that process for live.
+/// A process writes its witness again this often. It is not deleted at the close, since a catalog that
+/// goes back in time may still list the process as live.
 const WITNESS_RENEWAL: Duration = Duration::from_secs(600);
 
-/// An object that only the processes with the same store can see.
+/// An object in the store, by which the other processes see that they use the same one.
 fn witness(process: &str) -> Path {
     Path::from_iter(["replicas", process])
 }

@@ -48,7 +48,7 @@ pub(crate) struct Tasks {
     pub runtime: Io,
     cancel: CancellationToken,
     joined: TaskTracker,
-    /// Those too that are closing Holdover.
+    /// Every task, including those that are closing Holdover.
     pub all: TaskTracker,
 }
 

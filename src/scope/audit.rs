@@ -12,8 +12,8 @@ use crate::store::catalog::Standing;
 use crate::store::records;
 use crate::store::snapshot::{PackRecord, Space};
 
-/// How many of a scope's files one save pays for listing, in a folder and in any other store. A
-/// scope with more is listed at only some of its saves.
+/// How many store objects a save may list on average: in a folder, and in any other store. A scope
+/// with more is listed at only some of its saves.
 const LISTED_PER_SAVE: [usize; 2] = [512, 64];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +52,7 @@ async fn list(space: &Space, packs: &[PackRecord]) -> Result<Findings> {
 }
 
 impl Stored {
-    /// Gives a look at the store that can run beside a capture, for [`Owner::end_audit`].
+    /// Gives a check of the store that can run beside a capture. Its findings go to [`Owner::end_audit`].
     pub async fn begin_audit(
         &mut self,
         claim: &Claim,
@@ -97,7 +97,7 @@ impl Owner {
                 Some(scope_id) => core.catalog.standing(&scope_id).await?,
                 None => None,
             };
-            // What was claimed may have been the past, and then only a new claim can be trusted.
+            // The claim may have been made in an outdated catalog, and must then be made again.
             if reconciled.has_changed
                 || standing.is_some_and(|now| now.head != head || !self.has_container_of(&now))
             {
@@ -137,7 +137,7 @@ impl Owner {
                 now.number >= ours.number && now.content.root != ours.content.root
             })
         {
-            // An earlier owner has gone on meanwhile, and its head is not what this container has.
+            // Another owner has committed meanwhile, so this container's files are out of date.
             return Err(Error::OwnershipLost);
         }
         let container = self.slot.in_use().map(|ours| ours.record(&core));
@@ -156,7 +156,7 @@ impl Owner {
     }
 
     /// Catches up with what others may change without owning the scope: names, side snapshots, and
-    /// the news of damage.
+    /// which packs are trusted.
     pub async fn refresh(&mut self) -> Result<()> {
         self.require_current().await?;
         self.stored.refresh_objects(&self.claim).await

@@ -30,7 +30,7 @@ pub(super) struct Destination {
 
 /// A capture whose packs are durable.
 pub(super) struct Capture {
-    /// It waits to hear that the snapshot is committed.
+    /// Still open, since the guest waits to be told of the commit.
     pub call: Call,
     pub content: NewSnapshot,
     pub summary: Captured,

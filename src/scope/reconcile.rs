@@ -106,7 +106,7 @@ pub async fn reconcile_all(core: &Core) -> Result<Vec<Skipped>> {
     let mut unknown = records::scope_ids(&core.store).await?;
     unknown.retain(|scope_id| !known.contains(scope_id));
     let mut failures = Vec::new();
-    // The known ones first, since one that was deleted may have left its name to another.
+    // The catalog's scopes come first, since a new scope may have reused a deleted one's name.
     for scope_ids in [Vec::from_iter(known), unknown] {
         let each = stream::iter(scope_ids).map(|scope_id| reconcile_and_publish(core, scope_id));
         let outcomes: Vec<_> = each.buffer_unordered(PARALLEL_SCOPES).collect().await;
@@ -122,7 +122,7 @@ async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> {
     Ok(())
 }
 
-/// Erases a deleted scope from the store, and leaves word of that for any earlier catalog. With
+/// Erases a deleted scope from the store, and leaves a tombstone for any earlier catalog. With
 /// `scope`, the caller owns that name.
 pub async fn erase(core: &Core, scope_id: &str, scope: Option<&Scope>) -> Result<()> {
     let space = core.store.space(scope_id);

@@ -31,7 +31,7 @@ impl Retention {
     }
 
     /// Splits a history, newest first, into what is kept and what is not. Ages are counted from the
-    /// head and not from now, so that a scope which rests loses nothing.
+    /// head and not from now, so that an unused scope loses nothing.
     pub fn split(self, history: Vec<SnapshotRecord>) -> (Vec<SnapshotRecord>, Vec<SnapshotRecord>) {
         let head = history.iter().find(|snapshot| !snapshot.is_side()).map(|head| head.created_at);
         let (mut count, mut days) = (0, HashSet::new());

@@ -23,7 +23,7 @@ pub struct Stored {
     doubtful: Vec<String>,
     /// The latest revision of which the store is known to have a record.
     pub published: u64,
-    /// How many of the scope's files the saves since the last listing have paid for listing.
+    /// How many store objects the next listing may cover. Each save adds to it.
     pub listing_credit: usize,
 }
 

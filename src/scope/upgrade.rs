@@ -46,7 +46,7 @@ impl Owner {
         })
     }
 
-    /// All is tried in a new container before the head moves.
+    /// The head moves only once the seeds and set-up have worked in a new container.
     pub async fn upgrade(&mut self, drop_changes: bool) -> Result<SnapshotRecord> {
         self.claim.record()?;
         self.stored

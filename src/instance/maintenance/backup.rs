@@ -20,7 +20,7 @@ use crate::support::data_dir;
 
 pub async fn backup(core: Arc<Core>, folder: PathBuf) -> Result<BackupReport> {
     let folder = std::path::absolute(&folder).map_err(|error| unusable(&folder, &error))?;
-    // Elsewhere until it is whole, so that half a backup never passes for a data directory.
+    // It is built in a subfolder, so that half a backup never passes for a data directory.
     let partial = folder.join("partial");
     let (empty, inner) = (folder.clone(), partial.clone());
     on_disk(&folder, move || prepare(&empty, &inner)).await?;
@@ -121,7 +121,7 @@ async fn copy(
             return core.catalog.standing(scope_id).await?.ok_or_else(deleted).and(Err(error));
         }
         catalog.catch_up(scope_id, &record).await?;
-        // Put back in its place, the backup then saves the containers that are still there.
+        // So that a restored backup saves the containers that are still there.
         for container in core.catalog.containers_of(scope_id).await? {
             if container.state.holds_work() && !core.catalog.is_shared() {
                 catalog.remember_container(scope_id, &container).await?;

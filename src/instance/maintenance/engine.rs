@@ -78,7 +78,7 @@ impl Sweep<'_> {
         self.report.add(None, removed.map(|()| vec![kind.named(None, name, 0)]));
     }
 
-    /// Once that is so it stays so, since a new owner adopts only containers that hold work.
+    /// An unwanted container stays unwanted, since a new owner adopts only those that hold work.
     async fn is_unwanted(&self, record: &ContainerRecord) -> Result<bool> {
         let catalog = &self.core.catalog;
         if record.state.holds_work() {
@@ -102,7 +102,7 @@ impl Sweep<'_> {
     }
 
     async fn unrecorded(&self) -> Result<Vec<(String, bool)>> {
-        // The catalog is read on both sides, for those that are made or removed meanwhile.
+        // The catalog is read before and after, since containers are made and removed meanwhile.
         let before = self.recorded_names().await?;
         let mut containers = self.core.engine.containers().await?;
         let after = self.recorded_names().await?;
@@ -112,7 +112,7 @@ impl Sweep<'_> {
     }
 }
 
-/// The key whose owner may still have a use for a container.
+/// The lock whose holder may still have a use for a container.
 fn guardian(record: &ContainerRecord) -> Option<String> {
     match &record.state {
         ContainerState::Pooled { holder } => Some(pool_key(holder)),

@@ -53,7 +53,7 @@ pub(crate) async fn watch_for_stranded(
     let passes = async {
         while instance.core.catalog.is_shared() {
             tokio::time::sleep(instance.core.settings.get().ownership_ttl / 2).await;
-            // Those that have failed wait for the slower pass.
+            // A rescue that has failed is retried only at `gc_interval`.
             if let Err(error) =
                 recover(&instance, Pace::OneByOne, |record| !record.state.has_failed()).await
             {

@@ -95,7 +95,7 @@ pub(super) async fn copy_packs(io: &Io, from: Space, to: Space, record: &Record)
         let (from, to) = (from.clone().uncached(), to.clone());
         async move {
             match from.get(&pack.id, 0..pack.bytes).await {
-                // The scope has been mended since, or else its head fails below.
+                // A pack that is known to be damaged matters only if the head needs it, which is checked below.
                 Err(Error::Corrupt(_)) if !pack.trusted => Ok(()),
                 bytes => to.put(&pack.id, bytes?).await,
             }

@@ -49,7 +49,7 @@ async fn collect(
     worth_a_look: impl Fn(&Peers, &ScopeSummary) -> bool,
 ) -> Result<GcReport> {
     let mut report = GcReport::default();
-    // First, so that it finds the same as a dry run, in which no snapshot has gone before it.
+    // The engine comes first, so that a dry run, which drops no snapshot, lists the same garbage.
     let swept =
         engine::Sweep { core: &instance.core, mode, report: &mut report }.everything().await;
     report.add(None, swept.map(|()| Vec::new()));

@@ -220,7 +220,7 @@ impl Catalog {
         with_names(snapshots.rows(&self.readers).await?, names.rows(&self.readers).await?)
     }
 
-    /// Read behind any commit whose caller stopped waiting for it.
+    /// It waits for any commit that is still under way, though its caller has given up.
     pub async fn head(&self, scope_id: &str) -> Result<Option<SnapshotRecord>> {
         let head = sql!(
             "SELECT * FROM snapshots WHERE scope_id = $1 AND number = (SELECT head FROM scopes WHERE id = $1)",

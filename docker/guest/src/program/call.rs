@@ -223,7 +223,7 @@ impl Calls {
     pub fn answer(&self, call: &Call, body: impl FnOnce() -> Result<Reply>) {
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body))
             .unwrap_or_else(|_| Err(Fault::new(FaultKind::Other, "the guest panicked")));
-        // What goes wrong after a cancellation comes of it, as when a stop kills a starting command.
+        // A failure after a cancellation is reported as that, as when a stop kills a starting command.
         let failed = |fault| Reply::Failed { fault: call.check().err().unwrap_or(fault) };
         let reply = outcome.map_err(shortened).unwrap_or_else(failed);
         let sent = call.queue(&ToHost::Reply { call: call.id, reply }).and_then(|_| call.flush());

@@ -46,7 +46,7 @@ pub fn run(guest: &Guest, queue: mpsc::Receiver<(Arc<Call>, Request)>) -> io::Re
 }
 
 fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
-    // The first pass frees the processors. The second catches what a call was just starting.
+    // The first kill frees the CPU for the cancelled calls. The second catches what they were starting.
     let joined = guest.calls.join_cancelled(Duration::ZERO);
     if joined.is_err() {
         guest.background.kill_leased()?;

@@ -1,9 +1,9 @@
 //! The guest program.
 //!
-//! Some threads live as long as it does: one takes connections, the dispatcher reads frames, the init thread reaps, the
-//! keeper stops, captures and restores, two watch the disk and the host's tenure, and a reserve
-//! stands by. So a sandbox that has used up its processes can still be read, stopped and saved.
-//! Every other call gets a thread of its own.
+//! Some threads live as long as it does: one takes connections, the dispatcher reads frames, the
+//! init thread reaps, the keeper stops, captures and restores, two watch the disk and the host's
+//! tenure, and a reserve stands by. So a sandbox that has used up its processes can still be read,
+//! stopped and saved. Every other call gets a thread of its own.
 
 mod borrowed;
 mod call;

@@ -1,4 +1,4 @@
-//! Passes two descriptors from one process to another, with the kernel's word for who sent them.
+//! Passes two descriptors from one process to another, and has the kernel say who sent them.
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, IoSlice, IoSliceMut};
