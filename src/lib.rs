@@ -43,6 +43,8 @@ mod engine;
 mod guest;
 mod instance;
 
+#[cfg(test)]
+mod layers;
 mod model;
 mod network;
 mod scope;
