@@ -42,7 +42,10 @@ pub fn run() -> io::Result<()> {
         read => read?,
     };
     let (socket, address) = (UnixDatagram::unbound()?, SocketAddr::from_abstract_name(ADDRESS)?);
-    if process::retry_for(STARTING, || Ok(socket.connect_addr(&address).is_ok())) != Ok(true) {
+    // Under another version's PID 1, any process could have taken the address.
+    let program = |pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok();
+    let is_ready = || Ok(program("1") == program("self") && socket.connect_addr(&address).is_ok());
+    if process::retry_for(STARTING, is_ready) != Ok(true) {
         return Err(io::Error::other("PID 1 does not take connections"));
     }
     sys::send_standard_streams(&socket, &greeting)?;

@@ -29,8 +29,8 @@ impl Orphans {
         while let Some(first) = sys::any_ended_child()? {
             // A connector that was killed must stay unreaped, and then hides the others from `wait`.
             let is_hidden = connector::is_current(first);
-            let mut ended = if is_hidden { process::all_ids() } else { vec![first] };
-            ended.retain(|pid| !connector::is_current(*pid));
+            let ended =
+                if is_hidden { process::all_ids().unwrap_or_default() } else { vec![first] };
             reaped.extend(ended.into_iter().filter_map(|pid| Some((pid, sys::try_reap(pid)?))));
             let forgotten = reaped.len().saturating_sub(REMEMBERED);
             reaped.drain(..forgotten);

@@ -15,15 +15,20 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Kills everything but the families of `supervisors`.
 pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
+    if supervisors.is_empty() && !borrowed::is_borrowed() {
+        // No fork can outrun a signal to everything. It is SIGSTOP, since the connector must live.
+        return require_gone(retry_for(KILL_TIMEOUT, || {
+            sys::signal(-1, SIGSTOP).context("freezing processes")?;
+            // A child is listed before its parent can go, so one empty listing is proof.
+            let left = table::all_ids()?;
+            left.iter()
+                .try_for_each(|pid| sys::signal(*pid, SIGKILL))
+                .context("killing a process")?;
+            Ok(left.is_empty())
+        })?);
+    }
     let is_supervisor = |process: &Process| supervisors.contains(&process.pid);
-    // No fork can outrun a signal to everything. It is SIGSTOP, since the connector must live.
-    let _frozen = if borrowed::is_borrowed() {
-        None
-    } else if supervisors.is_empty() {
-        sys::signal(-1, SIGSTOP).map(|()| None).context("freezing processes")?
-    } else {
-        Some(Frozen::at_once(is_supervisor)?)
-    };
+    let _frozen = (!borrowed::is_borrowed()).then(|| Frozen::at_once(is_supervisor)).transpose()?;
     kill(|all| {
         let spared = table::families(all, is_supervisor);
         all.iter().map(|process| process.pid).filter(|pid| !spared.contains(pid)).collect()
@@ -75,6 +80,10 @@ pub fn kill(choose: impl Fn(&[Process]) -> HashSet<i32>) -> Result<()> {
         clean_looks = if victims.is_empty() { clean_looks + 1 } else { 0 };
         Ok(all.is_empty() || clean_looks == 2)
     })?;
+    require_gone(all_gone)
+}
+
+fn require_gone(all_gone: bool) -> Result<()> {
     if all_gone {
         Ok(())
     } else {

@@ -58,9 +58,7 @@ impl Process {
 /// Every live process but the guest and its connector. In a borrowed container, only the guest's descendants.
 pub fn processes() -> Result<Vec<Process>> {
     let mut all = Vec::new();
-    for pid in
-        numbered("/proc")?.into_iter().filter(|pid| *pid != 1 && !connector::is_current(*pid))
-    {
+    for pid in all_ids()? {
         all.extend(Process::parse(&read(&format!("/proc/{pid}/stat"))?).filter(Process::is_alive));
     }
     if borrowed::is_borrowed() {
@@ -76,9 +74,11 @@ pub fn was_started_from_outside(pid: i32) -> bool {
     pid > 1 && process.is_some_and(|process| process.parent == 0)
 }
 
-/// The ids of all processes, zombies too. There are none if `/proc` cannot be read just now.
-pub fn all_ids() -> Vec<i32> {
-    numbered("/proc").unwrap_or_default()
+/// The id of every process but the guest and its connector, zombies included.
+pub fn all_ids() -> Result<Vec<i32>> {
+    let mut ids = numbered("/proc")?;
+    ids.retain(|pid| *pid != 1 && !connector::is_current(*pid));
+    Ok(ids)
 }
 
 pub fn anything_runs() -> Result<bool> {

@@ -101,15 +101,9 @@ fn peek(options: i32) -> io::Result<Option<(i32, i32)>> {
     }) {
         Ok(_) if info.code == libc::CLD_TRAPPED => {
             // A traced process has stopped. Once that is taken, it is not reported again.
-            // SAFETY: as above.
-            check(unsafe {
-                libc::waitid(
-                    libc::P_PID,
-                    info.pid as u32,
-                    &raw mut info,
-                    libc::WSTOPPED | libc::WNOHANG,
-                )
-            })?;
+            let taking = libc::WSTOPPED | libc::WNOHANG;
+            // SAFETY: as above. It fails if the process has ended meanwhile, which the next look shows.
+            unsafe { libc::waitid(libc::P_PID, info.pid as u32, &raw mut info, taking) };
             peek(options)
         }
         Ok(_) if info.code == libc::CLD_EXITED => Ok(Some((info.pid, info.status << 8))),
