@@ -242,6 +242,11 @@ async fn a_capture_restores_and_the_next_has_only_what_changed(rig: &Rig) {
         restore.input().send(input).await.unwrap();
     }
     restore.done().await.unwrap();
+    // A file that changed within a clock tick of a scan is sent once more.
+    let mut tries = 0..100;
+    while !contents(&capture(&copy, Some("first"), "first").await.0).is_empty() {
+        tries.next().expect("files that have not changed are sent for ever");
+    }
     append(&copy, "test-b", " two").await;
     assert_eq!(read(&copy, "/test-a").await.unwrap(), "system");
     assert_eq!(contents(&capture(&copy, Some("first"), "second").await.0), ["one two"]);

@@ -29,7 +29,7 @@ pub struct Claim {
     pub settings: Arc<Settings>,
     /// `None` until the scope first gets a container or a snapshot.
     pub record: Option<ScopeRecord>,
-    /// Whether the store could not be asked, at the claim, if the catalog is current.
+    /// Whether the claim may have been made in a catalog that was behind the store.
     pub is_unreconciled: bool,
     /// Whether there has been a lease since the catalog was last told of one.
     pub was_used: bool,
@@ -69,9 +69,12 @@ impl Claim {
         self.lock = Some((watcher, owned));
         // A store that is down must not keep anybody from an unsaved container, or from a delete.
         let reconciled = reconcile::reconcile(&self.core, &self.scope).await;
-        self.is_unreconciled = reconciled.is_err();
         self.raise_epoch().await?;
-        Ok(reconciled.map_or(0, |reconciled| reconciled.published))
+        let published = reconciled.as_ref().map_or(0, |reconciled| reconciled.published);
+        // The catalog may have gone back in time between those two steps.
+        self.is_unreconciled =
+            reconciled.is_err() || self.fence().map_or(0, |ours| ours.revision) < published;
+        Ok(published)
     }
 
     async fn raise_epoch(&mut self) -> Result<()> {

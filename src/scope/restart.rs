@@ -94,7 +94,9 @@ impl Owner {
         if container.seen_boot.as_ref() == Some(&now.id) {
             return Ok(());
         }
-        if let Some(before) = container.boot.clone().filter(|before| before.id != now.id) {
+        if container.boot.is_none() && container.facts.coverage == Coverage::Filesystem {
+            return self.check_unmarked().await;
+        } else if let Some(before) = container.boot.clone().filter(|before| before.id != now.id) {
             let is_flushed = container.last_stop == Some(Stop::Flushed);
             // If this owner has had the container all along, so has the machine. A runtime with a
             // kernel of its own shows another machine at every start.
@@ -110,6 +112,23 @@ impl Owner {
             }
         }
         self.trust_boot(&now.id).await
+    }
+
+    /// A container from catalog format 1 has no marks, and has been restarted to get this guest. So it
+    /// is marked and restarted once more, which shows whether its engine keeps a root.
+    async fn check_unmarked(&mut self) -> Result<()> {
+        let container = self.slot.get_mut()?;
+        let mut new_roots = container.mark().await?.filled;
+        self.core.engine.reinstall_guest(&container.link.name).await?;
+        // The old connection may not have noticed yet.
+        drop(container.mark().await);
+        let now = container.revive(Some(&self.claim)).await?;
+        new_roots.retain(|name| !now.filled.contains(name));
+        if new_roots.is_empty() {
+            self.trust_boot(&now.id).await
+        } else {
+            self.save_all_but(new_roots, now.id).await
+        }
     }
 
     /// Marks the container's filesystems, and records that in this boot they hold the scope's files.
@@ -165,6 +184,7 @@ impl Owner {
             (container.last_stop, container.seen_boot) = (old.last_stop, old.seen_boot.clone());
             self.slot.container = None;
             self.slot.adopt(&self.claim, container)?;
+            self.slot.get_mut()?.revive(Some(&self.claim)).await?;
         }
         let Capture { content, written, .. } =
             self.capture_in_full(Origin::Turn, Some(boot)).await?;

@@ -89,7 +89,8 @@ impl Owner {
         // Only now is it the scope's files. Saved any earlier, it would replace them with a part.
         let container = self.slot.get_mut()?;
         let boot = Boot::from(&container.link.connection().await?.identity);
-        require_same_boot(container.seen_boot.as_deref(), &boot.id)?;
+        // It counts as seen again only once it is marked.
+        require_same_boot(container.seen_boot.take().as_deref(), &boot.id)?;
         // The catalog comes before the mark, which would keep an unrecorded container for ever.
         container.boot =
             Some(Boot { filled: saved_roots(container.facts.coverage), ..boot.clone() });
