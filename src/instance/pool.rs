@@ -1,13 +1,14 @@
 //! Keeps each template's pool of ready containers full.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::guest::Link;
 use crate::model::Result;
-use crate::scope::{Container, Core, discard_container};
+use crate::scope::{Container, Core, discard_container, discard_unused};
 use crate::settings::Template;
 use crate::store::catalog::ContainerState;
 use crate::support::runtime::{lock, random_id};
@@ -28,15 +29,15 @@ struct Keeper {
     closing: CancellationToken,
     /// Names this instance in the catalog.
     holder: String,
-    /// Containers to remove. Collection leaves them alone for as long as this pool is kept.
-    unwanted: Vec<String>,
+    /// To each container that it has made, for as long as the pool or a scope has that.
+    links: Vec<Weak<Link>>,
 }
 
 /// Runs until `closing`, and then empties the pool.
 pub async fn keep_full(core: Arc<Core>, closing: CancellationToken) -> Result<()> {
     let (holder, mut held) = (random_id(), None);
     let mut keeper =
-        Keeper { core: core.clone(), closing: closing.clone(), holder, unwanted: Vec::new() };
+        Keeper { core: core.clone(), closing: closing.clone(), holder, links: Vec::new() };
     while !closing.is_cancelled() {
         let settings = core.settings.get();
         for (name, template) in
@@ -58,18 +59,27 @@ pub async fn keep_full(core: Arc<Core>, closing: CancellationToken) -> Result<()
         closing.run_until_cancelled(pause).await;
     }
     let left = lock(&core.pool.ready).drain().flat_map(|(_, containers)| containers).collect();
-    keeper.discard(left).await
+    if held.is_some() { keeper.discard(left).await } else { Ok(()) }
 }
 
 impl Keeper {
-    /// Removes these, and any whose removal has failed before.
+    /// Removes these. It also removes any that are still recorded as this pool's and that nobody has,
+    /// after a failed removal or a failed start, since collection leaves a live pool's alone.
     async fn discard(&mut self, containers: Vec<Container>) -> Result<()> {
-        self.unwanted.extend(containers.into_iter().map(|container| container.link.name.clone()));
-        let removals = self.unwanted.iter().map(|name| discard_container(&self.core, name));
-        let outcomes = futures_util::future::join_all(removals).await;
-        let mut failed = outcomes.iter().map(Result::is_err);
-        self.unwanted.retain(|_| failed.next() == Some(true));
-        outcomes.into_iter().collect()
+        let names =
+            Vec::from_iter(containers.into_iter().map(|container| container.link.name.clone()));
+        let removals = names.iter().map(|name| discard_container(&self.core, name));
+        futures_util::future::join_all(removals).await.into_iter().collect::<Result<()>>()?;
+        self.links.retain(|link| link.strong_count() > 0);
+        let held =
+            Vec::from_iter(self.links.iter().filter_map(|link| Some(link.upgrade()?.name.clone())));
+        let pooled = ContainerState::Pooled { holder: self.holder.clone() };
+        for record in self.core.catalog.containers().await? {
+            if record.state == pooled && !held.contains(&record.name) {
+                discard_unused(&self.core, record).await?;
+            }
+        }
+        Ok(())
     }
 
     async fn fill(&mut self, name: &str, template: &Template) -> Result<()> {
@@ -88,6 +98,7 @@ impl Keeper {
         {
             let mut container = Container::planned(&core, image.clone(), template).await?;
             container.state = ContainerState::Pooled { holder: self.holder.clone() };
+            self.links.push(Arc::downgrade(&container.link));
             let made = async {
                 core.catalog.add_pooled_container(&container.record(&core)).await?;
                 container.create(template, None).await?;

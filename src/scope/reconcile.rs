@@ -66,25 +66,30 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
         has_head: head > 0,
         is_unpublished: head > 0 && published < revision.max(1),
     };
-    if published == 0 && head > 0 && core.store.has(&tombstone(scope_id)).await? {
-        catalog.forget_scope(scope_id).await?;
-        core.catalog_went_back.notify_one();
+    if standing.is_none()
+        && catalog.deleted_scopes().await?.iter().any(|deleted| deleted == scope_id)
+    {
+        // Its name must not be used again before it has a tombstone.
+        return erase(core, scope_id, None).await.map(|()| Reconciled::default());
+    } else if published == 0 && head > 0 && forget_if_deleted(core, scope_id).await? {
         return Ok(Reconciled { has_changed: true, ..Reconciled::default() });
     } else if published <= revision {
         return Ok(as_it_is);
     }
     let record = records::read(&space, published).await;
-    // In this order, since the tombstone is written before the catalog forgets the delete.
-    if standing.is_none()
-        && (catalog.deleted_scopes().await?.iter().any(|deleted| deleted == scope_id)
-            || core.store.has(&tombstone(scope_id)).await?)
-    {
+    // After the catalog, since the tombstone is written before the catalog forgets the delete.
+    if standing.is_none() && core.store.has(&tombstone(scope_id)).await? {
         return space.erase().await.map(|()| Reconciled::default());
     }
     let record = record?;
     if record.store_id != catalog.store_id {
         return Ok(as_it_is);
-    } else if catalog.catch_up(scope_id, &record).await? {
+    } else if let Some(namesake) =
+        catalog.scope_id(&record.scope()).await?.filter(|id| id != scope_id)
+    {
+        forget_if_deleted(core, &namesake).await?;
+    }
+    if catalog.catch_up(scope_id, &record).await? {
         let (scope, snapshot) = (record.scope(), record.head);
         tracing::warn!(%scope, tenant = scope.tenant(), snapshot, "the catalog had gone back in time, and has caught up from the store");
         core.events.publish(&scope, EventKind::CaughtUp { snapshot });
@@ -98,21 +103,26 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
     })
 }
 
+/// Says whether the scope has a tombstone, which the catalog had gone back to before.
+async fn forget_if_deleted(core: &Core, scope_id: &str) -> Result<bool> {
+    let is_deleted = core.store.has(&tombstone(scope_id)).await?;
+    if is_deleted {
+        core.catalog.forget_scope(scope_id).await?;
+        core.catalog_went_back.notify_one();
+    }
+    Ok(is_deleted)
+}
+
 /// Reconciles every scope of the catalog and of the store, and writes the records that the store
 /// lacks. Gives what went wrong with single scopes.
 pub async fn reconcile_all(core: &Core) -> Result<Vec<Skipped>> {
     core.store.require_marker().await?;
-    let known: BTreeSet<String> = core.catalog.scope_ids().await?.into_iter().collect();
-    let mut unknown = records::scope_ids(&core.store).await?;
-    unknown.retain(|scope_id| !known.contains(scope_id));
-    let mut failures = Vec::new();
-    // The catalog's scopes come first, since a new scope may have reused a deleted one's name.
-    for scope_ids in [Vec::from_iter(known), unknown] {
-        let each = stream::iter(scope_ids).map(|scope_id| reconcile_and_publish(core, scope_id));
-        let outcomes: Vec<_> = each.buffer_unordered(PARALLEL_SCOPES).collect().await;
-        failures.extend(outcomes.into_iter().filter_map(Result::err));
-    }
-    Ok(failures.into_iter().map(|error| Skipped { scope: None, error }).collect())
+    let mut scope_ids = BTreeSet::from_iter(core.catalog.scope_ids().await?);
+    scope_ids.extend(records::scope_ids(&core.store).await?);
+    let each = stream::iter(scope_ids).map(|scope_id| reconcile_and_publish(core, scope_id));
+    let outcomes: Vec<_> = each.buffer_unordered(PARALLEL_SCOPES).collect().await;
+    let failures = outcomes.into_iter().filter_map(Result::err);
+    Ok(failures.map(|error| Skipped { scope: None, error }).collect())
 }
 
 async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> {

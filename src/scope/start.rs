@@ -35,6 +35,11 @@ impl Owner {
         };
         let (link, core) = (self.slot.link()?, &self.core);
         let client = Client::new(link.clone());
+        // The client notices only the restarts that come after it is made.
+        require_same_boot(
+            self.slot.get()?.seen_boot.as_deref(),
+            &link.connection().await?.identity.boot,
+        )?;
         match seed::sync(&client, &template, start != Start::New).await {
             // The user must be able to go in and free some space, whatever else is wrong.
             Err(error) if unsaved => {

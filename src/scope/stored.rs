@@ -40,8 +40,8 @@ impl Stored {
     }
 
     pub async fn head(&mut self, claim: &Claim) -> Result<Option<SnapshotRecord>> {
-        if let (None, Ok(scope_id)) = (&self.head, claim.scope_id()) {
-            self.head = Some(claim.core.catalog.head(scope_id).await?);
+        if let (None, Ok(fence)) = (&self.head, claim.fence()) {
+            self.head = Some(claim.core.catalog.head_as(fence).await?);
         }
         Ok(self.head.clone().flatten())
     }
@@ -50,7 +50,7 @@ impl Stored {
         let space = claim.space()?;
         if self.index.is_none() {
             let index =
-                Index::load(&space, claim.core.catalog.packs(&space.scope_id).await?).await?;
+                Index::load(&space, claim.core.catalog.packs_as(claim.fence()?).await?).await?;
             self.is_suspect |= index.has_new_damage;
             self.index = Some(Arc::new(index));
         }

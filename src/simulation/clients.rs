@@ -232,7 +232,9 @@ impl Client<'_> {
         };
 
         // Promise 3: a release returns at once, and holds get their time.
-        let (released_at, release, losses) = (Instant::now(), lease.release(), self.model().losses);
+        // A lease that has ended by itself may have been saved before a later one lost a pack.
+        let losses = if lease.is_released() { u64::MAX } else { self.model().losses };
+        let (released_at, release) = (Instant::now(), lease.release());
         let (mut abandoned, mut unfinished) = (Vec::new(), Vec::new());
         if let Some(hold) = hold {
             sleep(MAX_DEFER.mul_f64(self.random.f64() * 0.9)).await;

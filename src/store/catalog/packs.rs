@@ -64,6 +64,22 @@ impl Catalog {
         self.read_settled(scope_id, select_all(scope_id), record).await
     }
 
+    pub(super) async fn read_as<T>(
+        &self,
+        owner: &Fence,
+        query: Statement,
+        read: fn(&Row) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut transaction = self.begin_as(owner).await?;
+        let found = query.all(&mut transaction, read).await?;
+        transaction.commit().await.map(|()| found)
+    }
+
+    /// Like [`Self::packs`], unless the catalog has gone back in time or has another owner.
+    pub async fn packs_as(&self, owner: &Fence) -> Result<Vec<PackRecord>> {
+        self.read_as(owner, select_all(&owner.scope_id), record).await
+    }
+
     pub async fn distrust_packs(&self, scope_id: &str) -> Result<()> {
         let (mut transaction, _) = self.begin_on(scope_id).await?;
         sql!("UPDATE packs SET trusted = 0 WHERE scope_id = $1", scope_id)

@@ -150,6 +150,13 @@ async fn append(
     packs::insert(transaction, scope_id, packs).await.map(|()| snapshot)
 }
 
+fn select_head(scope_id: &str) -> Statement {
+    sql!(
+        "SELECT * FROM snapshots WHERE scope_id = $1 AND number = (SELECT head FROM scopes WHERE id = $1)",
+        scope_id
+    )
+}
+
 pub(super) fn select_all(scope_id: &str) -> [Statement; 2] {
     [
         sql!("SELECT * FROM snapshots WHERE scope_id = $1 ORDER BY number DESC", scope_id),
@@ -222,11 +229,12 @@ impl Catalog {
 
     /// It waits for any commit that is still under way, though its caller has given up.
     pub async fn head(&self, scope_id: &str) -> Result<Option<SnapshotRecord>> {
-        let head = sql!(
-            "SELECT * FROM snapshots WHERE scope_id = $1 AND number = (SELECT head FROM scopes WHERE id = $1)",
-            scope_id
-        );
-        self.read_settled(scope_id, head, record).await.map(|mut found| found.pop())
+        Ok(self.read_settled(scope_id, select_head(scope_id), record).await?.pop())
+    }
+
+    /// Like [`Self::head`], unless the catalog has gone back in time or has another owner.
+    pub async fn head_as(&self, owner: &Fence) -> Result<Option<SnapshotRecord>> {
+        Ok(self.read_as(owner, select_head(&owner.scope_id), record).await?.pop())
     }
 
     /// Points a name at a snapshot, and says whether there is such a snapshot.
