@@ -67,14 +67,19 @@ impl Claim {
             );
         });
         self.lock = Some((watcher, owned));
-        // A store that is down must not keep anybody from an unsaved container, or from a delete.
-        let reconciled = reconcile::reconcile(&self.core, &self.scope).await;
-        self.raise_epoch().await?;
-        let published = reconciled.as_ref().map_or(0, |reconciled| reconciled.published);
-        // The catalog may have gone back in time between those two steps.
-        self.is_unreconciled =
-            reconciled.is_err() || self.fence().map_or(0, |ours| ours.revision) < published;
-        Ok(published)
+        loop {
+            // First, so that the fence shows any step back that the catalog takes after the comparison.
+            self.raise_epoch().await?;
+            // A store that is down must not keep anybody from an unsaved container, or from a delete.
+            let reconciled = reconcile::reconcile(&self.core, &self.scope).await.ok();
+            if reconciled.is_none_or(|reconciled| !reconciled.has_changed) {
+                let published = reconciled.map_or(0, |reconciled| reconciled.published);
+                // Another process may have brought the catalog up to date in between.
+                self.is_unreconciled = reconciled.is_none()
+                    || self.fence().map_or(0, |ours| ours.revision) < published;
+                return Ok(published);
+            }
+        }
     }
 
     async fn raise_epoch(&mut self) -> Result<()> {
@@ -91,6 +96,10 @@ impl Claim {
         if self.record.is_none() {
             // An earlier try may have been cut short after its write.
             self.raise_epoch().await?;
+            if self.record.take_if(|found| found.fence.revision > 0).is_some() {
+                // That is no new scope, but one that a catalog has brought back.
+                return Err(Error::OwnershipLost);
+            }
         }
         if self.record.is_none() {
             self.record = Some(self.core.catalog.create_scope(&self.scope, template).await?);

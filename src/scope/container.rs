@@ -222,9 +222,12 @@ impl Container {
         Err(failure)
     }
 
-    /// Has the guest mark its filesystems as holding the scope's files, and gives its boot.
-    pub async fn mark(&self) -> Result<Boot> {
-        match self.link.open(Request::Mark).await?.reply().await? {
+    /// Has the guest mark its filesystems as holding the scope's files, if it is still in the boot
+    /// that was `checked`.
+    pub async fn mark(&self, checked: &str) -> Result<Boot> {
+        let connection = self.link.connection().await?;
+        require_same_boot(Some(checked), &connection.identity.boot)?;
+        match connection.open(Request::Mark, None)?.reply().await? {
             Reply::Identity { identity } => Ok(Boot::from(&identity)),
             _ => Err(Error::unexpected_answer()),
         }

@@ -11,7 +11,6 @@
 use holdover_guest::protocol::SYSTEM_ROOT;
 
 use super::capture::Capture;
-use super::container::require_same_boot;
 use super::{Container, Owner};
 use crate::engine::{Status, Stop};
 use crate::model::{Error, Origin, Result};
@@ -95,7 +94,7 @@ impl Owner {
             return Ok(());
         }
         if container.boot.is_none() && container.facts.coverage == Coverage::Filesystem {
-            return self.check_unmarked().await;
+            return self.check_unmarked(&now.id).await;
         } else if let Some(before) = container.boot.clone().filter(|before| before.id != now.id) {
             let is_flushed = container.last_stop == Some(Stop::Flushed);
             // If this owner has had the container all along, so has the machine. A runtime with a
@@ -116,12 +115,12 @@ impl Owner {
 
     /// A container from catalog format 1 has no marks, and has been restarted to get this guest. So it
     /// is marked and restarted once more, which shows whether its engine keeps a root.
-    async fn check_unmarked(&mut self) -> Result<()> {
+    async fn check_unmarked(&mut self, boot: &str) -> Result<()> {
         let container = self.slot.get_mut()?;
-        let mut new_roots = container.mark().await?.filled;
+        let mut new_roots = container.mark(boot).await?.filled;
         self.core.engine.reinstall_guest(&container.link.name).await?;
         // The old connection may not have noticed yet.
-        drop(container.mark().await);
+        drop(container.mark(boot).await);
         let now = container.revive(Some(&self.claim)).await?;
         new_roots.retain(|name| !now.filled.contains(name));
         if new_roots.is_empty() {
@@ -134,8 +133,7 @@ impl Owner {
     /// Marks the container's filesystems, and records that in this boot they hold the scope's files.
     pub(super) async fn trust_boot(&mut self, checked: &str) -> Result<()> {
         let container = self.slot.get_mut()?;
-        let boot = container.mark().await?;
-        require_same_boot(Some(checked), &boot.id)?;
+        let boot = container.mark(checked).await?;
         if container.boot.as_ref() != Some(&boot) {
             let record =
                 ContainerRecord { boot: Some(boot.clone()), ..container.record(&self.core) };

@@ -96,6 +96,7 @@ impl Client<'_> {
                 self.note("delete", &deleted);
                 self.model().reset_to(&Writes::new(), deleted.is_ok());
                 self.model().receipts.clear();
+                self.model().is_half_deleted = deleted.is_err();
             }
             (_, Some((number, writes))) => {
                 let rolled_back = self.holdover.rollback(&scope, number).await;
@@ -111,7 +112,9 @@ impl Client<'_> {
 
     /// Promise 5: what cannot be read is an error, and only if nothing could have saved it.
     async fn check_damage<T>(&self, result: &Result<T>) {
-        if let Err(Error::Corrupt(_)) = result {
+        if let Err(Error::Corrupt(_)) = result
+            && !self.model().is_half_deleted
+        {
             assert!(
                 self.model().excuses_damage(&self.episode.world),
                 "{} is damaged, though its container could have mended it",
@@ -206,6 +209,7 @@ impl Client<'_> {
         let mut model = self.model();
         let found = model.check(&found, written, &place);
         model.durable.extend(&found);
+        model.is_half_deleted = false;
         model.unmended_since = model.unmended_since.filter(|_| model.losses != losses_before);
         model.receipts.push((receipt.snapshot, found));
         let old = model.receipts.len().saturating_sub(3);

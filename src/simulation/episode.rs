@@ -412,6 +412,10 @@ impl Episode {
         for (index, name) in SCOPES.into_iter().enumerate() {
             for tries in 0.. {
                 let (holdover, process) = self.any_process(random).await;
+                if tries > 0 && self.models[index].borrow().is_half_deleted {
+                    drop(holdover.delete(&Scope::new(name)).await);
+                    self.models[index].borrow_mut().acknowledged.clear();
+                }
                 let mut client =
                     Client { episode: self, holdover: holdover.clone(), process, index, random };
                 let turn =

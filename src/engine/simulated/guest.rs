@@ -69,7 +69,6 @@ pub async fn serve(
                 outcome = hook.outcome(Boundary::Guest);
             }
             match (outcome, message) {
-                _ if ended.is_cancelled() => return None,
                 (Outcome::Fails, ToGuest::Open { call, .. }) => {
                     session.reply(call, failed(FaultKind::Other))
                 }
@@ -77,7 +76,7 @@ pub async fn serve(
                 (_, message) => {
                     let mut state = lock(&machine.state);
                     let Container { filesystems, epoch, boot, .. } =
-                        state.containers.get_mut(&name)?;
+                        state.containers.get_mut(&name).filter(|_| !ended.is_cancelled())?;
                     session.handle(message, filesystems, epoch, boot.as_mut().ok()?);
                 }
             }

@@ -98,7 +98,9 @@ pub async fn read(space: &Space, revision: u64) -> Result<Record> {
         let path = path(space, revision);
         let damaged =
             |cause: &dyn std::fmt::Display| Error::Corrupt(format!("the record {path}: {cause}"));
-        let bytes = space.store.read(&path).await?.ok_or_else(|| damaged(&"it is missing"))?;
+        let Some(bytes) = space.store.read(&path).await? else {
+            return space.store.require_marker().await.and(Err(damaged(&"it is missing")));
+        };
         tokio::task::spawn_blocking(move || decode(&bytes)).await?.map_err(|error| damaged(&error))
     };
     let (mut record, mut earlier) = (read_one(revision).await?, revision);

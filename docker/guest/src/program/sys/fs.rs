@@ -6,8 +6,8 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::path::Path;
 
+use super::check;
 use super::libc::{self, Statx, Timespec};
-use super::{Xattrs, check};
 use crate::protocol::{FileKind, Time};
 
 /// Flags for opening a path that might be a FIFO or a terminal.
