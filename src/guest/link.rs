@@ -270,7 +270,9 @@ impl Link {
         let (mut attempt, mut was_unresponsive) = (0, false);
         loop {
             match self.connect_once().await {
-                Err(NotConnected::Failed(Error::ConnectionLost(_))) if attempt < ATTEMPTS => {}
+                // An engine refuses to connect to a container that it does not yet show as stopped.
+                Err(NotConnected::Failed(Error::ConnectionLost(_) | Error::Engine { .. }))
+                    if attempt < ATTEMPTS => {}
                 // The container may have been stopping, which the next try shows.
                 Err(NotConnected::Unresponsive(_)) if !was_unresponsive => was_unresponsive = true,
                 outcome => return outcome,

@@ -8,6 +8,7 @@
 //!
 //! One that was killed when nothing had run in it since its last save is simply replaced.
 
+use futures_util::future::BoxFuture;
 use holdover_guest::protocol::SYSTEM_ROOT;
 
 use super::capture::Capture;
@@ -22,12 +23,14 @@ use crate::support::runtime::Bridge;
 impl Owner {
     /// Makes sure that the container runs, and has the files that it had. If not, the scope is left
     /// with no container, and the error says why.
-    pub(super) async fn revive(&mut self) -> Result<()> {
-        match self.try_to_revive().await {
-            // A connection that has only just broken still looks open.
-            Err(error) if self.can_retry(&error) => self.try_to_revive().await,
-            revived => revived,
-        }
+    pub(super) fn revive(&mut self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            match self.try_to_revive().await {
+                // A connection that has only just broken still looks open.
+                Err(error) if self.can_retry(&error) => self.try_to_revive().await,
+                revived => revived,
+            }
+        })
     }
 
     async fn try_to_revive(&mut self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Stops a sandbox's processes and makes its files durable.
 
+use futures_util::future::BoxFuture;
 use holdover_actors::machine::{Saved, Services};
 use holdover_actors::{Notice, Receipt};
 use holdover_guest::protocol::{Input, Launch};
@@ -24,18 +25,20 @@ impl Owner {
         self.note_failure(stopped).await
     }
 
-    pub(super) async fn save(&mut self) -> Result<Saved> {
-        let saved = match self.snapshot(None).await {
-            Err(error) if self.can_retry(&error) => {
-                self.stop_and_retry(async |owner| owner.snapshot(None).await).await
-            }
-            other => other,
-        };
-        let (receipt, busy) = self.note_failure(saved).await?;
-        Ok(Saved {
-            receipt,
-            serving: busy && !self.services.were_ended,
-            has_services: !self.services.is_empty(),
+    pub(super) fn save(&mut self) -> BoxFuture<'_, Result<Saved>> {
+        Box::pin(async move {
+            let saved = match self.snapshot(None).await {
+                Err(error) if self.can_retry(&error) => {
+                    self.stop_and_retry(async |owner| owner.snapshot(None).await).await
+                }
+                other => other,
+            };
+            let (receipt, busy) = self.note_failure(saved).await?;
+            Ok(Saved {
+                receipt,
+                serving: busy && !self.services.were_ended,
+                has_services: !self.services.is_empty(),
+            })
         })
     }
 

@@ -12,7 +12,7 @@ use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions,
     RemoveVolumeOptions, StopContainerOptions,
 };
-use holdover_guest::protocol::{Capabilities, GUEST_PATH, WORKSPACE};
+use holdover_guest::protocol::{Capabilities, GUEST_PATH, STATE_DIR, WORKSPACE};
 
 use super::{CONTAINER_LABEL, DockerEngine};
 use crate::engine::{Blueprint, Leftover, Status, Stop};
@@ -117,8 +117,10 @@ impl DockerEngine {
     fn mounts(&self, name: &str, image: &Image, template: &Template) -> Vec<Mount> {
         let mut labels = self.labels();
         labels.insert(CONTAINER_LABEL.into(), name.into());
+        // Another runtime may give the container a new root at each start.
+        let own = [WORKSPACE].into_iter().chain(template.runtime.as_ref().map(|_| STATE_DIR));
         let volumes =
-            template.saved_volumes(image).into_iter().chain([WORKSPACE.to_owned()]).map(|target| {
+            template.saved_volumes(image).into_iter().chain(own.map(String::from)).map(|target| {
                 Mount {
                     typ: Some(MountType::VOLUME),
                     target: Some(target),

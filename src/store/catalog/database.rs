@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use sqlx::sqlite::{
     SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
 };
@@ -116,16 +117,18 @@ impl Pool {
         Self::Sqlite(Sqlite::new(SqlitePool::connect_lazy_with(options), None))
     }
 
-    pub async fn begin(&self) -> Result<Transaction> {
-        Ok(match self {
-            Self::Sqlite(file) => Transaction::Sqlite(
-                file.ask(file.pool.begin_with("BEGIN IMMEDIATE")).await?,
-                file.clone(),
-            ),
-            #[cfg(feature = "postgres")]
-            Self::Postgres(server) => {
-                Transaction::Postgres(server.ask(server.pool.begin()).await?, server.clone())
-            }
+    pub fn begin(&self) -> BoxFuture<'_, Result<Transaction>> {
+        Box::pin(async move {
+            Ok(match self {
+                Self::Sqlite(file) => Transaction::Sqlite(
+                    file.ask(file.pool.begin_with("BEGIN IMMEDIATE")).await?,
+                    file.clone(),
+                ),
+                #[cfg(feature = "postgres")]
+                Self::Postgres(server) => {
+                    Transaction::Postgres(server.ask(server.pool.begin()).await?, server.clone())
+                }
+            })
         })
     }
 
@@ -153,12 +156,16 @@ impl Transaction {
         }
     }
 
-    pub async fn commit(self) -> Result<()> {
-        match self {
-            Self::Sqlite(transaction, file) => file.ask_in_transaction(transaction.commit()).await,
-            #[cfg(feature = "postgres")]
-            Self::Postgres(transaction, server) => server.ask(transaction.commit()).await,
-        }
+    pub fn commit(self) -> BoxFuture<'static, Result<()>> {
+        Box::pin(async move {
+            match self {
+                Self::Sqlite(transaction, file) => {
+                    file.ask_in_transaction(transaction.commit()).await
+                }
+                #[cfg(feature = "postgres")]
+                Self::Postgres(transaction, server) => server.ask(transaction.commit()).await,
+            }
+        })
     }
 }
 
@@ -217,7 +224,12 @@ pub(super) use sql;
 
 impl Statement {
     /// A change that must say whether it did anything ends in `RETURNING`.
-    pub async fn rows(self, on: impl Into<On<'_>>) -> Result<Vec<Row>> {
+    pub fn rows<'a>(self, on: impl Into<On<'a>>) -> BoxFuture<'a, Result<Vec<Row>>> {
+        // Boxed, since the compiler would otherwise go through sqlx's futures again for each caller.
+        Box::pin(self.fetch(on.into()))
+    }
+
+    async fn fetch(self, on: On<'_>) -> Result<Vec<Row>> {
         macro_rules! fetch {
             ($executor:expr) => {{
                 let query =
@@ -231,7 +243,7 @@ impl Statement {
         let sqlite = |rows: Result<Vec<_>>| Ok(rows?.into_iter().map(Row::Sqlite).collect());
         #[cfg(feature = "postgres")]
         let postgres = |rows: Result<Vec<_>>| Ok(rows?.into_iter().map(Row::Postgres).collect());
-        match on.into() {
+        match on {
             On::Pool(Pool::Sqlite(file)) => sqlite(file.ask(fetch!(&file.pool)).await),
             On::Transaction(Transaction::Sqlite(transaction, file)) => {
                 sqlite(file.ask_in_transaction(fetch!(&mut **transaction)).await)

@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use super::fault::{Context, Result};
 use super::sys::{self, Xattrs};
 use super::{Guest, borrowed};
-use crate::protocol::{EPOCH_MARK, FILLED_MARK, Identity, SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT};
+use crate::protocol::{
+    EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT,
+};
 
 pub struct Marks {
     /// Whether the host has had the filesystems marked as filled.
@@ -38,10 +40,15 @@ fn set_mark(path: &str, name: &[u8], value: &[u8]) {
     }
 }
 
+fn epochs_place() -> &'static str {
+    static IS_MOUNTED: LazyLock<bool> = LazyLock::new(|| fs::exists(STATE_DIR).unwrap_or(false));
+    if *IS_MOUNTED { STATE_DIR } else { "/" }
+}
+
 impl Marks {
     pub fn read() -> Self {
         let stored = || {
-            let epoch = Xattrs::Of(&File::open(WORKSPACE).ok()?).get(EPOCH_MARK).ok()??;
+            let epoch = Xattrs::Of(&File::open(epochs_place()).ok()?).get(EPOCH_MARK).ok()??;
             str::from_utf8(&epoch).ok()?.parse().ok().filter(|_| !borrowed::is_borrowed())
         };
         Self { is_set: false.into(), epoch: stored().unwrap_or(0).into() }
@@ -58,7 +65,7 @@ impl Marks {
     }
 
     fn store_epoch(&self) {
-        set_mark(WORKSPACE, EPOCH_MARK, self.epoch.load(SeqCst).to_string().as_bytes());
+        set_mark(epochs_place(), EPOCH_MARK, self.epoch.load(SeqCst).to_string().as_bytes());
     }
 
     pub fn is_set(&self) -> bool {

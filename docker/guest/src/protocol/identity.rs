@@ -6,7 +6,10 @@ use super::wire::wire_struct;
 /// Unlike a file, it outlasts any `rm -rf`. No snapshot keeps it.
 pub const FILLED_MARK: &[u8] = b"user.holdover.filled";
 
-/// The extended attribute on the workspace that holds the latest epoch that has connected.
+/// Where an engine that may not keep a container's root mounts a folder that it does keep.
+pub const STATE_DIR: &str = "/.holdover-state";
+
+/// The extended attribute that holds the latest epoch, on [`STATE_DIR`] or else on `/`.
 pub const EPOCH_MARK: &[u8] = b"user.holdover.epoch";
 
 /// Whether an extended attribute on the top of a filesystem is Holdover's own.

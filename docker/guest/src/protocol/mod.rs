@@ -18,7 +18,7 @@ pub(crate) mod wire;
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use capabilities::{Capabilities, capability_number};
 pub use files::{FileInfo, FileKind, FileRequest, TreeSource, WriteMode};
-pub use identity::{EPOCH_MARK, FILLED_MARK, Identity, is_mark};
+pub use identity::{EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, is_mark};
 pub use processes::{
     Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,
     TerminalSize,
