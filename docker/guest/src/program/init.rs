@@ -15,37 +15,33 @@ const REMEMBERED: usize = 2048;
 
 /// The wait statuses of the processes reaped last. A command whose supervisor was killed finds its
 /// own here.
-#[derive(Default)]
-pub struct Orphans(Mutex<VecDeque<(i32, i32)>>);
+static REAPED: Mutex<VecDeque<(i32, i32)>> = Mutex::new(VecDeque::new());
 
-impl Orphans {
-    pub fn status(&self, pid: i32) -> Option<i32> {
-        lock(&self.0).iter().rev().find(|(reaped, _)| *reaped == pid).map(|(_, status)| *status)
-    }
+pub fn orphan_status(pid: i32) -> Option<i32> {
+    lock(&REAPED).iter().rev().find(|(reaped, _)| *reaped == pid).map(|(_, status)| *status)
+}
 
-    fn reap(&self) -> io::Result<()> {
-        // Locked first, so that a process that has gone is always found here.
-        let mut reaped = lock(&self.0);
-        while let Some(first) = sys::any_ended_child()? {
-            // A connector that was killed must stay unreaped, and then hides the others from `wait`.
-            let is_hidden = connector::is_current(first);
-            let ended =
-                if is_hidden { process::all_ids().unwrap_or_default() } else { vec![first] };
-            reaped.extend(ended.into_iter().filter_map(|pid| Some((pid, sys::try_reap(pid)?))));
-            let forgotten = reaped.len().saturating_sub(REMEMBERED);
-            reaped.drain(..forgotten);
-            if is_hidden {
-                break;
-            }
+pub fn reap() -> io::Result<()> {
+    // Locked first, so that a process that has gone is always found here.
+    let mut reaped = lock(&REAPED);
+    while let Some(first) = sys::any_ended_child()? {
+        // A connector that was killed must stay unreaped, and then hides the others from `wait`.
+        let is_hidden = connector::is_current(first);
+        let ended = if is_hidden { process::all_ids().unwrap_or_default() } else { vec![first] };
+        reaped.extend(ended.into_iter().filter_map(|pid| Some((pid, sys::try_reap(pid)?))));
+        let forgotten = reaped.len().saturating_sub(REMEMBERED);
+        reaped.drain(..forgotten);
+        if is_hidden {
+            break;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 pub fn run(guest: &Guest) -> io::Result<()> {
     loop {
         match sys::next_signal()? {
-            Received::ChildEnded => guest.orphans.reap()?,
+            Received::ChildEnded => reap()?,
             Received::TerminateFromOutside => return shut_down(guest),
             Received::Other => {}
         }

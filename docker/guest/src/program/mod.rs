@@ -41,7 +41,7 @@ struct Guest {
     setup: Mutex<Arc<Setup>>,
 
     calls: call::Calls,
-    orphans: init::Orphans,
+
     background: process::Background,
     identity: identity::Marks,
     image: snapshot::Image,
@@ -90,7 +90,7 @@ pub fn run() -> io::Result<()> {
         setup: Mutex::default(),
 
         calls: call::Calls::default(),
-        orphans: init::Orphans::default(),
+
         background: process::Background::default(),
         identity: identity::Marks::read(),
         image: snapshot::Image::default(),

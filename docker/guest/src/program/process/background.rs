@@ -213,7 +213,7 @@ fn watch(guest: &Guest, process: &Process, run: Result<Run>) {
     if process.lifetime == Lifetime::Service {
         return keep_running(guest, process, run);
     }
-    let watched = run.and_then(|run| process.watch(guest, run));
+    let watched = run.and_then(|run| process.watch(run));
     process.update(|state| {
         if let Err(fault) = watched {
             state.output.push(format!("holdover: {}\n", fault.message).as_bytes());

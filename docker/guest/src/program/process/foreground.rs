@@ -119,7 +119,7 @@ impl Relay<'_> {
                     self.forward(stream, CHUNK)?;
                 }
             }
-            launched.update(guest, ready[2])?;
+            launched.update(ready[2])?;
             if launched.exit.is_none()
                 && deadline.take_if(|deadline| *deadline <= Instant::now()).is_some()
             {

@@ -19,6 +19,7 @@ pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
         // No fork can outrun a signal to everything. It is SIGSTOP, since the connector must live.
         return require_gone(retry_for(KILL_TIMEOUT, || {
             sys::signal(-1, SIGSTOP).context("freezing processes")?;
+            crate::program::init::reap().context("reaping processes")?;
             // A child is listed before its parent can go, so one empty listing is proof.
             let left = table::all_ids()?;
             left.iter()

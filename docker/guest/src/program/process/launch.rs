@@ -182,7 +182,7 @@ impl Launched {
         }
     }
 
-    pub fn update(&mut self, guest: &Guest, ready: bool) -> Result<()> {
+    pub fn update(&mut self, ready: bool) -> Result<()> {
         if ready {
             self.read_report()?;
         }
@@ -190,7 +190,7 @@ impl Launched {
             && self.exit.is_none()
             && !Path::new(&format!("/proc/{}", self.family.leader)).exists()
         {
-            self.ended(guest.orphans.status(self.family.leader));
+            self.ended(crate::program::init::orphan_status(self.family.leader));
         }
         Ok(())
     }

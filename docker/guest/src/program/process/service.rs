@@ -19,7 +19,7 @@ pub fn keep_running(guest: &Guest, service: &Process, mut run: Result<Run>) {
     let mut delay = FIRST_DELAY;
     loop {
         let began = Instant::now();
-        match run.and_then(|run| service.watch(guest, run)) {
+        match run.and_then(|run| service.watch(run)) {
             Ok(None) => return service.update(|state| state.end_run(ProcessState::Ended)),
             Ok(Some(exit)) => fail(service, Failure::Exited { exit }),
             // That is no fault of the service's.

@@ -162,7 +162,7 @@ impl Process {
     }
 
     /// Collects a run's output until nothing is left of it. Gives its exit, if that was a failure.
-    pub fn watch(&self, guest: &Guest, run: Run) -> Result<Option<Exit>> {
+    pub fn watch(&self, run: Run) -> Result<Option<Exit>> {
         let Run { mut launched, mut output } = run;
         let (mut buffer, mut last_reads) = (vec![0; CHUNK], Some(0));
         loop {
@@ -199,7 +199,7 @@ impl Process {
                 let mut exits = launched.exit.into_iter().chain(launched.daemon_exit);
                 return Ok(exits.find(|exit| exit.code != Some(0)));
             }
-            launched.update(guest, reported)?;
+            launched.update(reported)?;
         }
     }
 
