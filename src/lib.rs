@@ -58,7 +58,7 @@ mod support;
 #[cfg(feature = "actix-web")]
 pub mod web;
 
-pub use holdover_actors::{CallIds, Ending, InvalidScope, Isolation, Receipt, Scope};
+pub use holdover_actors::{CallIds, Ending, InvalidScope, Isolation, Receipt, Scope, ScopeState};
 
 pub use crate::api::{
     Acquire, Builder, ExecEvent, Execution, FileReader, Found, Hold, Holdover, Keyboard, Lease,
@@ -68,8 +68,8 @@ pub use crate::api::{
 pub use crate::model::{
     Allowed, BackupReport, Cause, CloseReport, Command, Damage, EngineInfo, Error, Event,
     EventKind, ExitStatus, FileErrorKind, FileInfo, FileKind, Garbage, GarbageKind, GcReport,
-    Health, MigrationReport, Origin, Output, Result, ScopeState, ScopeStatus, Skipped, Snapshot,
-    SnapshotRef, Start, TerminalSize, VerifyReport, Work, WriteOptions,
+    Health, MigrationReport, Origin, Output, Result, ScopeStatus, Skipped, Snapshot, SnapshotRef,
+    Start, TerminalSize, VerifyReport, Work, WriteOptions,
 };
 pub use crate::network::Tunnel;
 #[cfg(feature = "server")]

@@ -20,7 +20,7 @@ mod testing;
 
 pub use driver::{Backend, Driver, Notice, Notices, Pending};
 pub use handles::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard, Registry};
-pub use outcome::{Ending, Failure, FailureKind, Happening, Left, Receipt, Refusal};
+pub use outcome::{Ending, Failure, FailureKind, Happening, Left, Receipt, Refusal, ScopeState};
 pub use registry::{Bounds, ScopeRegistry, ScopeView, TENANT_SHARES};
 pub use sandbox::SandboxActor;
 pub use scope::{CallIds, InvalidScope, Isolation, Scope};

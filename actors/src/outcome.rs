@@ -56,6 +56,42 @@ impl fmt::Display for Ending {
     }
 }
 
+/// Where a scope is in its life.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ScopeState {
+    /// Its container is being readied, or another process is being waited for.
+    Starting,
+    /// A lease has it.
+    Leased,
+    /// The lease was released, and holds or calls remain.
+    Draining,
+    /// The lease's processes are being ended.
+    Stopping,
+    /// Its files are being saved.
+    Snapshotting,
+    /// It is saved and warm.
+    Idle,
+    /// Its last save failed. Its container has the files.
+    Unsaved,
+    /// It is being rolled back, forked, collected or the like.
+    Maintaining,
+    /// Its container is being removed.
+    ShuttingDown,
+    /// It has a container that this process does not hold: another's, or one left for a later one.
+    Detached,
+    /// It is saved, and has no container.
+    #[default]
+    Gone,
+}
+
+impl fmt::Display for ScopeState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
 /// A failure that the lifecycle itself decides on.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Refusal {

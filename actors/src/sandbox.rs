@@ -368,12 +368,4 @@ handle!(Dismiss, |actor, Dismiss, context| {
     context.stop();
 });
 
-handle!(Noticed, |actor, Noticed(notice), context| {
-    let event = match notice {
-        Notice::Wanted => Event::Wanted,
-        Notice::Deposed => Event::Deposed,
-        Notice::Traffic => Event::Traffic,
-        Notice::Died => Event::Died,
-    };
-    actor.feed(event, context);
-});
+handle!(Noticed, |actor, Noticed(notice), context| actor.feed(Event::Noticed(notice), context));

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use holdover_actors::machine::Phase;
-use holdover_actors::{Left, Scope, ScopeView};
+use holdover_actors::{Left, Scope, ScopeState, ScopeView};
 
 use crate::api::Holdover;
-use crate::model::{Error, Health, Result, ScopeState, ScopeStatus};
+use crate::model::{Error, Health, Result, ScopeStatus};
 use crate::store::catalog::ScopeSummary;
 
 fn combine(
@@ -20,7 +19,7 @@ fn combine(
     let left_unsaved =
         if let Some(Left::Unsaved(error)) = left { Some(error.to_string()) } else { None };
     let save_error = match status.phase {
-        Phase::Gone => stored
+        ScopeState::Gone => stored
             .as_ref()
             .and_then(|stored| stored.save_error.clone())
             .or(left_unsaved)
@@ -28,18 +27,9 @@ fn combine(
         _ => status.save_error,
     };
     let state = match status.phase {
-        Phase::Starting => ScopeState::Starting,
-        Phase::Leased => ScopeState::Leased,
-        Phase::Draining => ScopeState::Draining,
-        Phase::Stopping => ScopeState::Stopping,
-        Phase::Snapshotting => ScopeState::Snapshotting,
-        Phase::Idle => ScopeState::Idle,
-        Phase::Unsaved => ScopeState::Unsaved,
-        Phase::Maintaining => ScopeState::Maintaining,
-        Phase::ShuttingDown => ScopeState::ShuttingDown,
-        Phase::Gone if save_error.is_some() => ScopeState::Unsaved,
-        Phase::Gone if container.is_some() => ScopeState::Detached,
-        Phase::Gone => ScopeState::Gone,
+        ScopeState::Gone if save_error.is_some() => ScopeState::Unsaved,
+        ScopeState::Gone if container.is_some() => ScopeState::Detached,
+        state => state,
     };
     ScopeStatus {
         scope,
@@ -57,7 +47,7 @@ fn combine(
 
 /// A scope that the catalog lacks exists only while somebody is waiting for its first lease.
 fn is_about_to_exist(view: &ScopeView<Error>) -> bool {
-    view.waiting > 0 || view.status.phase == Phase::Starting
+    view.waiting > 0 || view.status.phase == ScopeState::Starting
 }
 
 impl Holdover {
@@ -98,11 +88,8 @@ impl Holdover {
                 all.entry(scope).or_default().0 = Some(view);
             }
         }
-        Ok(all
-            .into_iter()
-            .take(limit)
-            .map(|(scope, (view, stored))| combine(scope, view, stored))
-            .collect())
+        let page = all.into_iter().take(limit);
+        Ok(page.map(|(scope, (view, stored))| combine(scope, view, stored)).collect())
     }
 
     /// Tries the engine, the store and the catalog, for at most `patience` each.

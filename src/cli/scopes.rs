@@ -1,11 +1,13 @@
 //! `ls`, `events`, `release`, `stop` and `discard`.
 
+use holdover_actors::ScopeState;
+
 use super::Outcome;
 use super::args::Format;
 use super::client::{Client, Fetch};
 use super::output::{self, or_dash, size};
 use super::progress::Progress;
-use crate::model::{ScopeState, ScopeStatus, printable};
+use crate::model::{ScopeStatus, printable};
 use crate::server::rest::wire;
 
 const PAGE: usize = 1000;

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use holdover_actors::Receipt;
+use holdover_actors::{Receipt, ScopeState};
 
 use super::client::{Client, Fetch, millis};
 use super::progress::Progress;
 use super::{Failure, Outcome, Signals};
-use crate::model::{ScopeState, ScopeStatus};
+use crate::model::ScopeStatus;
 use crate::server::rest::wire;
 
 /// The longest that the API lets a request wait.

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::call::Call;
 use super::connection::{Connection, Share};
 use super::pump::{NotConnected, Pump, Streams};
-use crate::model::{Error, Result};
+use crate::model::{Error, EventKind, Result};
 use crate::support::runtime::{Io, lock};
 use crate::support::tenure::Tenure;
 
@@ -27,13 +27,8 @@ pub enum LinkEvent {
     Connected(Arc<Connection>),
     /// The guest can no longer be reached, as the error says.
     Died(Error),
-    DiskFilled {
-        used: u64,
-    },
-    ServiceFailed {
-        name: String,
-        error: Error,
-    },
+    /// The guest has news of its disk or of a service.
+    Reported(EventKind),
 }
 
 /// Tells one lease's calls from those of the next.
@@ -329,7 +324,7 @@ impl Drop for FailOnDrop {
 
 /// When the stream ends, finds out why before failing its calls, so that they can say.
 async fn supervise(link: Weak<Link>, connection: FailOnDrop, pump: Pump, patience: Duration) {
-    let notify = |event| link.upgrade().map_or((), |link| link.notify(event));
+    let notify = |event| link.upgrade().map_or((), |link| link.notify(LinkEvent::Reported(event)));
     let ended = pump.run(patience, notify).await;
     let Some(link) = link.upgrade() else { return };
     tracing::debug!(%ended, "the connection to a guest ended");

@@ -16,8 +16,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::call::Incoming;
 use super::connection::Connection;
-use super::link::LinkEvent;
-use crate::model::{Cause, Error, Result, printable};
+use crate::model::{Cause, Error, EventKind, Result, printable};
 use crate::support::runtime::ByteStream;
 
 /// How many times within its patience the host checks on a quiet guest.
@@ -97,7 +96,7 @@ impl Pump {
     }
 
     /// Runs until the streams are of no more use, and says why.
-    pub async fn run(self, patience: Duration, notify: impl Fn(LinkEvent)) -> Error {
+    pub async fn run(self, patience: Duration, notify: impl Fn(EventKind)) -> Error {
         let Self { connection, streams, decoder, outgoing } = self;
         let heard = AtomicBool::new(false);
         let (Err(error) | Ok(error)) = tokio::select! {
@@ -141,7 +140,7 @@ async fn read(
     mut decoder: Decoder,
     connection: &Connection,
     heard: &AtomicBool,
-    notify: impl Fn(LinkEvent),
+    notify: impl Fn(EventKind),
 ) -> Result<Error> {
     let malformed = || lost("the guest sent a malformed message");
     loop {
@@ -154,7 +153,7 @@ async fn read(
                     connection.deliver(call, Incoming::Reply(reply), cost)?
                 }
                 ToHost::Credit { call, bytes } => connection.credited(call, bytes),
-                ToHost::DiskFilled { used } => notify(LinkEvent::DiskFilled { used }),
+                ToHost::DiskFilled { used } => notify(EventKind::DiskFilled { used }),
                 ToHost::ServiceFailed { name, failure } => notify(service_failed(&name, failure)),
                 ToHost::Pong { clock_ms } => connection.assurance.note_clock(clock_ms),
                 ToHost::Warning { text } => {
@@ -174,13 +173,13 @@ async fn read(
     }
 }
 
-fn service_failed(name: &str, failure: Failure) -> LinkEvent {
+fn service_failed(name: &str, failure: Failure) -> EventKind {
     const LONGEST_NAME: usize = 256;
     let error = match failure {
         Failure::Exited { exit } => Error::ServiceFailed(exit.into()),
         Failure::NotStarted { fault } => fault.into(),
     };
-    LinkEvent::ServiceFailed { name: printable(name).chars().take(LONGEST_NAME).collect(), error }
+    EventKind::ServiceFailed { name: printable(name).chars().take(LONGEST_NAME).collect(), error }
 }
 
 async fn write(

@@ -95,13 +95,8 @@ impl Life {
 
     pub async fn close(&self) -> Result<CloseReport> {
         self.closing.cancel();
-        let closed = self
-            .closed
-            .clone()
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|closed| closed.clone());
+        let mut watch = self.closed.clone();
+        let closed = watch.wait_for(Option::is_some).await.ok().and_then(|closed| closed.clone());
         let Closed { report, thread_is_ending } = closed.ok_or_else(crashed)?;
         if thread_is_ending {
             self.join().await;

@@ -102,6 +102,11 @@ pub struct Instance {
 }
 
 impl Instance {
+    /// Whether this process holds a container of the scope.
+    async fn has_container(&self, scope: &Scope) -> Result<bool> {
+        Ok(self.registry.inspect(Some(scope.clone())).await?.iter().any(|view| view.status.live))
+    }
+
     /// Runs `work` as a maintenance turn in the scope's queue.
     pub async fn maintain<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
         &self,

@@ -28,4 +28,4 @@ pub use reports::{
     BackupReport, CloseReport, Damage, Garbage, GarbageKind, GcReport, MigrationReport, Skipped,
     VerifyReport,
 };
-pub use status::{EngineInfo, Health, ScopeState, ScopeStatus, Start};
+pub use status::{EngineInfo, Health, ScopeStatus, Start};

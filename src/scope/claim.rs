@@ -12,6 +12,7 @@ use super::{Core, reconcile};
 use crate::model::{Error, Result};
 use crate::settings::{Settings, Template};
 use crate::store::catalog::{Fence, Owned, ScopeRecord};
+use crate::store::snapshot::Space;
 use crate::support::tenure::Tenure;
 
 /// A scope's time of last use is stored no more precisely than this.
@@ -117,6 +118,10 @@ impl Claim {
 
     pub fn scope_id(&self) -> Result<&str> {
         Ok(&self.fence()?.scope_id)
+    }
+
+    pub fn space(&self) -> Result<Space> {
+        Ok(self.core.store.space(self.scope_id()?))
     }
 
     pub fn set_revision(&mut self, revision: u64) {

@@ -85,12 +85,10 @@ impl Survey {
             .map(|(name, bytes)| GarbageKind::StrayFile.named(scope, name, *bytes));
         let snapshots =
             self.snapshots.iter().map(|number| GarbageKind::Snapshot.named(scope, number, 0));
-        let packs = self
-            .plan
-            .dead
-            .iter()
-            .chain(&self.plan.sparse)
-            .map(|pack| GarbageKind::Pack.named(scope, Space::file_name(&pack.id), pack.bytes));
+        let named = |pack: &PackRecord| {
+            GarbageKind::Pack.named(scope, Space::file_name(&pack.id), pack.bytes)
+        };
+        let packs = self.plan.dead.iter().chain(&self.plan.sparse).map(named);
         strays.chain(snapshots).chain(packs).collect()
     }
 }

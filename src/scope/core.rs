@@ -31,6 +31,25 @@ pub struct Core {
 }
 
 impl Core {
+    /// Logs, counts and publishes what has happened in a sandbox.
+    pub(super) fn report(&self, scope: &Scope, kind: EventKind) {
+        match &kind {
+            EventKind::ContainerDied(error) => {
+                tracing::warn!(%scope, %error, "the container died");
+                self.metrics.failed("container", error);
+            }
+            EventKind::ServiceFailed { name, error } => {
+                tracing::warn!(%scope, service = name, code = error.code(), "a service failed");
+                self.metrics.failed("service", error);
+            }
+            EventKind::DiskFilled { used } => {
+                tracing::warn!(%scope, used, "the sandbox kept filling the disk, so its processes were killed");
+            }
+            _ => {}
+        }
+        self.events.publish(scope, kind);
+    }
+
     /// Turns what the lifecycle reports into metrics, logs and events.
     pub(super) fn observe(&self, scope: &Scope, happening: Happening<Error>) {
         let Core { events, metrics, .. } = self;

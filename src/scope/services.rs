@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::claim::Claim;
 use crate::guest::{Client, Link};
-use crate::model::{Error, Result};
+use crate::model::{Error, EventKind, Result};
 
 /// A service's definition, as the catalog stores it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -100,13 +100,9 @@ impl Services {
                 ProcessRequest::Resume { name: name.clone(), launch: service.clone().into() };
             match client.processes(resume).await {
                 // Another service may have used up the processes, which must not lock the owner out.
-                Err(error @ Error::Exhausted(_)) => {
-                    tracing::warn!(service = name, %error, "a service could not be started again");
-                    claim.core.events.publish(
-                        &claim.scope,
-                        crate::model::EventKind::ServiceFailed { name: name.clone(), error },
-                    );
-                }
+                Err(error @ Error::Exhausted(_)) => claim
+                    .core
+                    .report(&claim.scope, EventKind::ServiceFailed { name: name.clone(), error }),
                 started => drop(started?),
             }
         }

@@ -74,37 +74,23 @@ impl Slot {
 
     /// Takes a container, and passes on what its guest reports.
     pub fn adopt(&mut self, claim: &Claim, container: Container) -> Result<()> {
-        let (core, scope, notices) =
-            (Arc::downgrade(&claim.core), claim.scope.clone(), claim.notices.clone());
+        let (weak, scope) = (Arc::downgrade(&claim.core), claim.scope.clone());
+        let report = move |kind| drop(weak.upgrade().inspect(|core| core.report(&scope, kind)));
+        let (io, notices) = (claim.core.io.clone(), claim.notices.clone());
         let template = claim.template();
         let allowed = (template.network == Network::Allowlist).then(|| template.allow.clone());
         container.link.bind_to(claim.tenure());
         container.link.set_epoch(claim.fence()?.epoch);
-        container.link.listen(move |event| {
-            let Some(core) = core.upgrade() else { return };
-            match event {
-                LinkEvent::Connected(connection) => {
-                    let Some(allowed) = allowed.clone() else { return };
-                    let (events, scope) = (Arc::downgrade(&core), scope.clone());
-                    let tell = move |kind| drop(events.upgrade().inspect(|core| core.events.publish(&scope, kind)));
-                    core.io.detach(network::offer_proxy(connection, allowed, Arc::new(tell)));
-                }
-                LinkEvent::Died(error) => {
-                    tracing::warn!(%scope, %error, "the container died");
-                    core.metrics.failed("container", &error);
-                    core.events.publish(&scope, EventKind::ContainerDied(error));
-                    notices(Notice::Died);
-                }
-                LinkEvent::ServiceFailed { name, error } => {
-                    tracing::warn!(%scope, service = name, code = error.code(), "a service failed");
-                    core.metrics.failed("service", &error);
-                    core.events.publish(&scope, EventKind::ServiceFailed { name, error });
-                }
-                LinkEvent::DiskFilled { used } => {
-                    tracing::warn!(%scope, used, "the sandbox kept filling the disk, so its processes were killed");
-                    core.events.publish(&scope, EventKind::DiskFilled { used });
-                }
+        container.link.listen(move |event| match event {
+            LinkEvent::Connected(connection) => {
+                let Some(allowed) = allowed.clone() else { return };
+                io.detach(network::offer_proxy(connection, allowed, Arc::new(report.clone())));
             }
+            LinkEvent::Died(error) => {
+                report(EventKind::ContainerDied(error));
+                notices(Notice::Died);
+            }
+            LinkEvent::Reported(kind) => report(kind),
         });
         self.container = Some(container);
         Ok(())

@@ -172,9 +172,6 @@ fn is_new(head: Option<&SnapshotRecord>) -> bool {
 /// The top-level names of the filesystems that a snapshot has.
 fn saved_roots(coverage: Coverage) -> Vec<String> {
     let system = (coverage == Coverage::Filesystem).then_some(SYSTEM_ROOT);
-    system
-        .into_iter()
-        .chain([WORKSPACE_ROOT])
-        .map(|name| String::from_utf8_lossy(name).into())
-        .collect()
+    let name = |root| String::from_utf8_lossy(root).into();
+    system.into_iter().chain([WORKSPACE_ROOT]).map(name).collect()
 }

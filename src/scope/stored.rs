@@ -27,12 +27,6 @@ pub struct Stored {
     pub listing_credit: usize,
 }
 
-impl Claim {
-    pub fn space(&self) -> Result<Space> {
-        Ok(self.core.store.space(self.scope_id()?))
-    }
-}
-
 impl Stored {
     /// The head as the owner last knew it, without asking the catalog.
     pub fn known_head(&self) -> Option<Option<&SnapshotRecord>> {
@@ -170,12 +164,8 @@ impl Stored {
         let (mut index, content) =
             (self.index.take(), NewSnapshot { bytes_written: written.bytes(), ..content });
         self.head = None;
-        match claim
-            .core
-            .catalog
-            .commit(claim.fence()?, after, content, &written.packs, is_final)
-            .await
-        {
+        let (catalog, fence) = (&claim.core.catalog, claim.fence()?);
+        match catalog.commit(fence, after, content, &written.packs, is_final).await {
             Ok((record, revision)) => {
                 index.iter_mut().for_each(|index| written.add_to(Arc::make_mut(index)));
                 (self.head, self.index, self.has_committed) =

@@ -299,9 +299,4 @@ impl CurrentSettings {
     pub fn get(&self) -> std::sync::Arc<Settings> {
         self.0.borrow().clone()
     }
-
-    #[cfg(test)]
-    pub fn replace(&self, settings: Settings) {
-        self.0.send_replace(settings.into());
-    }
 }

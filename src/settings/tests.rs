@@ -116,3 +116,9 @@ fn an_error_leads_to_its_original_and_debug_shows_only_the_text() {
     // The parser's own error would quote the line.
     assert_eq!(originals(&Settings::from_toml("token = hunter2").unwrap_err()), []);
 }
+
+impl CurrentSettings {
+    pub fn replace(&self, settings: Settings) {
+        self.0.send_replace(settings.into());
+    }
+}

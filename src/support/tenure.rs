@@ -22,9 +22,6 @@ impl Tenure {
     }
 
     pub fn check(&self) -> Result<()> {
-        match &self.until {
-            Some(until) if *lock(until) <= Instant::now() => Err(Error::OwnershipLost),
-            _ => Ok(()),
-        }
+        if self.remaining() == Some(Duration::ZERO) { Err(Error::OwnershipLost) } else { Ok(()) }
     }
 }

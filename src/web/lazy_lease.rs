@@ -74,8 +74,8 @@ impl FromRequest for LazyLease {
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
         let slot = request.extensions().get::<Rc<Slot>>().cloned();
         let missing = || {
-            Error::Settings(
-                "a handler asks for a LazyLease; wrap its app in holdover::web::Sandboxes".into(),
+            Error::settings(
+                "a handler asks for a LazyLease; wrap its app in holdover::web::Sandboxes",
             )
             .into()
         };

@@ -24,12 +24,12 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{Ending, Failure, Happening, Receipt, Refusal};
+use crate::{Ending, Failure, Happening, Notice, Receipt, Refusal, ScopeState};
 pub use lease::MAX_PERMITS;
 use state::*;
 pub use types::{
-    Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Permit, PermitId, Phase, Saved,
-    Services, Started, Step, StepId, Timers, Turn,
+    Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Permit, PermitId, Saved, Services,
+    Started, Step, StepId, Timers, Turn,
 };
 
 /// How long a save may take while a discard or a delete waits. A quick one still gives its receipt.
@@ -42,7 +42,7 @@ const DISPOSAL: Turn = Turn::Job(Needs::Nothing);
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Status {
     /// Where it is in its life.
-    pub phase: Phase,
+    pub phase: ScopeState,
     /// The labels of its holds.
     pub holds: Vec<String>,
     /// Whether it has a container that counts against the bound.
@@ -114,18 +114,25 @@ impl<E: Failure> Machine<E> {
             }
             (Event::Doomed(true), _) => self.disposal = Disposal::Queued,
             (Event::Doomed(false), _) => self.disposal = Disposal::None,
-            (Event::Wanted, _) => self.rival = self.rival.max(Rival::Waiting),
-            (Event::Deposed, _) => self.rival = Rival::TookOver,
-            (Event::Traffic, _) => self.update(|it| it.idle_since = it.idle_since.map(|_| now)),
-            (Event::Died, Activity::Lease(_)) => self.end_lease(true, now),
-            (Event::Died, Activity::Nothing) => self.update(|it| match &mut it.contents {
-                Contents::Saved => it.retiring = Some(Ending::Lost),
-                Contents::Serving { next_save, .. } => *next_save = now,
-                Contents::Unsaved(_) => {}
-            }),
+            (Event::Noticed(Notice::Wanted), _) => self.rival = self.rival.max(Rival::Waiting),
+            (Event::Noticed(Notice::Deposed), _) => self.rival = Rival::TookOver,
+            (Event::Noticed(Notice::Traffic), _) => {
+                self.update(|it| it.idle_since = it.idle_since.map(|_| now))
+            }
+            (Event::Noticed(Notice::Died), Activity::Lease(_)) => self.end_lease(true, now),
+            (Event::Noticed(Notice::Died), Activity::Nothing) => {
+                self.update(|it| match &mut it.contents {
+                    Contents::Saved => it.retiring = Some(Ending::Lost),
+                    Contents::Serving { next_save, .. } => *next_save = now,
+                    Contents::Unsaved(_) => {}
+                })
+            }
             (Event::Close(limit), _) => self.close(limit, now),
             // A running step finds a dead container for itself. The rest concern what is over.
-            (Event::Tick | Event::Died | Event::Withdraw | Event::StepEnded(..), _) => {}
+            (
+                Event::Tick | Event::Noticed(Notice::Died) | Event::Withdraw | Event::StepEnded(..),
+                _,
+            ) => {}
             (Event::Release(_) | Event::Revoke | Event::WriteDone(..), _) => {}
         }
         self.check_deadlines(now);
@@ -168,20 +175,22 @@ impl<E: Failure> Machine<E> {
     }
 
     /// Where the scope is in its life.
-    pub fn phase(&self) -> Phase {
+    pub fn phase(&self) -> ScopeState {
         match (&self.activity, self.contents()) {
             (Activity::Step(running), _) => match running.step {
-                Step::Claim(_) | Step::Start { .. } => Phase::Starting,
-                Step::Stop(_) => Phase::Stopping,
-                Step::Save => Phase::Snapshotting,
-                Step::Maintain => Phase::Maintaining,
-                Step::Confirm | Step::Remove | Step::Halt | Step::Disown => Phase::ShuttingDown,
+                Step::Claim(_) | Step::Start { .. } => ScopeState::Starting,
+                Step::Stop(_) => ScopeState::Stopping,
+                Step::Save => ScopeState::Snapshotting,
+                Step::Maintain => ScopeState::Maintaining,
+                Step::Confirm | Step::Remove | Step::Halt | Step::Disown => {
+                    ScopeState::ShuttingDown
+                }
             },
-            (Activity::Lease(lease), _) if lease.is_released() => Phase::Draining,
-            (Activity::Lease(_), _) => Phase::Leased,
-            (Activity::Nothing, None) => Phase::Gone,
-            (Activity::Nothing, Some(Contents::Unsaved(_))) => Phase::Unsaved,
-            (Activity::Nothing, Some(_)) => Phase::Idle,
+            (Activity::Lease(lease), _) if lease.is_released() => ScopeState::Draining,
+            (Activity::Lease(_), _) => ScopeState::Leased,
+            (Activity::Nothing, None) => ScopeState::Gone,
+            (Activity::Nothing, Some(Contents::Unsaved(_))) => ScopeState::Unsaved,
+            (Activity::Nothing, Some(_)) => ScopeState::Idle,
         }
     }
 

@@ -6,7 +6,7 @@ use proptest::test_runner::{Config, RngSeed};
 use tokio::time::Instant;
 
 use crate::testing::TestError;
-use crate::{Left, Receipt};
+use crate::{Left, Notice, Receipt, ScopeState};
 
 use proptest::prelude::*;
 
@@ -183,17 +183,17 @@ impl World {
             Action::Drift(seconds) => self.now += Duration::from_secs(seconds),
             Action::Wanted => {
                 self.wanted = self.wanted.or(self.owned.then_some(0));
-                self.feed(Event::Wanted)
+                self.feed(Event::Noticed(Notice::Wanted))
             }
             Action::Deposed => {
-                self.feed(Event::Deposed);
+                self.feed(Event::Noticed(Notice::Deposed));
                 assert!(
                     self.lease.as_ref().is_none_or(|lease| lease.sealed),
                     "a deposed owner takes writes"
                 );
             }
-            Action::Traffic => self.feed(Event::Traffic),
-            Action::Died => self.feed(Event::Died),
+            Action::Traffic => self.feed(Event::Noticed(Notice::Traffic)),
+            Action::Died => self.feed(Event::Noticed(Notice::Died)),
             Action::Close => self.feed(Event::Close(self.now + Duration::from_secs(20))),
         }
     }
@@ -421,7 +421,7 @@ impl World {
                 None => self.wait(Duration::from_secs(20)),
             }
         }
-        assert_eq!((self.machine.phase(), self.machine.deadline()), (Phase::Gone, None));
+        assert_eq!((self.machine.phase(), self.machine.deadline()), (ScopeState::Gone, None));
         assert!(!self.owned && self.turn.is_none() && self.lease.is_none());
         assert!(!self.dirty || self.left.is_some());
     }

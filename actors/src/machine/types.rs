@@ -4,33 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{Ending, Happening, Left, Receipt};
-
-/// Where a scope is in its life.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub enum Phase {
-    /// It has no sandbox here, and is not owned here.
-    #[default]
-    Gone,
-    /// It is being claimed, or its container is being readied.
-    Starting,
-    /// A lease has it.
-    Leased,
-    /// The lease was released, and holds or calls remain.
-    Draining,
-    /// The lease's processes are being ended.
-    Stopping,
-    /// The files are being saved.
-    Snapshotting,
-    /// It is saved and warm.
-    Idle,
-    /// The last save failed, and will be tried again.
-    Unsaved,
-    /// A maintenance turn has it.
-    Maintaining,
-    /// Its container is being removed or given up.
-    ShuttingDown,
-}
+use crate::{Ending, Happening, Left, Notice, Receipt};
 
 /// A template's timers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
@@ -204,14 +178,8 @@ pub enum Event<E> {
     StepEnded(StepId, Result<Done, E>),
     /// Time has passed.
     Tick,
-    /// Another process is waiting for the scope.
-    Wanted,
-    /// Another process has been given the scope, because this one was out of touch.
-    Deposed,
-    /// Traffic has reached one of the sandbox's ports.
-    Traffic,
-    /// The container has stopped, or is gone.
-    Died,
+    /// The driver has reported something.
+    Noticed(Notice),
     /// Holdover is closing, and leases and holds must end by this time.
     Close(Instant),
 }

@@ -9,9 +9,9 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use super::{CloseReply, Entry, ScopeRegistry, ScopeView, UPKEEP, Waiter};
-use crate::machine::{Phase, Status};
+use crate::machine::Status;
 use crate::sandbox::{CallerGone, Close, ErrorOf, Release, Work};
-use crate::{Backend, Left, Refusal, Scope};
+use crate::{Backend, Left, Refusal, Scope, ScopeState};
 
 pub(crate) struct Enqueue<B: Backend> {
     pub scope: Scope,
@@ -201,11 +201,12 @@ impl<B: Backend> Handler<ReleaseScope> for ScopeRegistry<B> {
     type Result = ();
 
     fn handle(&mut self, ReleaseScope { scope, reply }: ReleaseScope, _: &mut Context<Self>) {
-        let has_lease =
-            |entry: &&Entry<B>| matches!(entry.status.phase, Phase::Leased | Phase::Draining);
+        let has_lease = |entry: &&Entry<B>| {
+            matches!(entry.status.phase, ScopeState::Leased | ScopeState::Draining)
+        };
         let entry = self.entries.get(&scope).filter(has_lease);
         entry.inspect(|entry| entry.actor.do_send(Release(None)));
-        let _ = reply.send(entry.is_some_and(|entry| entry.status.phase == Phase::Leased));
+        let _ = reply.send(entry.is_some_and(|entry| entry.status.phase == ScopeState::Leased));
     }
 }
 

@@ -14,9 +14,9 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use crate::alarm::Alarm;
-use crate::machine::{Needs, Phase, Status, Turn};
+use crate::machine::{Needs, Status, Turn};
 use crate::sandbox::{Admit, Dismiss, Doomed, ErrorOf, SandboxActor, Work};
-use crate::{Backend, Happening, Left, Refusal, Scope};
+use crate::{Backend, Happening, Left, Refusal, Scope, ScopeState};
 pub(crate) use messages::{
     ActorEnded, CloseAll, Disowned, Enqueue, Inspect, ReleaseScope, Report, Withdraw,
 };
@@ -217,7 +217,9 @@ impl<B: Backend> ScopeRegistry<B> {
 
     fn forget_if_done(&mut self, scope: &Scope) {
         let done = |entry: &Entry<B>| {
-            entry.current.is_none() && entry.queue.is_empty() && entry.status.phase == Phase::Gone
+            entry.current.is_none()
+                && entry.queue.is_empty()
+                && entry.status.phase == ScopeState::Gone
         };
         if self.entries.get(scope).is_some_and(done) {
             self.entries.remove(scope).inspect(|entry| entry.actor.do_send(Dismiss));

@@ -7,9 +7,9 @@ use std::time::Duration;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep};
 
-use crate::machine::{Needs, Permit, Phase};
+use crate::machine::{Needs, Permit};
 use crate::testing::{FakeBackend, Script, TIMERS, TestError};
-use crate::{Bounds, Ending, LeaseGuard, Left, Notice, Refusal, Registry, Scope};
+use crate::{Bounds, Ending, LeaseGuard, Left, Notice, Refusal, Registry, Scope, ScopeState};
 
 const WAIT: Duration = Duration::from_secs(120);
 
@@ -70,7 +70,7 @@ impl Rig {
         self.script.log.lock().unwrap().iter().filter(|logged| *logged == step).count()
     }
 
-    async fn phases(&self) -> Vec<(String, Phase)> {
+    async fn phases(&self) -> Vec<(String, ScopeState)> {
         let views = self.registry.inspect(None).await.unwrap();
         views.into_iter().map(|view| (view.scope.to_string(), view.status.phase)).collect()
     }
@@ -106,7 +106,7 @@ fn queues_are_bounded_and_waits_run_out() {
         for waiter in starved {
             assert_eq!(waiter.await.unwrap().err(), Some(Refusal::NoRoom.into()));
         }
-        assert_eq!(rig.phases().await, [("a".into(), Phase::Leased)]);
+        assert_eq!(rig.phases().await, [("a".into(), ScopeState::Leased)]);
     });
 }
 
@@ -132,7 +132,10 @@ fn the_longest_idle_sandbox_makes_room() {
         assert_eq!(rig.count("start c"), 0, "started before there was room");
         rig.gate("remove b", false).await;
         let _lease = waiter.await.unwrap().unwrap();
-        assert_eq!(rig.phases().await, [("a".into(), Phase::Idle), ("c".into(), Phase::Leased)]);
+        assert_eq!(
+            rig.phases().await,
+            [("a".into(), ScopeState::Idle), ("c".into(), ScopeState::Leased)]
+        );
     });
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bollard::models::{
     ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum, ContainerSummary,
     ContainerSummaryStateEnum, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
-    MountVolumeOptions, NetworkCreateRequest,
+    MountVolumeOptions, NetworkCreateRequest, Volume,
 };
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions,
@@ -103,12 +103,8 @@ impl DockerEngine {
 
     pub(super) async fn create_from(&self, name: &str, body: ContainerCreateBody) -> Result<()> {
         let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
-        self.ask(
-            "creating the container",
-            self.docker().await?.create_container(Some(options), body),
-        )
-        .await
-        .map(drop)
+        let create = self.docker().await?.create_container(Some(options), body);
+        self.ask("creating the container", create).await.map(drop)
     }
 
     /// The workspace is a volume, so that it is a plain directory of the host's filesystem whatever
@@ -153,13 +149,10 @@ impl DockerEngine {
             (self.docker().await?, self.prefix(), "making the sandboxes' network");
         let _one_at_a_time = self.network_creation.lock().await;
         // By id, since an old engine lets two processes each make a network of the same name.
-        let options = bollard::query_parameters::ListNetworksOptions { filters: self.filter(None) };
-        if let Some(id) = self
-            .ask(doing, docker.list_networks(Some(options)))
-            .await?
-            .into_iter()
-            .find_map(|network| network.id)
-        {
+        let options =
+            bollard::query_parameters::ListNetworksOptions { filters: Some(self.filter()) };
+        let networks = self.ask(doing, docker.list_networks(Some(options))).await?;
+        if let Some(id) = networks.into_iter().find_map(|network| network.id) {
             return Ok(id);
         }
         let isolated = HashMap::from([(
@@ -212,67 +205,45 @@ impl DockerEngine {
             Ok(false)
         });
         if !removal.await? {
-            let options = ListVolumesOptions {
-                filters: self.filter(Some(format!("{CONTAINER_LABEL}={name}"))),
-            };
-            for volume in self
-                .ask(doing, docker.list_volumes(Some(options)))
-                .await?
-                .volumes
-                .unwrap_or_default()
-            {
+            for volume in self.volumes("label", format!("{CONTAINER_LABEL}={name}")).await? {
                 self.remove_volume(&volume.name).await?;
             }
         }
         Ok(())
     }
 
+    /// This store's volumes that pass one more filter.
+    async fn volumes(&self, key: &str, value: String) -> Result<Vec<Volume>> {
+        let mut filters = self.filter();
+        filters.entry(key.into()).or_default().push(value);
+        let list =
+            self.docker().await?.list_volumes(Some(ListVolumesOptions { filters: Some(filters) }));
+        Ok(self.ask("listing volumes", list).await?.volumes.unwrap_or_default())
+    }
+
     pub async fn remove_volume(&self, name: &str) -> Result<()> {
-        let docker = self.docker().await?;
-        self.ask_unless(
-            &[NOT_FOUND],
-            "removing a volume",
-            docker.remove_volume(name, None::<RemoveVolumeOptions>),
-        )
-        .await
-        .map(drop)
+        let remove = self.docker().await?.remove_volume(name, None::<RemoveVolumeOptions>);
+        self.ask_unless(&[NOT_FOUND], "removing a volume", remove).await.map(drop)
     }
 
     pub async fn list(&self) -> Result<Vec<(String, bool)>> {
         let options =
-            ListContainersOptions { all: true, filters: self.filter(None), ..Default::default() };
-        let containers = self
-            .ask("listing containers", self.docker().await?.list_containers(Some(options)))
-            .await?;
+            ListContainersOptions { all: true, filters: Some(self.filter()), ..Default::default() };
+        let list = self.docker().await?.list_containers(Some(options));
         let describe = |container: ContainerSummary| {
             let name = container.names?.first()?.trim_start_matches('/').to_owned();
             Some((name, container.state != Some(ContainerSummaryStateEnum::CREATED)))
         };
-        Ok(containers.into_iter().filter_map(describe).collect())
+        Ok(self.ask("listing containers", list).await?.into_iter().filter_map(describe).collect())
     }
 
     /// This store's volumes that no container uses. The current guest's is left out.
     pub async fn unused_volumes(&self) -> Result<Vec<Leftover>> {
-        let mut filters = self.filter(None);
-        filters
-            .iter_mut()
-            .for_each(|filters| drop(filters.insert("dangling".into(), vec!["true".into()])));
-        let listed = self
-            .ask(
-                "listing volumes",
-                self.docker().await?.list_volumes(Some(ListVolumesOptions { filters })),
-            )
-            .await?;
-        let others = listed
-            .volumes
-            .unwrap_or_default()
-            .into_iter()
-            .filter(|volume| volume.name != self.guest_volume());
-        Ok(others
-            .map(|mut volume| Leftover::Volume {
-                container: volume.labels.remove(CONTAINER_LABEL),
-                name: volume.name,
-            })
-            .collect())
+        let unused = self.volumes("dangling", "true".into()).await?.into_iter();
+        let leftover = |mut volume: Volume| Leftover::Volume {
+            container: volume.labels.remove(CONTAINER_LABEL),
+            name: volume.name,
+        };
+        Ok(unused.filter(|volume| volume.name != self.guest_volume()).map(leftover).collect())
     }
 }

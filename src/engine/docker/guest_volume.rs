@@ -106,11 +106,8 @@ impl DockerEngine {
         // The path that containers run is a symlink, and comes last, so nobody runs half a program.
         let archive = archive(guest_hash(), Some("guest"))?;
         let options = UploadToContainerOptions { path: GUEST_DIR.into(), ..Default::default() };
-        self.ask(
-            doing,
-            docker.upload_to_container(helper, Some(options), bollard::body_full(archive.into())),
-        )
-        .await
+        let body = bollard::body_full(archive.into());
+        self.ask(doing, docker.upload_to_container(helper, Some(options), body)).await
     }
 }
 

@@ -46,7 +46,8 @@ impl Engine for DockerEngine {
     }
 
     async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
-        self.image_of(template, tell).await
+        let Some(name) = &template.image else { return self.default_image(tell).await };
+        self.find_or_pull(name, tell).await.map_err(|error| error.explain(name))
     }
 
     async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use holdover_actors::Scope;
 
-use super::ScopePages;
+use super::AllScopes;
 use super::migrate::copy_packs;
 use crate::model::{BackupReport, Error, Result, Skipped};
 use crate::scope::image_cache::{self, Cached};
@@ -87,17 +87,13 @@ async fn fill(
     if let Some(marker) = &core.store.marker {
         store.put(&marker.as_str().into(), Default::default()).await?;
     }
-    let (mut report, mut pages) = (BackupReport::default(), ScopePages::default());
+    let (mut report, mut all) = (BackupReport::default(), AllScopes::default());
     report.skipped = reconcile::reconcile_all(core).await?;
-    while let Some(page) = pages.next(core).await? {
-        for summary in page {
-            match copy(core, &summary.scope, folder, catalog, &store).await {
-                Ok(bytes) => {
-                    (report.scopes, report.bytes) = (report.scopes + 1, report.bytes + bytes)
-                }
-                Err(Error::ScopeNotFound(_)) => {}
-                Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
-            }
+    while let Some(summary) = all.next(core).await? {
+        match copy(core, &summary.scope, folder, catalog, &store).await {
+            Ok(bytes) => (report.scopes, report.bytes) = (report.scopes + 1, report.bytes + bytes),
+            Err(Error::ScopeNotFound(_)) => {}
+            Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
         }
     }
     Ok(report)

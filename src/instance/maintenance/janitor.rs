@@ -85,14 +85,7 @@ async fn recover(
         else {
             continue;
         };
-        if record.state.is_in_use()
-            && instance
-                .registry
-                .inspect(Some(scope.clone()))
-                .await?
-                .iter()
-                .any(|view| view.status.live)
-        {
+        if record.state.is_in_use() && instance.has_container(&scope).await? {
             continue;
         }
         let instance_of_turn = instance.clone();
@@ -127,12 +120,8 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
         tracing::warn!(%error, "collection failed, and will be tried again");
     };
     let note = |report: GcReport| {
-        report
-            .skipped
-            .iter()
-            .map(|skipped| &skipped.error)
-            .filter(|error| !matches!(error, Error::ScopeBusy | Error::Closed))
-            .for_each(failed);
+        let errors = report.skipped.iter().map(|skipped| &skipped.error);
+        errors.filter(|error| !matches!(error, Error::ScopeBusy | Error::Closed)).for_each(failed);
         tracing::debug!(removed = report.removed.len(), "collected");
     };
     let first_sweep = async {

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
 
-use super::ScopePages;
+use super::AllScopes;
 use crate::instance::Instance;
 use crate::model::{Error, MigrationReport, Result, Skipped};
 use crate::scope::{Core, reconcile};
@@ -24,15 +24,13 @@ pub async fn migrate(source: Arc<Instance>, target: Arc<Instance>) -> Result<Mig
     {
         return Err(Error::Settings("the new store is also the old one; set `catalog_url` to the new catalog, and `store_url` to another bucket, prefix or folder".into()));
     }
-    let (mut report, mut pages) = (MigrationReport::default(), ScopePages::default());
+    let (mut report, mut all) = (MigrationReport::default(), AllScopes::default());
     report.skipped = reconcile::reconcile_all(&source.core).await?;
-    while let Some(page) = pages.next(&source.core).await? {
-        for summary in page {
-            match migrate_scope(&source, target.clone(), &summary.scope).await {
-                Ok(true) => report.copied += 1,
-                Ok(false) => report.already_there += 1,
-                Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
-            }
+    while let Some(summary) = all.next(&source.core).await? {
+        match migrate_scope(&source, target.clone(), &summary.scope).await {
+            Ok(true) => report.copied += 1,
+            Ok(false) => report.already_there += 1,
+            Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
         }
     }
     Ok(report)

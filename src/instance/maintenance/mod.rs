@@ -53,12 +53,11 @@ async fn collect(
     let swept =
         engine::Sweep { core: &instance.core, mode, report: &mut report }.everything().await;
     report.add(None, swept.map(|()| Vec::new()));
-    let mut pages = ScopePages::default();
-    while let Some(page) = pages.next(&instance.core).await? {
-        let peers = Peers::read(&instance.core).await?;
-        for summary in page.iter().filter(|summary| worth_a_look(&peers, summary)) {
+    let (mut all, peers) = (AllScopes::default(), Peers::read(&instance.core).await?);
+    while let Some(summary) = all.next(&instance.core).await? {
+        if worth_a_look(&peers, &summary) {
             report
-                .add(Some(&summary.scope), scopes::collect(instance, &peers, summary, mode).await);
+                .add(Some(&summary.scope), scopes::collect(instance, &peers, &summary, mode).await);
         }
     }
     report.add(None, scopes::erase_deleted(&instance.core, mode).await);
@@ -86,25 +85,24 @@ async fn forget_what_others_left(core: &Core) -> Result<()> {
 
 /// Goes through every tenant's scopes, a page at a time.
 #[derive(Default)]
-struct ScopePages {
+struct AllScopes {
     tenants: Option<Vec<String>>,
     after: String,
+    page: std::vec::IntoIter<ScopeSummary>,
 }
 
-impl ScopePages {
-    async fn next(&mut self, core: &Core) -> Result<Option<Vec<ScopeSummary>>> {
+impl AllScopes {
+    async fn next(&mut self, core: &Core) -> Result<Option<ScopeSummary>> {
         let tenants = match &mut self.tenants {
             Some(tenants) => tenants,
             unread => unread.insert(core.catalog.tenants().await?),
         };
-        while let Some(tenant) = tenants.last() {
+        while let (Some(tenant), 0) = (tenants.last(), self.page.len()) {
             let page = core.catalog.scopes(tenant, &self.after, 500).await?;
             self.after = page.last().map(|last| last.scope.name().to_owned()).unwrap_or_default();
-            if !page.is_empty() {
-                return Ok(Some(page));
-            }
-            tenants.pop();
+            tenants.pop_if(|_| page.is_empty());
+            self.page = page.into_iter();
         }
-        Ok(None)
+        Ok(self.page.next())
     }
 }

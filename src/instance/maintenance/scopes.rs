@@ -48,48 +48,47 @@ pub(super) async fn collect(
 ) -> Result<Vec<Garbage>> {
     let (core, scope) = (&instance.core, &summary.scope);
     // Waiting for another process would make it give up its warm container.
-    let is_here =
-        instance.registry.inspect(Some(scope.clone())).await?.iter().any(|view| view.status.live);
-    let expired = vec![GarbageKind::Scope.named(Some(scope), scope, summary.stored_bytes)];
+    let is_here = instance.has_container(scope).await?;
+    let wait = |longest| if is_here { longest } else { Duration::ZERO };
     if is_expired(core, peers, summary) {
-        let containers = core.catalog.containers_of(&summary.id).await?;
-        if let Some(other) = containers
-            .into_iter()
-            .find(|record| record.state.holds_work() && record.replica != core.catalog.replica)
+        expire(instance, summary, mode, wait(PATIENCE)).await
+    } else if mode == Mode::Remove {
+        queue_collection(instance, scope, wait(LONGEST_WAIT)).await
+    } else {
+        let space = core.store.space(&summary.id);
+        let index = Index::load(&space, core.catalog.packs(&summary.id).await?).await?;
+        let retention = retention(core, peers, &summary.template);
+        Ok(Survey::take(core, retention, space, index.into()).await?.garbage(scope))
+    }
+}
+
+async fn expire(
+    instance: &Instance,
+    summary: &ScopeSummary,
+    mode: Mode,
+    wait: Duration,
+) -> Result<Vec<Garbage>> {
+    let (core, scope) = (instance.core.clone(), summary.scope.clone());
+    let mut records = core.catalog.containers_of(&summary.id).await?.into_iter();
+    let ours = &core.catalog.replica;
+    if let Some(other) = records.find(|one| one.state.holds_work() && one.replica != *ours) {
+        return Err(Error::UnsavedElsewhere(other.replica));
+    }
+    let expired = vec![GarbageKind::Scope.named(Some(&scope), &scope, summary.stored_bytes)];
+    if mode == Mode::DryRun {
+        return Ok(expired);
+    }
+    let delete = async move |mut owner: OwnedMutexGuard<Owner>| {
+        // It may have been used while this waited for its turn.
+        let (peers, now) = (Peers::read(&core).await?, core.catalog.scope(&scope).await?);
+        match now.is_some_and(|now| is_expired(&core, &peers, &now))
+            && !owner.has_work_elsewhere().await?
         {
-            return Err(Error::UnsavedElsewhere(other.replica));
+            true => owner.delete().await.map(|()| expired),
+            false => Ok(Vec::new()),
         }
-    }
-    match (mode, is_expired(core, peers, summary)) {
-        (Mode::DryRun, true) => Ok(expired),
-        (Mode::DryRun, false) => {
-            let space = core.store.space(&summary.id);
-            let index =
-                Arc::new(Index::load(&space, core.catalog.packs(&summary.id).await?).await?);
-            let retention = retention(core, peers, &summary.template);
-            Ok(Survey::take(core, retention, space, index).await?.garbage(scope))
-        }
-        (Mode::Remove, true) => {
-            let name = scope.clone();
-            let expire = async move |mut owner: OwnedMutexGuard<Owner>| {
-                // It may have been used while this waited for its turn.
-                let (core, peers) = (owner.core.clone(), Peers::read(&owner.core).await?);
-                let summary = core.catalog.scope(&name).await?;
-                if !summary.is_some_and(|summary| is_expired(&core, &peers, &summary))
-                    || owner.has_work_elsewhere().await?
-                {
-                    return Ok(Vec::new());
-                }
-                owner.delete().await.map(|()| expired)
-            };
-            let wait = if is_here { PATIENCE } else { Duration::ZERO };
-            instance.maintain(scope, Needs::Removed, wait, expire).await
-        }
-        (Mode::Remove, false) => {
-            let wait = if is_here { LONGEST_WAIT } else { Duration::ZERO };
-            queue_collection(instance, scope, wait).await
-        }
-    }
+    };
+    instance.maintain(&summary.scope, Needs::Removed, wait, delete).await
 }
 
 /// A scope that is in use for longer than [`PATIENCE`] is reported as busy, and collected later.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
 
-use super::ScopePages;
+use super::AllScopes;
 use crate::instance::Instance;
 use crate::model::{Damage, Error, Result, Skipped, VerifyReport};
 use crate::scope::pinned::Pin;
@@ -18,13 +18,11 @@ pub async fn verify(instance: Arc<Instance>, scope: Option<Scope>) -> Result<Ver
         return report.check(&instance, &scope).await.map(|()| report);
     }
     report.skipped = reconcile::reconcile_all(&instance.core).await?;
-    let mut pages = ScopePages::default();
-    while let Some(page) = pages.next(&instance.core).await? {
-        for summary in page {
-            match report.check(&instance, &summary.scope).await {
-                Ok(()) | Err(Error::ScopeNotFound(_)) => {}
-                Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
-            }
+    let mut all = AllScopes::default();
+    while let Some(summary) = all.next(&instance.core).await? {
+        match report.check(&instance, &summary.scope).await {
+            Ok(()) | Err(Error::ScopeNotFound(_)) => {}
+            Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
         }
     }
     Ok(report)

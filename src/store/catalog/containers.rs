@@ -150,16 +150,12 @@ pub(super) fn assignment(scope_id: Option<&str>, container: &ContainerRecord) ->
 impl Catalog {
     /// Records a scope's container. A container that is in use counts as dirty from then on.
     pub async fn assign_container(&self, owner: &Fence, container: &ContainerRecord) -> Result<()> {
-        let mut transaction = self.begin_as(owner).await?;
-        assignment(Some(&owner.scope_id), container)?.run(&mut transaction).await?;
-        transaction.commit().await
+        self.run_as(owner, assignment(Some(&owner.scope_id), container)?).await
     }
 
     /// Says whether anything may write in the scope's container before its next save.
     pub async fn set_dirty(&self, owner: &Fence, dirty: bool) -> Result<()> {
-        let mut transaction = self.begin_as(owner).await?;
-        set_dirty(&owner.scope_id, dirty).run(&mut transaction).await?;
-        transaction.commit().await
+        self.run_as(owner, set_dirty(&owner.scope_id, dirty)).await
     }
 
     /// Records a container that holds work of a scope, unless the catalog knows it already.
@@ -180,17 +176,13 @@ impl Catalog {
 
     /// From now on, what the scope's container holds can only become a side snapshot.
     pub async fn strand_container(&self, owner: &Fence) -> Result<()> {
-        let mut transaction = self.begin_as(owner).await?;
-        strand(&owner.scope_id, "").run(&mut transaction).await?;
-        transaction.commit().await
+        self.run_as(owner, strand(&owner.scope_id, "")).await
     }
 
     /// Gives up the work that a container may hold. Its replica then removes it.
     pub async fn abandon_container(&self, owner: &Fence, name: &str) -> Result<()> {
-        let mut transaction = self.begin_as(owner).await?;
         let text = "UPDATE containers SET scope_id = NULL, state = 'empty', detail = NULL, save_error = NULL WHERE name = $1";
-        sql!(text, name).run(&mut transaction).await?;
-        transaction.commit().await
+        self.run_as(owner, sql!(text, name)).await
     }
 
     /// Notes how a container's last save or rescue ended, unless its state has changed since.

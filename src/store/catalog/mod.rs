@@ -66,9 +66,9 @@ impl Catalog {
             #[cfg(feature = "postgres")]
             Some(url) if settings.is_cluster() => Self::open_postgres(url, settings, io).await,
             #[cfg(not(feature = "postgres"))]
-            Some(_) if settings.is_cluster() => Err(Error::Settings(
-                "a PostgreSQL catalog needs Holdover's `postgres` feature".into(),
-            )),
+            Some(_) if settings.is_cluster() => {
+                Err(Error::settings("a PostgreSQL catalog needs Holdover's `postgres` feature"))
+            }
             url => {
                 let default = settings.data_dir.join("catalog.db");
                 let path = data_dir::local_path(

@@ -44,40 +44,23 @@ pub(super) async fn insert(
 }
 
 impl Catalog {
-    /// Reads only after any running change to the scope has ended, even one whose caller has gone.
-    pub(super) async fn read_settled<T>(
-        &self,
-        scope_id: &str,
-        query: Statement,
-        read: fn(&Row) -> Result<T>,
-    ) -> Result<Vec<T>> {
+    /// Waits for any change to the scope whose caller has stopped waiting for it, and then reads.
+    pub(super) async fn read_settled(&self, scope_id: &str, query: Statement) -> Result<Vec<Row>> {
         if self.is_shared() {
-            sql!("SELECT 1 FROM scopes WHERE id = $1 FOR SHARE", scope_id)
-                .run(&self.writer)
-                .await?;
+            let wait = sql!("SELECT 1 FROM scopes WHERE id = $1 FOR SHARE", scope_id);
+            wait.run(&self.writer).await?;
         }
-        query.all(&self.writer, read).await
+        query.rows(&self.writer).await
     }
 
     /// Waits for running changes, since a pack that this missed could be deleted as a stray.
     pub async fn packs(&self, scope_id: &str) -> Result<Vec<PackRecord>> {
-        self.read_settled(scope_id, select_all(scope_id), record).await
-    }
-
-    pub(super) async fn read_as<T>(
-        &self,
-        owner: &Fence,
-        query: Statement,
-        read: fn(&Row) -> Result<T>,
-    ) -> Result<Vec<T>> {
-        let mut transaction = self.begin_as(owner).await?;
-        let found = query.all(&mut transaction, read).await?;
-        transaction.commit().await.map(|()| found)
+        self.read_settled(scope_id, select_all(scope_id)).await?.iter().map(record).collect()
     }
 
     /// Like [`Self::packs`], unless the catalog has gone back in time or has another owner.
     pub async fn packs_as(&self, owner: &Fence) -> Result<Vec<PackRecord>> {
-        self.read_as(owner, select_all(&owner.scope_id), record).await
+        self.rows_as(owner, select_all(&owner.scope_id)).await?.iter().map(record).collect()
     }
 
     pub async fn distrust_packs(&self, scope_id: &str) -> Result<()> {

@@ -6,7 +6,7 @@ use holdover_actors::Scope;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::database::{On, Row, Transaction, sql};
+use super::database::{On, Row, Statement, Transaction, sql};
 use super::{Catalog, from_json, from_millis, now, to_json};
 use crate::model::{Error, Result};
 use crate::support::runtime::random_id;
@@ -139,6 +139,17 @@ impl Catalog {
         }
     }
 
+    /// Runs one statement, if the owner's fence still works.
+    pub(super) async fn rows_as(&self, owner: &Fence, statement: Statement) -> Result<Vec<Row>> {
+        let mut transaction = self.begin_as(owner).await?;
+        let rows = statement.rows(&mut transaction).await?;
+        transaction.commit().await.map(|()| rows)
+    }
+
+    pub(super) async fn run_as(&self, owner: &Fence, statement: Statement) -> Result<()> {
+        self.rows_as(owner, statement).await.map(drop)
+    }
+
     pub async fn standing(&self, scope_id: &str) -> Result<Option<Standing>> {
         self.require_same_file()?;
         let text = "SELECT s.id, s.epoch, s.revision, s.head, c.name AS container
@@ -174,10 +185,8 @@ impl Catalog {
     }
 
     pub async fn set_template(&self, owner: &Fence, template: &str) -> Result<()> {
-        let mut transaction = self.begin_as(owner).await?;
         let text = "UPDATE scopes SET template = $2, revision = revision + 1 WHERE id = $1";
-        sql!(text, &owner.scope_id, template).run(&mut transaction).await?;
-        transaction.commit().await
+        self.run_as(owner, sql!(text, &owner.scope_id, template)).await
     }
 
     pub async fn mark_collected(&self, scope_id: &str, collected: String) -> Result<()> {

@@ -229,12 +229,12 @@ impl Catalog {
 
     /// It waits for any commit that is still under way, though its caller has given up.
     pub async fn head(&self, scope_id: &str) -> Result<Option<SnapshotRecord>> {
-        Ok(self.read_settled(scope_id, select_head(scope_id), record).await?.pop())
+        self.read_settled(scope_id, select_head(scope_id)).await?.first().map(record).transpose()
     }
 
     /// Like [`Self::head`], unless the catalog has gone back in time or has another owner.
     pub async fn head_as(&self, owner: &Fence) -> Result<Option<SnapshotRecord>> {
-        Ok(self.read_as(owner, select_head(&owner.scope_id), record).await?.pop())
+        self.rows_as(owner, select_head(&owner.scope_id)).await?.first().map(record).transpose()
     }
 
     /// Points a name at a snapshot, and says whether there is such a snapshot.
@@ -266,18 +266,10 @@ impl Catalog {
     /// The ids of the images that some snapshot or container needs.
     pub async fn images_in_use(&self) -> Result<HashSet<String>> {
         // Containers first: one is recorded before, and forgotten after, the snapshots that it makes.
-        let running = self
-            .all_containers()
-            .await?
-            .into_iter()
-            .map(|container| container.facts.image.reference.id);
+        let containers = self.all_containers().await?;
+        let running = containers.into_iter().map(|container| container.facts.image.reference.id);
+        let id = |row: &Row| Ok(from_json::<ImageRef>(&row.text("image")?)?.id);
         let saved = sql!("SELECT DISTINCT image FROM snapshots WHERE image IS NOT NULL");
-        Ok(running
-            .chain(
-                saved
-                    .all(&self.readers, |row| Ok(from_json::<ImageRef>(&row.text("image")?)?.id))
-                    .await?,
-            )
-            .collect())
+        Ok(running.chain(saved.all(&self.readers, id).await?).collect())
     }
 }

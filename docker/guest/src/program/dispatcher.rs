@@ -5,17 +5,19 @@ use std::time::Duration;
 use std::{io, thread};
 
 use super::call::{Call, Lane};
+use super::connection::Shared;
 use super::fault::Context;
 use super::reserve::Reserve;
-use super::{Guest, connection, files, identity, lock, process, tenure, tunnel, warn};
+use super::{Guest, files, identity, lock, process, tenure, tunnel, warn};
 use crate::protocol::frame::Decoder;
 use crate::protocol::{CHUNK, Malformed, Reply, Request, ToGuest, ToHost};
 
 /// Bounded by the calls that the host may have open.
 pub type ToThread = mpsc::Sender<(Arc<Call>, Request)>;
 
-/// The threads that take calls.
-pub struct Threads {
+/// Has the threads that take calls.
+pub struct Dispatcher {
+    guest: Arc<Guest>,
     keeper: ToThread,
     /// There is none in a borrowed container, whose limit on processes is the caller's concern.
     reserve: Option<Reserve>,
@@ -23,102 +25,96 @@ pub struct Threads {
     spare: Option<ToThread>,
 }
 
-impl Threads {
-    pub fn new(keeper: ToThread, reserve: Option<Reserve>) -> Self {
-        Self { keeper, reserve, spare: None }
+impl Dispatcher {
+    pub fn new(guest: &Arc<Guest>, keeper: ToThread, reserve: Option<Reserve>) -> Self {
+        Self { guest: guest.clone(), keeper, reserve, spare: None }
     }
 
-    fn own_thread(&mut self, guest: &Arc<Guest>, request: &Request) -> io::Result<ToThread> {
-        self.spare.take().map_or_else(|| start_thread(guest), Ok).or_else(|error| {
+    fn own_thread(&mut self, request: &Request) -> io::Result<ToThread> {
+        self.spare.take().map_or_else(|| start_thread(&self.guest), Ok).or_else(|error| {
             self.reserve.as_ref().and_then(|reserve| reserve.queue_for(request)).ok_or(error)
         })
     }
-}
 
-/// Serves one connection to its end, and then cancels its calls.
-pub fn run(guest: &Arc<Guest>, threads: &mut Threads, connection: &connection::Shared) {
-    let (mut decoder, mut buffer) = (Decoder::default(), vec![0; CHUNK]);
-    loop {
-        match decoder.take() {
-            Ok(Some((message, cost))) => dispatch(guest, threads, connection, message, cost),
-            Ok(None) => {
-                // If the sandbox is out of processes, the next call finds that out for itself.
-                threads.spare = threads.spare.take().or_else(|| start_thread(guest).ok());
-                let Some(length) = connection.read(&mut buffer) else { break };
-                decoder.push(&buffer[..length]);
+    /// Serves one connection to its end, and then cancels its calls.
+    pub fn run(&mut self, connection: &Shared) {
+        let (mut decoder, mut buffer) = (Decoder::default(), vec![0; CHUNK]);
+        loop {
+            match decoder.take() {
+                Ok(Some((message, cost))) => self.dispatch(connection, message, cost),
+                Ok(None) => {
+                    // If the sandbox is out of processes, the next call finds that out for itself.
+                    self.spare = self.spare.take().or_else(|| start_thread(&self.guest).ok());
+                    let Some(length) = connection.read(&mut buffer) else { break };
+                    decoder.push(&buffer[..length]);
+                }
+                Err(Malformed) => break,
             }
-            Err(Malformed) => break,
         }
+        connection.end();
+        self.guest.calls.cancel_all();
     }
-    connection.end();
-    guest.calls.cancel_all();
-}
 
-fn dispatch(
-    guest: &Arc<Guest>,
-    threads: &mut Threads,
-    connection: &connection::Shared,
-    message: ToGuest,
-    cost: i64,
-) {
-    let (calls, clock_ms) = (&guest.calls, || guest.tenure.clock().as_millis() as u64);
-    match message {
-        ToGuest::Hello { .. } => connection.end(),
-        ToGuest::Owned { until_ms } => guest.tenure.set(Duration::from_millis(until_ms)),
-        ToGuest::Configure { setup } => {
-            // Opened here, ahead of any command. If that fails, `Accept` says why.
-            drop(setup.proxy.then(tunnel::proxy));
-            *lock(&guest.setup) = Arc::new(setup);
-            match identity::identify(guest) {
-                Ok(identity) => connection.tell(&ToHost::Ready { identity, clock_ms: clock_ms() }),
-                Err(fault) => {
-                    warn(format_args!("{}", fault.message));
-                    connection.end();
+    fn dispatch(&mut self, connection: &Shared, message: ToGuest, cost: i64) {
+        let guest = &self.guest;
+        let (calls, clock_ms) = (&guest.calls, || guest.tenure.clock().as_millis() as u64);
+        match message {
+            ToGuest::Hello { .. } => connection.end(),
+            ToGuest::Owned { until_ms } => guest.tenure.set(Duration::from_millis(until_ms)),
+            ToGuest::Configure { setup } => {
+                // Opened here, ahead of any command. If that fails, `Accept` says why.
+                drop(setup.proxy.then(tunnel::proxy));
+                *lock(&guest.setup) = Arc::new(setup);
+                match identity::identify(guest) {
+                    Ok(identity) => {
+                        connection.tell(&ToHost::Ready { identity, clock_ms: clock_ms() })
+                    }
+                    Err(fault) => {
+                        warn(format_args!("{}", fault.message));
+                        connection.end();
+                    }
                 }
             }
+            ToGuest::Open { call, request } => self.open(connection, call, request),
+            ToGuest::Input { call, input } => {
+                calls.with(connection, call, |call| call.feed(input, cost))
+            }
+            ToGuest::Credit { call, bytes } => {
+                calls.with(connection, call, |call| call.credit(bytes))
+            }
+            ToGuest::Cancel { call } => calls.with(connection, call, Call::cancel),
+            ToGuest::Signal { call, signal } => {
+                calls.with(connection, call, |call| call.signal(signal))
+            }
+            ToGuest::Ping => connection.tell(&ToHost::Pong { clock_ms: clock_ms() }),
         }
-        ToGuest::Open { call, request } => open(guest, threads, connection, call, request),
-        ToGuest::Input { call, input } => {
-            calls.with(connection, call, |call| call.feed(input, cost))
-        }
-        ToGuest::Credit { call, bytes } => calls.with(connection, call, |call| call.credit(bytes)),
-        ToGuest::Cancel { call } => calls.with(connection, call, Call::cancel),
-        ToGuest::Signal { call, signal } => {
-            calls.with(connection, call, |call| call.signal(signal))
-        }
-        ToGuest::Ping => connection.tell(&ToHost::Pong { clock_ms: clock_ms() }),
     }
-}
 
-fn open(
-    guest: &Arc<Guest>,
-    threads: &mut Threads,
-    connection: &connection::Shared,
-    id: u32,
-    request: Request,
-) {
-    let lane = match request {
-        Request::Run { .. }
-        | Request::File { .. }
-        | Request::Process { .. }
-        | Request::Connect { .. }
-        | Request::Accept => Lane::OwnThread,
-        _ => Lane::Keeper,
-    };
-    let call = match guest.calls.open(connection, id, lane) {
-        Ok(call) => call,
-        Err(fault) => {
-            return connection.tell(&ToHost::Reply { call: id, reply: Reply::Failed { fault } });
+    fn open(&mut self, connection: &Shared, id: u32, request: Request) {
+        let lane = match request {
+            Request::Run { .. }
+            | Request::File { .. }
+            | Request::Process { .. }
+            | Request::Connect { .. }
+            | Request::Accept => Lane::OwnThread,
+            _ => Lane::Keeper,
+        };
+        let call = match self.guest.calls.open(connection, id, lane) {
+            Ok(call) => call,
+            Err(fault) => {
+                return connection
+                    .tell(&ToHost::Reply { call: id, reply: Reply::Failed { fault } });
+            }
+        };
+        let thread = match lane {
+            Lane::Keeper => Ok(self.keeper.clone()),
+            Lane::OwnThread => self.own_thread(&request),
+        };
+        let handed_over = thread
+            .and_then(|thread| thread.send((call.clone(), request)).map_err(io::Error::other));
+        if let Err(fault) = handed_over.context(process::OUT_OF_PROCESSES) {
+            self.guest.calls.answer(&call, || Err(fault));
         }
-    };
-    let thread = match lane {
-        Lane::Keeper => Ok(threads.keeper.clone()),
-        Lane::OwnThread => threads.own_thread(guest, &request),
-    };
-    let handed_over =
-        thread.and_then(|thread| thread.send((call.clone(), request)).map_err(io::Error::other));
-    if let Err(fault) = handed_over.context(process::OUT_OF_PROCESSES) {
-        guest.calls.answer(&call, || Err(fault));
     }
 }
 

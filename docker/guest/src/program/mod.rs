@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 
 use crate::protocol::{CONNECT, Setup, ToHost, VANISH, VISIT};
+use dispatcher::Dispatcher;
 
 /// Enough for recursion to the deepest tree that a snapshot may have.
 const DEEP_STACK: usize = 16 * 1024 * 1024;
@@ -109,7 +110,7 @@ pub fn run() -> io::Result<()> {
         let (output, greeting) =
             (io::stdout().as_fd().try_clone_to_owned()?, connector::read_greeting()?);
         if let Some(connection) = connection::accept(&guest, &greeting, [input, output], 0)? {
-            dispatcher::run(&guest, &mut dispatcher::Threads::new(to_keeper, None), &connection);
+            Dispatcher::new(&guest, to_keeper, None).run(&connection);
         }
         return borrowed::clean_up(&guest);
     }
@@ -119,10 +120,10 @@ pub fn run() -> io::Result<()> {
     })?;
     spawn_essential(&guest, disk_watch::run)?;
     spawn_essential(&guest, tenure::run)?;
-    let mut threads = dispatcher::Threads::new(to_keeper, Some(reserve::Reserve::start(&guest)?));
+    let mut dispatcher = Dispatcher::new(&guest, to_keeper, Some(reserve::Reserve::start(&guest)?));
     // Only now, so that the lasting threads have low ids, which no command ever gets.
     thread::Builder::new().spawn(process::skip_used_ids)?;
-    connections.iter().for_each(|connection| dispatcher::run(&guest, &mut threads, &connection));
+    connections.iter().for_each(|connection| dispatcher.run(&connection));
     wait_for_ever()
 }
 

@@ -54,8 +54,8 @@ impl DockerEngine {
 
     pub(super) async fn connection(&self) -> Result<&(Docker, EngineInfo)> {
         // Around the whole wait, so that callers do not queue up behind each other's timeouts.
-        within(self.timeout, "connecting to Docker", self.connected.get_or_try_init(|| self.open()))
-            .await
+        let connected = self.connected.get_or_try_init(|| self.open());
+        within(self.timeout, "connecting to Docker", connected).await
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
@@ -181,10 +181,9 @@ impl DockerEngine {
         HashMap::from([(STORE_LABEL.to_owned(), self.store_id.clone())])
     }
 
-    /// Selects what carries this store's label, and `more` besides.
-    pub(super) fn filter(&self, more: Option<String>) -> Option<HashMap<String, Vec<String>>> {
-        let labels = [format!("{STORE_LABEL}={}", self.store_id)].into_iter().chain(more);
-        Some(HashMap::from([("label".to_owned(), labels.collect())]))
+    /// Selects what carries this store's label.
+    pub(super) fn filter(&self) -> HashMap<String, Vec<String>> {
+        HashMap::from([("label".to_owned(), vec![format!("{STORE_LABEL}={}", self.store_id)])])
     }
 
     /// How the names of this store's containers, volumes and tags begin.

@@ -14,21 +14,12 @@ use super::DockerEngine;
 use super::client::is_guests_architecture;
 use crate::engine::{Leftover, Tell};
 use crate::model::{Error, EventKind, Image, ImageRef, Result};
-use crate::settings::Template;
 use failure::Failure;
 use pull::PullError;
 
 const DEFAULT_IMAGE: &str = "debian:stable-slim";
 
 impl DockerEngine {
-    /// The image that a template names now.
-    pub async fn image_of(&self, template: &Template, tell: Tell<'_>) -> Result<Image> {
-        match &template.image {
-            Some(name) => self.find_or_pull(name, tell).await.map_err(|error| error.explain(name)),
-            None => self.default_image(tell).await,
-        }
-    }
-
     /// The exact image that a snapshot was taken on.
     pub async fn image_by_id(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
         let lost = |cause: &str| {
@@ -55,7 +46,7 @@ impl DockerEngine {
         Ok(Image { reference: ImageRef { id: image.reference.id, ..reference.clone() }, ..image })
     }
 
-    async fn default_image(&self, tell: Tell<'_>) -> Result<Image> {
+    pub async fn default_image(&self, tell: Tell<'_>) -> Result<Image> {
         let mut starter = self.starter.lock().await;
         for name in [DEFAULT_IMAGE].into_iter().chain(starter.as_deref()) {
             if let Some(image) = self.find(name).await? {
@@ -116,7 +107,7 @@ impl DockerEngine {
         }))
     }
 
-    async fn find_or_pull(&self, name: &str, tell: Tell<'_>) -> Result<Image, PullError> {
+    pub async fn find_or_pull(&self, name: &str, tell: Tell<'_>) -> Result<Image, PullError> {
         if let Some(image) = self.find(name).await? {
             return Ok(image);
         }
@@ -139,14 +130,8 @@ impl DockerEngine {
     /// The tags that [`Self::keep_image`] made.
     pub async fn kept_images(&self) -> Result<Vec<Leftover>> {
         let filters = Some(HashMap::from([("reference".to_owned(), vec![self.prefix()])]));
-        let images = self
-            .ask(
-                "listing images",
-                self.docker()
-                    .await?
-                    .list_images(Some(ListImagesOptions { filters, ..Default::default() })),
-            )
-            .await?;
+        let options = Some(ListImagesOptions { filters, ..Default::default() });
+        let images = self.ask("listing images", self.docker().await?.list_images(options)).await?;
         let ours = format!("{}:", self.prefix());
         let tags = images
             .into_iter()
@@ -157,14 +142,8 @@ impl DockerEngine {
 
     /// Removes a tag. An image that somebody's container uses is left as it is.
     pub async fn release_image(&self, tag: &str) -> Result<()> {
-        let docker = self.docker().await?;
         let options = RemoveImageOptions { noprune: true, ..Default::default() };
-        self.ask_unless(
-            &[404, 409],
-            "removing an image's tag",
-            docker.remove_image(tag, Some(options), None),
-        )
-        .await
-        .map(drop)
+        let remove = self.docker().await?.remove_image(tag, Some(options), None);
+        self.ask_unless(&[404, 409], "removing an image's tag", remove).await.map(drop)
     }
 }
