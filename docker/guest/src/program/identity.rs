@@ -1,9 +1,13 @@
 //! Lets the host find out, after a restart, whether the files are the ones that it left, and
-//! remembers the latest owner's epoch. Both are extended attributes, which outlast any `rm -rf`.
+//! remembers the latest owner's epoch. Both are kept as extended attributes where that is possible.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
@@ -32,23 +36,41 @@ fn filesystems(guest: &Guest) -> impl Iterator<Item = (&'static [u8], &'static s
     system.into_iter().chain((!borrowed::is_borrowed()).then_some((WORKSPACE_ROOT, WORKSPACE)))
 }
 
-/// A filesystem that cannot take a mark goes without, and the host sees that in its identity.
-fn set_mark(path: &str, name: &[u8], value: &[u8]) {
-    let Ok(top) = File::open(path) else { return };
-    if Xattrs::Of(&top).get(name).is_ok_and(|old| old.as_deref() != Some(value)) {
-        drop(Xattrs::Of(&top).set(name, value));
-    }
+/// gVisor keeps no extended attribute on a volume. So a mark that must outlive the root is a link
+/// in [`STATE_DIR`], if there is one. Unlike a file, a link is read without opening anything.
+fn link_for(path: &str, name: &[u8]) -> Option<PathBuf> {
+    static IS_MOUNTED: LazyLock<bool> = LazyLock::new(|| fs::exists(STATE_DIR).unwrap_or(false));
+    (*IS_MOUNTED && (path, name) != ("/", FILLED_MARK))
+        .then(|| Path::new(STATE_DIR).join(OsStr::from_bytes(name)))
 }
 
-fn epochs_place() -> &'static str {
-    static IS_MOUNTED: LazyLock<bool> = LazyLock::new(|| fs::exists(STATE_DIR).unwrap_or(false));
-    if *IS_MOUNTED { STATE_DIR } else { "/" }
+fn read_mark(path: &str, name: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    if let Some(link) = link_for(path, name) {
+        return Ok(fs::read_link(link).ok().map(|value| value.into_os_string().into_vec()));
+    }
+    let top = File::open(path)?;
+    let is_marked = Xattrs::Of(&top).names()?.iter().any(|listed| listed == name);
+    if is_marked { Xattrs::Of(&top).get(name) } else { Ok(None) }
+}
+
+/// A filesystem that cannot take a mark goes without, and the host sees that in its identity.
+fn set_mark(path: &str, name: &[u8], value: &[u8]) {
+    if read_mark(path, name).is_ok_and(|old| old.as_deref() != Some(value)) {
+        drop(match link_for(path, name) {
+            Some(link) => {
+                let new = link.with_extension("new");
+                drop(fs::remove_file(&new));
+                symlink(OsStr::from_bytes(value), &new).and_then(|()| fs::rename(new, link))
+            }
+            None => File::open(path).and_then(|top| Xattrs::Of(&top).set(name, value)),
+        });
+    }
 }
 
 impl Marks {
     pub fn read() -> Self {
         let stored = || {
-            let epoch = Xattrs::Of(&File::open(epochs_place()).ok()?).get(EPOCH_MARK).ok()??;
+            let epoch = read_mark("/", EPOCH_MARK).ok()??;
             str::from_utf8(&epoch).ok()?.parse().ok().filter(|_| !borrowed::is_borrowed())
         };
         Self { is_set: false.into(), epoch: stored().unwrap_or(0).into() }
@@ -65,7 +87,7 @@ impl Marks {
     }
 
     fn store_epoch(&self) {
-        set_mark(epochs_place(), EPOCH_MARK, self.epoch.load(SeqCst).to_string().as_bytes());
+        set_mark("/", EPOCH_MARK, self.epoch.load(SeqCst).to_string().as_bytes());
     }
 
     pub fn is_set(&self) -> bool {
@@ -89,8 +111,7 @@ impl Marks {
 pub fn identify(guest: &Guest) -> Result<Identity> {
     let mut filled = Vec::new();
     for (name, path) in filesystems(guest) {
-        let names = File::open(path).and_then(|top| Xattrs::Of(&top).names()).context(path)?;
-        filled.extend(names.iter().any(|name| name == FILLED_MARK).then(|| name.to_vec()));
+        filled.extend(read_mark(path, FILLED_MARK).context(path)?.map(|_| name.to_vec()));
     }
     // A runtime with a kernel of its own may have none to show.
     let machine_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();

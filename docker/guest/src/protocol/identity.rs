@@ -6,10 +6,11 @@ use super::wire::wire_struct;
 /// Unlike a file, it outlasts any `rm -rf`. No snapshot keeps it.
 pub const FILLED_MARK: &[u8] = b"user.holdover.filled";
 
-/// Where an engine that may not keep a container's root mounts a folder that it does keep.
+/// Where an engine that may not keep a container's root mounts a folder that it does keep. The
+/// epoch and the workspace's mark are then kept there.
 pub const STATE_DIR: &str = "/.holdover-state";
 
-/// The extended attribute that holds the latest epoch, on [`STATE_DIR`] or else on `/`.
+/// The extended attribute that holds the latest epoch, on `/`.
 pub const EPOCH_MARK: &[u8] = b"user.holdover.epoch";
 
 /// Whether an extended attribute on the top of a filesystem is Holdover's own.
