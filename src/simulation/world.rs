@@ -17,7 +17,7 @@ use crate::engine::Stop;
 use crate::engine::simulated::Machine;
 use crate::store::snapshot::Store;
 use crate::support::runtime::lock;
-use crate::support::testing::Boundary;
+use crate::support::testing::{Boundary, STARTING};
 
 /// Marks the containers that faults can hit.
 pub const LABEL: &str = "simulated";
@@ -95,14 +95,18 @@ impl World {
     /// The store as it really is, wherever a fault has put it.
     pub fn store(&self) -> Arc<Store> {
         let (timeout, away) = (Duration::from_secs(60), self.data_dir.join("store-away"));
-        Arc::new(match &self.bucket {
+        // Or it would share the faults of a process that is starting just now.
+        let starting = STARTING.take();
+        let store = match &self.bucket {
             Some(bucket) => Store::custom(bucket.clone(), timeout),
             None => Store::local(
                 if away.exists() { away } else { self.data_dir.join("store") },
                 timeout,
             )
             .unwrap(),
-        })
+        };
+        STARTING.set(starting);
+        Arc::new(store)
     }
 
     pub fn crash_all(&self, machine: Option<usize>) {
