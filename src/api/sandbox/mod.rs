@@ -54,6 +54,7 @@ pub(crate) struct Leased {
     pub holdover: Holdover,
     pub id: String,
     pub scope: Scope,
+    #[cfg_attr(not(feature = "server"), expect(dead_code))]
     pub template: String,
     /// The template's settings, as they were when the lease began.
     pub terms: Template,
