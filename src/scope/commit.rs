@@ -19,6 +19,10 @@ impl Owner {
         written: Written,
         is_final: bool,
     ) -> Result<SnapshotRecord> {
+        // The fence cannot show that a catalog was already behind when the scope was claimed.
+        if self.claim.is_unreconciled {
+            self.require_current().await?;
+        }
         let Self { claim, slot, stored, .. } = self;
         slot.take_over(claim).await?;
         slot.note_dirty(None);

@@ -175,6 +175,8 @@ impl Owner {
 
     /// Saves the filesystems that survived into `boot`, with the head's in place of the `new_roots`.
     async fn save_all_but(&mut self, new_roots: Vec<String>, boot: String) -> Result<()> {
+        // As before any save, and before any container goes.
+        self.audit().await?;
         let (has_new_system, old) =
             (new_roots.iter().any(|name| name.as_bytes() == SYSTEM_ROOT), self.slot.get()?);
         if has_new_system {
