@@ -111,6 +111,10 @@ impl Owner {
             Some(now)
                 if now.fence.epoch == ours.epoch
                     && now.fence.revision >= ours.revision
+                    && self
+                        .stored
+                        .known_head()
+                        .is_none_or(|head| head.map_or(0, |head| head.number) == now.head)
                     && self.has_container_of(&now) =>
             {
                 now.fence.revision

@@ -9,7 +9,7 @@ use super::retention::Retention;
 use crate::model::{Error, Garbage, GarbageKind, Result};
 use crate::scope::peers::Peers;
 use crate::scope::{Core, Owner};
-use crate::store::catalog::{Collection, Fence, ScopeSummary};
+use crate::store::catalog::{Collection, Fence, ScopeSummary, SnapshotRecord};
 use crate::store::records;
 use crate::store::snapshot::{self, Access, Index, PackRecord, Plan, Reader, Space, Writer};
 use crate::support::reserve::{NEARLY_FULL, Reserve};
@@ -46,6 +46,7 @@ impl Survey {
     pub async fn take(
         core: &Core,
         retention: Retention,
+        snapshots: Vec<SnapshotRecord>,
         space: Space,
         index: Arc<Index>,
     ) -> Result<Self> {
@@ -57,7 +58,7 @@ impl Survey {
         if core.catalog.is_pinned(&space.scope_id).await? {
             return Err(Error::ScopeBusy);
         }
-        let (kept, old) = retention.split(core.catalog.snapshots(&space.scope_id).await?);
+        let (kept, old) = retention.split(snapshots);
         let head = kept.iter().find(|snapshot| !snapshot.is_side()).map(|head| head.content.root);
         let roots = kept.into_iter().map(|snapshot| snapshot.content.root);
         let lent = lendable_reserve(core).map_or(0, |reserve| reserve.size());
@@ -139,7 +140,9 @@ impl Owner {
         let (mut fence, (space, index)) =
             (self.claim.fence()?.clone(), self.stored.objects(&self.claim).await?);
         let retention = retention(&core, &Peers::read(&core).await?, &template);
-        let survey = Survey::take(&core, retention, space.clone(), index.clone()).await?;
+        let snapshots = core.catalog.snapshots_as(&fence).await?;
+        let survey =
+            Survey::take(&core, retention, snapshots, space.clone(), index.clone()).await?;
         let plan = survey.plan.clone();
         // After the listing: the packs of a later owner, or of a rescue, would look like strays.
         match core.catalog.standing(&fence.scope_id).await? {

@@ -30,9 +30,15 @@ impl Owner {
         slot.note_dirty(Some(!is_final));
         let container = slot.in_use().map(|container| container.link.name.clone());
         stored.publish_commit(claim, snapshot.clone(), packs, container).await?;
-        // After a long pause, a failover may have lost the commit and given the scope away.
-        if claim.tenure().check().is_err() {
+        // A failover may have lost the commit, and others may have gone on without its record.
+        if claim.can_lapse() {
             self.require_current().await?;
+            let head = self.stored.head(&self.claim).await?;
+            if head.is_none_or(|head| {
+                (head.number, head.content.root) != (snapshot.number, snapshot.content.root)
+            }) {
+                return Err(Error::OwnershipLost);
+            }
         }
         Ok(snapshot)
     }

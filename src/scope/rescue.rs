@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::capture::{Capture, Destination, capture};
 use super::container::{Container, discard_container};
+use super::reconcile::{Reconciled, reconcile_id};
 use crate::model::{Error, EventKind, Origin, Result};
 use crate::scope::Core;
 use crate::scope::pinned::Pin;
@@ -27,7 +28,7 @@ pub async fn rescue(core: &Arc<Core>, record: &ContainerRecord) -> Result<Option
     pin.close().await;
     match saved {
         Ok(number) => discard_container(core, &record.name).await.map(|()| number),
-        // It was discarded, or rescued by another process, since its record was read.
+        // Its record has changed since it was read. If it is still stranded, the next pass has it.
         Err(Error::SaveCancelled) => Ok(None),
         Err(error) => {
             core.events.publish(scope, EventKind::SaveFailed(error.clone()));
@@ -92,9 +93,17 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
         return Err(Error::Corrupt("a pack went missing during a rescue".into()));
     }
     let content = NewSnapshot { bytes_written: written.bytes(), ..content };
-    let snapshot =
-        core.catalog.commit_beside(scope_id, &record.name, content, &written.packs).await?.number;
+    // A new revision in a catalog that has gone back would hide that it has.
+    let Reconciled { published, has_changed: false, .. } = reconcile_id(core, scope_id).await?
+    else {
+        return Err(Error::SaveCancelled);
+    };
+    let snapshot = core
+        .catalog
+        .commit_beside(scope_id, published, &record.name, content, &written.packs)
+        .await?
+        .number;
     tracing::warn!(%scope, snapshot, "work that had no receipt is kept as a side snapshot");
     core.events.publish(scope, EventKind::Rescued { snapshot });
-    records::publish(&core.catalog, &space).await.map(|_| Some(snapshot))
+    records::publish(&core.catalog, &space).await.map(|()| Some(snapshot))
 }

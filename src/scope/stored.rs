@@ -75,8 +75,15 @@ impl Stored {
 
     /// Writes a whole record of the scope to the store.
     pub async fn publish(&mut self, claim: &mut Claim) -> Result<()> {
-        self.published = records::publish(&claim.core.catalog, &claim.space()?).await?;
-        claim.set_revision(self.published);
+        let record = claim.core.catalog.describe_as(claim.fence()?).await?;
+        // A catalog that went back may have reached the owner's revision again, by other changes.
+        if self.known_head().flatten().is_some_and(|head| head.number != record.head) {
+            return Err(Error::OwnershipLost);
+        }
+        let revision = record.revision;
+        records::replace_all(&claim.space()?, record).await?;
+        self.published = revision;
+        claim.set_revision(revision);
         Ok(())
     }
 

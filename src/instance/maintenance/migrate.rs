@@ -74,7 +74,7 @@ async fn copy(from: &Arc<Core>, to: &Arc<Core>, scope: &Scope) -> Result<bool> {
                 .await?;
             let record = Record { container: None, ..record };
             to.catalog.add_migrated(&scope_id, &record).await?;
-            return records::publish(&to.catalog, &to.store.space(&scope_id)).await.map(|_| true);
+            return records::publish(&to.catalog, &to.store.space(&scope_id)).await.map(|()| true);
         }
     };
     match (has_head, there) {

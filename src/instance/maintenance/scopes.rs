@@ -56,9 +56,10 @@ pub(super) async fn collect(
         queue_collection(instance, scope, wait(LONGEST_WAIT)).await
     } else {
         let space = core.store.space(&summary.id);
+        let snapshots = core.catalog.snapshots(&summary.id).await?;
         let index = Index::load(&space, core.catalog.packs(&summary.id).await?).await?;
         let retention = retention(core, peers, &summary.template);
-        Ok(Survey::take(core, retention, space, index.into()).await?.garbage(scope))
+        Ok(Survey::take(core, retention, snapshots, space, index.into()).await?.garbage(scope))
     }
 }
 

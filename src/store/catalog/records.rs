@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::database::{Row, Transaction, sql};
 use super::scopes::{self, revise};
 use super::{
-    Catalog, ContainerRecord, ScopeRecord, SnapshotRecord, containers, from_millis, packs,
+    Catalog, ContainerRecord, Fence, ScopeRecord, SnapshotRecord, containers, from_millis, packs,
     snapshots, to_json, to_millis,
 };
 use crate::model::{Error, Result};
@@ -73,6 +73,21 @@ impl Catalog {
         if as_new_revision {
             revise(&mut transaction, scope_id).await?;
         }
+        self.describe_in(transaction, scope_id).await
+    }
+
+    /// The same as a new revision, unless the catalog has gone back in time or has another owner.
+    pub async fn describe_as(&self, owner: &Fence) -> Result<Record> {
+        let mut transaction = self.begin_as(owner).await?;
+        revise(&mut transaction, &owner.scope_id).await?;
+        self.describe_in(transaction, &owner.scope_id).await?.ok_or(Error::OwnershipLost)
+    }
+
+    async fn describe_in(
+        &self,
+        mut transaction: Transaction,
+        scope_id: &str,
+    ) -> Result<Option<Record>> {
         let [history, names] = snapshots::select_all(scope_id);
         let (history, names) =
             (history.rows(&mut transaction).await?, names.rows(&mut transaction).await?);

@@ -203,17 +203,21 @@ impl Catalog {
     }
 
     /// Keeps what a stranded container held as a named snapshot, and leaves the head where it is.
-    /// That needs no ownership, but a pin that has kept `packs` from being collected.
+    /// That needs no ownership, but a pin that has kept `packs` from being collected, and a catalog
+    /// that has reached the revision that is `published` in the store.
     pub async fn commit_beside(
         &self,
         scope_id: &str,
+        published: u64,
         container: &str,
         content: NewSnapshot,
         packs: &[PackRecord],
     ) -> Result<SnapshotRecord> {
-        let (mut transaction, _) = self.begin_on(scope_id).await?;
+        let (mut transaction, now) = self.begin_on(scope_id).await?;
         let text = "UPDATE containers SET state = 'empty', detail = NULL WHERE name = $1 AND scope_id = $2 AND state = 'stranded' RETURNING 1";
-        if !sql!(text, container, scope_id).any(&mut transaction).await? {
+        if now.is_some_and(|now| now.revision < published)
+            || !sql!(text, container, scope_id).any(&mut transaction).await?
+        {
             return Err(Error::SaveCancelled);
         }
         let snapshot = append(&mut transaction, scope_id, content, packs).await?;
@@ -225,6 +229,12 @@ impl Catalog {
     pub async fn snapshots(&self, scope_id: &str) -> Result<Vec<SnapshotRecord>> {
         let [snapshots, names] = select_all(scope_id);
         with_names(snapshots.rows(&self.readers).await?, names.rows(&self.readers).await?)
+    }
+
+    /// Like [`Self::snapshots`], unless the catalog has gone back in time or has another owner.
+    pub async fn snapshots_as(&self, owner: &Fence) -> Result<Vec<SnapshotRecord>> {
+        let [snapshots, names] = select_all(&owner.scope_id);
+        with_names(self.rows_as(owner, snapshots).await?, self.rows_as(owner, names).await?)
     }
 
     /// It waits for any commit that is still under way, though its caller has given up.

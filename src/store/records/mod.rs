@@ -78,10 +78,19 @@ pub async fn write(space: &Space, record: Record) -> Result<()> {
     store.put(&path, bytes).await
 }
 
-/// Writes a whole record of what the catalog has now, and gives its revision. The catalog must be
-/// up to date with the store's records, since older ones are deleted.
-pub async fn publish(catalog: &Catalog, space: &Space) -> Result<u64> {
-    let Some(record) = catalog.describe(&space.scope_id, true).await? else { return Ok(0) };
+/// Writes a whole record of what the catalog has now, for a caller that does not own the scope.
+pub async fn publish(catalog: &Catalog, space: &Space) -> Result<()> {
+    let Some(record) = catalog.describe(&space.scope_id, true).await? else { return Ok(()) };
+    // A later record has all of this one, unless the catalog has gone back and must catch up with it.
+    if newest(&space.files().await?) < record.revision {
+        replace_all(space, record).await
+    } else {
+        Ok(())
+    }
+}
+
+/// Writes a whole record, and deletes the older ones.
+pub async fn replace_all(space: &Space, record: Record) -> Result<()> {
     let revision = record.revision;
     write(space, record).await?;
     for (name, _) in space.files().await? {
@@ -89,7 +98,7 @@ pub async fn publish(catalog: &Catalog, space: &Space) -> Result<u64> {
             space.delete_file(&name).await?;
         }
     }
-    Ok(revision)
+    Ok(())
 }
 
 /// The whole scope at a revision, from its record and from those before it.
