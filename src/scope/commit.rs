@@ -121,6 +121,8 @@ impl Owner {
                 self.commit(content, written, true).await
             }
             Err(error) => {
+                // A pack that was missing may be put back before the next try.
+                self.stored.forget_objects();
                 written.discard(&space).await;
                 Err(error)
             }

@@ -27,6 +27,8 @@ pub async fn existing(core: &Core, scope: &Scope) -> Result<ScopeSummary> {
 pub struct Pin {
     core: Arc<Core>,
     pub scope: ScopeSummary,
+    /// A reader can go on without it.
+    pub taken: Result<()>,
     keeper: (oneshot::Sender<()>, JoinHandle<()>),
 }
 
@@ -36,13 +38,13 @@ impl Pin {
         let (close, closed) = oneshot::channel();
         let (report, pinned) = oneshot::channel();
         let keeper = core.io.detach(keep(core.clone(), summary.id.clone(), report, closed));
-        let pin = Self { core: core.clone(), scope: summary, keeper: (close, keeper) };
+        let taken = pinned.await.map_err(|_| Error::Closed)?;
         // A full disk refuses the pin, and is when people most need to get their files out. Every
         // read is checked, so without a pin the worst that can come is an error.
-        if let Err(error) = pinned.await.map_err(|_| Error::Closed)? {
+        if let Err(error) = &taken {
             tracing::warn!(%error, "reading a scope without a pin");
         }
-        Ok(pin)
+        Ok(Self { core: core.clone(), scope: summary, taken, keeper: (close, keeper) })
     }
 
     pub async fn snapshots(&self) -> Result<Vec<SnapshotRecord>> {

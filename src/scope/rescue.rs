@@ -43,6 +43,8 @@ pub async fn rescue(core: &Arc<Core>, record: &ContainerRecord) -> Result<Option
 
 async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> Result<Option<u64>> {
     let (scope, scope_id) = (&pin.scope.scope, &pin.scope.id);
+    // Without a pin, its new packs could be collected as strays.
+    pin.taken.clone()?;
     let records = core.catalog.containers_of(scope_id).await?;
     let state = records.into_iter().find(|now| now.name == record.name).map(|now| now.state);
     let Some(ContainerState::Stranded { head: stranded_at, .. }) = state else {
@@ -86,9 +88,8 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
         return Ok(None);
     }
     // A pin lapses while its process is paused, and the owner may then have collected any of these.
-    needed.extend(written.packs.iter().cloned());
     let files = space.files().await?;
-    if !needed.iter().all(|pack| Space::lists_whole(&files, pack)) {
+    if !needed.iter().chain(&written.packs).all(|pack| Space::lists_whole(&files, pack)) {
         written.discard(&space).await;
         return Err(Error::Corrupt("a pack went missing during a rescue".into()));
     }
@@ -100,7 +101,7 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
     };
     let snapshot = core
         .catalog
-        .commit_beside(scope_id, published, &record.name, content, &written.packs)
+        .commit_beside(scope_id, (published, &needed), &record.name, content, &written.packs)
         .await?
         .number;
     tracing::warn!(%scope, snapshot, "work that had no receipt is kept as a side snapshot");

@@ -134,6 +134,7 @@ impl Client<'_> {
         if session.expired.is_cancelled() {
             return Err(Error::OwnershipLost);
         }
+        self.model().upheavals_before_lease = self.episode.world.upheavals.load(SeqCst);
         let before = self.model().latest.replace((Rc::downgrade(&lease), lease.outcome(), session));
         if let Some((_, outcome, session)) =
             before.filter(|(.., session)| !session.expired.is_cancelled())

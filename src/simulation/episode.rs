@@ -355,7 +355,8 @@ impl Episode {
             })
         };
         let index = self.world.pick((0..SCOPES.len()).filter(is_leased).collect())?;
-        let upheavals = self.world.upheavals.load(SeqCst);
+        // The lease may not have noticed yet what has befallen its container.
+        let upheavals = self.models[index].borrow().upheavals_before_lease;
         let Stored { space, record } =
             Stored::read(&self.world, &self.store_id, &Scope::new(SCOPES[index])).await.ok()?;
         // With more packs, not every save looks for them all.

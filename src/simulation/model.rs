@@ -43,6 +43,7 @@ pub struct Model {
     pub receipts: Vec<(u64, Writes)>,
     /// The latest lease, with the session that it was granted in.
     pub latest: Option<(Weak<Lease>, Release, Arc<Session>)>,
+    pub upheavals_before_lease: u64,
     pub lost_packs: Vec<(object_store::path::Path, Bytes)>,
     pub losses: u64,
     /// From a delete that failed until the next receipt. A catalog that goes back may then bring the

@@ -124,7 +124,9 @@ async fn a_side_snapshot_is_named_and_never_the_head() {
     catalog.commit(&fence, 0, content(1), &[], true).await.unwrap();
     let side = NewSnapshot { origin: Origin::Rescue, ..content(2) };
     let rescue = async || {
-        catalog.commit_beside(&fence.scope_id, 0, "container", side.clone(), &pack("side")).await
+        catalog
+            .commit_beside(&fence.scope_id, (0, &[]), "container", side.clone(), &pack("side"))
+            .await
     };
     let image = r#"{"reference": {"id": "", "name": ""}, "user": "", "env": [], "volumes": []}"#;
     let facts = format!(

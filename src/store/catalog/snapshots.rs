@@ -203,19 +203,23 @@ impl Catalog {
     }
 
     /// Keeps what a stranded container held as a named snapshot, and leaves the head where it is.
-    /// That needs no ownership, but a pin that has kept `packs` from being collected, and a catalog
-    /// that has reached the revision that is `published` in the store.
+    /// That needs no ownership, but a catalog that has reached the revision that is `published` in the
+    /// store, and that still has the packs which the snapshot `relies_on`.
     pub async fn commit_beside(
         &self,
         scope_id: &str,
-        published: u64,
+        (published, relies_on): (u64, &[PackRecord]),
         container: &str,
         content: NewSnapshot,
         packs: &[PackRecord],
     ) -> Result<SnapshotRecord> {
         let (mut transaction, now) = self.begin_on(scope_id).await?;
         let text = "UPDATE containers SET state = 'empty', detail = NULL WHERE name = $1 AND scope_id = $2 AND state = 'stranded' RETURNING 1";
+        let listed =
+            packs::select_all(scope_id).all(&mut transaction, |row| row.text("id")).await?;
+        let listed = HashSet::<String>::from_iter(listed);
         if now.is_some_and(|now| now.revision < published)
+            || relies_on.iter().any(|pack| !listed.contains(&pack.id))
             || !sql!(text, container, scope_id).any(&mut transaction).await?
         {
             return Err(Error::SaveCancelled);
