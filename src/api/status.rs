@@ -1,6 +1,7 @@
 //! Answers questions about scopes, health and metrics.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 
 use holdover_actors::{Left, Scope, ScopeState, ScopeView};
 
@@ -97,7 +98,9 @@ impl Holdover {
         use crate::support::runtime::within;
         let engine = self.with_core(async move |core| {
             within(patience, "checking on Docker", core.engine.ping()).await?;
-            core.engine.info().await
+            let mut info = core.engine.info().await?;
+            info.enforces_limits &= !core.lacks_limits.load(SeqCst);
+            Ok(info)
         });
         // To its end, so that the probe's file is always taken away again.
         let store = self.with_core(async move |core| {

@@ -6,7 +6,6 @@ use serde_json::Value;
 use super::args::Format;
 use super::client::{Client, Fetch};
 use super::output::{or_dash, size, text};
-use super::turn::TurnOptions;
 use super::{Failure, Outcome, Signals};
 use crate::server::rest::wire;
 
@@ -74,35 +73,11 @@ pub async fn verify(client: &Client, scope: Option<String>, format: Format) -> O
 }
 
 pub async fn doctor(client: &Client, format: Format, signals: &mut Signals) -> Outcome {
-    let mut diagnosis: wire::Diagnosis =
-        signals.interrupt(client.get("/v1/doctor").answer()).await?;
-    if diagnosis.checks.iter().all(|check| check.ok || check.name == "limits") {
-        let (ok, detail) = match try_a_turn(client, signals).await {
-            Err(interrupted @ Failure::Interrupted(_)) => return Err(interrupted),
-            Err(failure) => (false, failure.to_string()),
-            Ok(()) => (true, "a sandbox starts, runs a command and is saved".into()),
-        };
-        diagnosis.checks.push(wire::Check { name: "turn".into(), ok, detail });
-    }
+    let diagnosis: wire::Diagnosis = signals.interrupt(client.post("/v1/doctor").answer()).await?;
     let row = |check: &wire::Check| {
         [if check.ok { "ok" } else { "FAILED" }.into(), check.name.clone(), check.detail.clone()]
     };
     format.show(&diagnosis, None, diagnosis.checks.iter().map(row))?;
     let failed = diagnosis.checks.into_iter().find(|check| !check.ok);
     failed.map_or(Ok(()), |check| Err(Failure::Other(check.detail)))
-}
-
-async fn try_a_turn(client: &Client, signals: &mut Signals) -> Outcome {
-    let scope = format!("doctor:{}", crate::support::runtime::random_id());
-    let exec = async |lease: &Client, _: &mut Signals| {
-        let (command, timeout_ms) = (Some("true".into()), Some(30_000));
-        let body = wire::ExecRequest { command, timeout_ms, ..Default::default() };
-        let answer: wire::ExecAnswer = lease.post("/exec").json(&body).answer().await?;
-        match answer.exit.code {
-            Some(0) => Ok(()),
-            _ => Err(failure!("the template's shell does not run: {}", answer.stderr.trim())),
-        }
-    };
-    let tried = client.turn(&scope, TurnOptions::default(), signals, exec).await;
-    tried.and(client.scope(&scope)?.delete("").done().await)
 }

@@ -35,8 +35,15 @@ pub trait Engine: Send + Sync {
     /// A name for a container, so that it can be recorded before it is made.
     fn new_container_name(&self) -> String;
 
-    /// Makes a container whose PID 1 will be the guest, and keeps its image from being pruned.
+    /// Makes a container whose PID 1 will be the guest, and keeps its image from being pruned. Fails
+    /// with [`Error::IsolationUnavailable`] if it cannot have the template's runtime or network.
     async fn create(&self, blueprint: Blueprint<'_>) -> Result<()>;
+
+    /// Whether a limit holds under the template's runtime, found by trying to go past it.
+    async fn enforces(&self, limit: Limit, template: &Template, image: &Image) -> Result<bool>;
+
+    /// Has the next trials made afresh, since their outcomes are otherwise remembered.
+    async fn forget_trials(&self) -> Result<()>;
 
     /// Starts a container, unless it runs. One that has run before may come back with other files.
     async fn start(&self, name: &str) -> Result<()>;
@@ -46,6 +53,9 @@ pub trait Engine: Send + Sync {
     async fn connect(&self, name: &str) -> Result<(Streams, Option<SystemTime>)>;
 
     async fn status(&self, name: &str) -> Result<Status>;
+
+    /// Whether the engine has surely run without a break since it made this container.
+    async fn has_stayed_up(&self, name: &str) -> Result<bool>;
 
     /// Stops a container at once, and keeps it.
     async fn stop(&self, name: &str) -> Result<()>;
@@ -82,6 +92,13 @@ pub struct Blueprint<'a> {
     pub scope: Option<&'a Scope>,
 }
 
+/// The limits that every sandbox has by default.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Limit {
+    Memory,
+    Processes,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Status {
     Running,
@@ -113,6 +130,8 @@ impl Status {
 pub enum Leftover {
     /// Made for this container, if for any.
     Volume { name: String, container: Option<String> },
+    /// Made for this container, and named after it.
+    Network { container: String },
     /// Keeps the image with this id.
     ImageTag { name: String, image: String },
 }

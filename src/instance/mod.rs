@@ -66,6 +66,7 @@ impl Core {
             events: Publisher::new(),
             metrics: Metrics::new(),
             catalog_went_back: Notify::new(),
+            lacks_limits: false.into(),
         };
         let joined = async {
             if paired? {

@@ -102,7 +102,7 @@ impl Keeper {
             let made = async {
                 core.catalog.add_pooled_container(&container.record(&core)).await?;
                 container.create(template, None).await?;
-                container.launch(&core).await
+                container.launch(&core, template).await
             };
             if let Err(error) = made.await {
                 return self.discard(vec![container]).await.and(Err(error));

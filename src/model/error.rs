@@ -172,6 +172,10 @@ pub enum Error {
     #[error("{0}")]
     Image(String),
 
+    /// The engine cannot keep a sandbox apart in the way that its template asks for.
+    #[error("the engine cannot isolate the sandbox as its template asks: {0}")]
+    IsolationUnavailable(String),
+
     /// A template's seed, synced folder or set-up command failed.
     #[error("the template's set-up failed: {0}")]
     Setup(String),
@@ -394,6 +398,7 @@ impl Error {
             Self::EngineUnavailable(_) => "engine_unavailable",
             Self::Engine { .. } => "engine_failed",
             Self::Image(_) => "image_unavailable",
+            Self::IsolationUnavailable(_) => "isolation_unavailable",
             Self::Setup(_) | Self::SetupCommand { .. } => "setup_failed",
             Self::WouldDropFiles { .. } => "would_drop_files",
             Self::SaveCancelled => "save_cancelled",

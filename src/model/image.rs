@@ -7,11 +7,22 @@ use serde::{Deserialize, Serialize};
 /// Names one exact image, and says how to get it again. Stored with each snapshot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ImageRef {
+    /// The engine's own id for it.
     pub id: String,
     /// The name that it was asked for by.
     pub name: String,
     /// `repository@sha256:…`, if it came from a registry.
     pub digest: Option<String>,
+    /// A hash of its layers, its architecture, and its user, variables and volumes. Unlike the id, it
+    /// is the same on every engine and after a cached build. Format 1 did not record it.
+    pub content: Option<String>,
+}
+
+impl ImageRef {
+    /// Whether a snapshot that was taken on one fits the other.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.id == other.id || (self.content.is_some() && self.content == other.content)
+    }
 }
 
 /// An image that the engine has. Stored with each container.

@@ -38,7 +38,7 @@ impl fmt::Display for CloseReport {
 #[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Garbage {
-    /// `snapshot`, `pack`, `stray_file`, `scope`, `container`, `volume` or `image_tag`.
+    /// `snapshot`, `pack`, `stray_file`, `scope`, `container`, `volume`, `network` or `image_tag`.
     #[cfg_attr(feature = "server", schema(value_type = String))]
     pub kind: GarbageKind,
     /// The scope that it belongs to.
@@ -68,6 +68,8 @@ pub enum GarbageKind {
     Container,
     /// A volume of a container that is gone, or of another version's guest.
     Volume,
+    /// The network of a container that is gone.
+    Network,
     /// Holdover's own tag on an image that no snapshot needs any more.
     ImageTag,
 }
@@ -82,6 +84,7 @@ impl GarbageKind {
             Self::Scope => "scope",
             Self::Container => "container",
             Self::Volume => "volume",
+            Self::Network => "network",
             Self::ImageTag => "image_tag",
         }
     }

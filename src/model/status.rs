@@ -86,10 +86,14 @@ pub struct EngineInfo {
     pub host: String,
     /// Its own unique id.
     pub id: String,
+    /// `Docker` or `Podman`.
+    pub name: String,
     /// Its version.
     pub version: String,
     /// How it stores containers' files.
     pub storage_driver: String,
-    /// Whether it can enforce limits on memory and processes.
+    /// The runtime of a template that names none.
+    pub runtime: String,
+    /// `false` if it says, or a trial has shown, that it cannot limit memory or processes.
     pub enforces_limits: bool,
 }

@@ -7,9 +7,9 @@ use futures_util::future::OptionFuture;
 use holdover_actors::Scope;
 use holdover_guest::protocol::{Output, Reply, Request, Setup};
 
-use super::Core;
 use super::claim::Claim;
 use super::image_cache::{self, Cached};
+use super::{Core, isolation};
 use crate::engine::{Blueprint, Engine, Stop};
 use crate::guest::{Incoming, Link, NotConnected};
 use crate::model::{Error, Image, Result};
@@ -169,8 +169,8 @@ impl Container {
         }
     }
 
-    /// Starts a container that has just been made, and has its guest list the image.
-    pub async fn launch(&mut self, core: &Core) -> Result<()> {
+    /// Starts a container that has just been made, checks its isolation, and has its guest list the image.
+    pub async fn launch(&mut self, core: &Arc<Core>, template: &Template) -> Result<()> {
         match self.engine.start(&self.link.name).await {
             // It is tried again below, which also mends a guest that was still being installed.
             Err(Error::Engine { .. }) => {}
@@ -178,6 +178,7 @@ impl Container {
         }
         self.seen_boot = Some(self.revive(None).await?.id);
         self.was_restarted = false;
+        isolation::check(core, &self.link, template, &self.facts.image).await?;
         self.prepare(core).await
     }
 
@@ -288,11 +289,13 @@ pub async fn discard_unused(core: &Core, record: ContainerRecord) -> Result<()> 
             Err(error) => return Err(error),
             Ok(boot) if boot.filled.is_empty() => {}
             Ok(_) => {
-                return core
-                    .catalog
-                    .forget_container(&name)
-                    .await
-                    .and(Err(unknown_container(&name)));
+                let records = core.catalog.containers().await?;
+                // Otherwise it has only been put to use since `record` was read.
+                if records.iter().any(|now| now.name == name && now.boot.is_none()) {
+                    core.catalog.forget_container(&name).await?;
+                    return Err(unknown_container(&name));
+                }
+                return Ok(());
             }
         }
     }

@@ -1,6 +1,7 @@
 //! What all of one instance's scopes share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use holdover_actors::{Ending, Happening, Scope};
 use tokio::sync::Notify;
@@ -28,6 +29,8 @@ pub struct Core {
     pub metrics: Metrics,
     /// Notified when one scope shows that the catalog is behind the store, since others then are too.
     pub catalog_went_back: Notify,
+    /// Whether the log has said that the engine does not enforce a limit.
+    pub lacks_limits: AtomicBool,
 }
 
 impl Core {

@@ -17,6 +17,7 @@ mod core;
 mod driver;
 mod history;
 pub mod image_cache;
+pub mod isolation;
 mod owner;
 pub mod peers;
 pub mod pinned;

@@ -100,9 +100,11 @@ impl Owner {
             return self.check_unmarked(&now.id).await;
         } else if let Some(before) = container.boot.clone().filter(|before| before.id != now.id) {
             let is_flushed = container.last_stop == Some(Stop::Flushed);
-            // If this owner has had the container all along, so has the machine. A runtime with a
-            // kernel of its own shows another machine at every start.
-            let has_rebooted = before.machine != now.machine && container.seen_boot.is_none();
+            // A runtime with a kernel of its own shows another machine at every start. But the machine
+            // has stayed up if this owner, or the engine, has had the container all along.
+            let has_rebooted = before.machine != now.machine
+                && container.seen_boot.is_none()
+                && !self.core.engine.has_stayed_up(&container.link.name).await?;
             let mut new_roots = before.filled;
             new_roots.retain(|name| !now.filled.contains(name));
             if !is_flushed && self.is_expendable().await? {
@@ -135,6 +137,10 @@ impl Owner {
 
     /// Marks the container's filesystems, and records that in this boot they hold the scope's files.
     pub(super) async fn trust_boot(&mut self, checked: &str) -> Result<()> {
+        // The catalog may not have heard that the container is in use.
+        if self.slot.get()?.dirty.is_none() {
+            self.slot.record(&self.claim).await?;
+        }
         let container = self.slot.get_mut()?;
         let boot = container.mark(checked).await?;
         if container.boot.as_ref() != Some(&boot) {

@@ -62,7 +62,7 @@ impl Owner {
                 let is_same_image = content
                     .image
                     .as_ref()
-                    .is_some_and(|image| image.id == facts.image.reference.id);
+                    .is_some_and(|image| image.is_same_as(&facts.image.reference));
                 Some((pin.objects().await?, content.root, is_same_image))
             }
             None => None,

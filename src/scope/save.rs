@@ -44,7 +44,12 @@ impl Owner {
 
     /// Saves in mid-lease, with the lease's processes frozen and not killed.
     pub async fn checkpoint(&mut self, pass: Pass) -> Result<Receipt> {
-        Ok(self.snapshot(Some(pass)).await?.0)
+        let saved = self.snapshot(Some(pass)).await;
+        if self.slot.container.is_none() {
+            // It was found restarted, before its link could report that.
+            (self.claim.notices)(Notice::Died);
+        }
+        Ok(saved?.0)
     }
 
     /// Records a service, or with `None` forgets it.
@@ -133,7 +138,10 @@ impl Owner {
         receipt.skipped = summary.skipped;
         let (tag, is_final) = (content.root.0.to_vec(), pass.is_none() && !summary.busy);
         let unchanged = |head: &NewSnapshot| {
-            head.root == content.root && head.image == content.image && head.origin != Origin::Seed
+            let images = head.image.as_ref().zip(content.image.as_ref());
+            head.root == content.root
+                && images.is_some_and(|(old, new)| old.is_same_as(new))
+                && head.origin != Origin::Seed
         };
         match self.stored.head(&self.claim).await? {
             Some(head) if unchanged(&head.content) && written.packs.is_empty() => {

@@ -109,6 +109,7 @@ impl Slot {
 
     /// Tells the catalog the container's state and boot.
     pub async fn record(&mut self, claim: &Claim) -> Result<()> {
+        self.note_dirty(None);
         claim
             .core
             .catalog
@@ -198,9 +199,12 @@ impl Slot {
         self.get().map(drop)
     }
 
-    /// Stops an unsaved container, which keeps its files.
+    /// Stops an unsaved container, which keeps its files. Where it would not, only its processes end.
     pub async fn halt(&mut self) -> Result<()> {
         let Some(container) = self.container.take() else { return Ok(()) };
+        if container.link.connection().await.is_ok_and(|guest| guest.identity.loses_root) {
+            return container.stop_processes(Some(Duration::ZERO)).await;
+        }
         container.link.close();
         container.engine.stop(&container.link.name).await
     }

@@ -127,7 +127,7 @@ impl Owner {
             slot.adopt(claim, container)?;
             slot.record(claim).await?;
             slot.create(claim, request).await?;
-            slot.get_mut()?.launch(&core).await?;
+            slot.get_mut()?.launch(&core, template).await?;
         }
         if let Some(head) = &head {
             self.restore(head, template, moved).await?;
@@ -158,7 +158,18 @@ impl Owner {
             }
             saved_on => {
                 let image = engine.template_image(template, &tell).await?;
-                let moved = saved_on.is_none_or(|saved_on| saved_on.id != image.reference.id);
+                let Some(mut saved_on) = saved_on else { return Ok((image, true)) };
+                if saved_on.content.is_none() && saved_on.id != image.reference.id {
+                    // Format 1 has only the id. Without a digest, nothing is pulled for this.
+                    match engine
+                        .exact_image(&ImageRef { digest: None, ..saved_on.clone() }, &tell)
+                        .await
+                    {
+                        Err(Error::Image(_)) => {}
+                        found => saved_on = found?.reference,
+                    }
+                }
+                let moved = !saved_on.is_same_as(&image.reference);
                 Ok((image, moved))
             }
         }

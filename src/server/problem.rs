@@ -121,6 +121,7 @@ impl ResponseError for Error {
             | Self::Engine { .. }
             | Self::Setup(_)
             | Self::SetupCommand { .. }
+            | Self::IsolationUnavailable(_)
             | Self::Image(_) => StatusCode::BAD_GATEWAY,
             Self::EngineUnavailable(_)
             | Self::Store { .. }

@@ -1,22 +1,24 @@
 //! Makes, starts and removes containers.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use bollard::models::{
     ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum, ContainerSummary,
     ContainerSummaryStateEnum, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
-    MountVolumeOptions, NetworkCreateRequest, Volume,
+    MountVolumeOptions, Volume,
 };
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions,
     RemoveVolumeOptions, StopContainerOptions,
 };
-use holdover_guest::protocol::{Capabilities, GUEST_PATH, STATE_DIR, WORKSPACE};
+use holdover_guest::protocol::{
+    Capabilities, GUEST_PATH, RESOLVERS_VARIABLE, STATE_DIR, WORKSPACE,
+};
 
-use super::{CONTAINER_LABEL, DockerEngine};
+use super::client::Connection;
+use super::{CONTAINER_LABEL, DockerEngine, time};
 use crate::engine::{Blueprint, Leftover, Status, Stop};
-use crate::model::{Image, Result};
+use crate::model::{Error, Image, Result};
 use crate::settings::{Network, Template};
 use crate::support::runtime::within;
 
@@ -45,6 +47,10 @@ pub fn status_of(container: Option<&ContainerInspectResponse>) -> Status {
         code => format!("its container stopped with status {code}"),
     };
     let how = match code {
+        // Podman leaves those that it finds dead after a reboot with no time of ending.
+        0 if time(state.finished_at.as_deref()) < time(state.started_at.as_deref()) => {
+            Stop::PowerLost
+        }
         0 => Stop::Flushed,
         // What Docker gives the containers that it finds dead when it starts.
         255 => Stop::PowerLost,
@@ -53,52 +59,84 @@ pub fn status_of(container: Option<&ContainerInspectResponse>) -> Status {
     Status::Stopped { how, reason }
 }
 
+/// A container whose PID 1 is the guest's program, whatever its image says.
+pub(super) fn running_the_guest(image: &str, host: HostConfig) -> ContainerCreateBody {
+    ContainerCreateBody {
+        image: Some(image.into()),
+        entrypoint: Some(vec![GUEST_PATH.into()]),
+        cmd: Some(Vec::new()),
+        user: Some("0:0".into()),
+        working_dir: Some("/".into()),
+        tty: Some(false),
+        healthcheck: Some(HealthConfig {
+            test: Some(vec!["NONE".into()]),
+            ..HealthConfig::default()
+        }),
+        stop_signal: Some("SIGTERM".into()),
+        host_config: Some(HostConfig {
+            cap_drop: Some(vec!["ALL".into()]),
+            // The guest writes nothing there, and nothing else should be able to.
+            log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+            init: Some(false),
+            ..host
+        }),
+        ..ContainerCreateBody::default()
+    }
+}
+
 impl DockerEngine {
     pub async fn create_sandbox(&self, blueprint: Blueprint<'_>) -> Result<()> {
-        let Blueprint { name, image, template, scope } = blueprint;
+        let (Blueprint { name, image, template, scope }, Connection { info, is_snap, .. }) =
+            (blueprint, self.connection().await?);
         let mut labels = self.labels();
         if let Some(scope) = scope {
             labels.insert("holdover.scope".into(), scope.name().into());
             labels.insert("holdover.tenant".into(), scope.tenant().into());
         }
+        let runtime = template.runtime.as_ref().unwrap_or(&info.runtime);
+        // Any other may have its own network stack, and give the container a new root at each start.
+        let shares_kernel = matches!(runtime.as_str(), "runc" | "crun");
+        let (mut network, mut env) = ("none".to_owned(), Vec::new());
+        if template.network == Network::Open {
+            network = self.open_network(name, image).await?;
+            if !shares_kernel {
+                env.push(format!("{RESOLVERS_VARIABLE}={}", self.outside_resolvers(image).await?));
+            }
+        }
         let capabilities = Capabilities::of_container(template.sudo, &template.capabilities);
-        let host_config = HostConfig {
-            mounts: Some(self.mounts(name, image, template)),
-            network_mode: Some(self.network(template.network).await?),
+        let host = HostConfig {
+            mounts: Some(self.mounts(name, image, template, shares_kernel)),
+            network_mode: Some(network),
             runtime: template.runtime.clone(),
-            cap_drop: Some(vec!["ALL".into()]),
             cap_add: Some(capabilities.names().map(String::from).collect()),
-            security_opt: Some(vec![format!("no-new-privileges={}", !template.sudo)]),
+            // The snap can start no container with this. The guest sets it for each command anyway.
+            security_opt: (!is_snap).then(|| vec![format!("no-new-privileges={}", !template.sudo)]),
             extra_hosts: Some(vec![format!("{HOSTNAME}:127.0.0.1")]),
             shm_size: Some((template.memory - NEVER_SHARED.min(template.memory / 2)) as i64),
             memory: Some(template.memory as i64),
             memory_swap: Some(template.memory as i64),
             nano_cpus: template.cpus.map(|cpus| (cpus * 1e9) as i64),
             pids_limit: Some(template.pids.into()),
-            // The guest writes nothing there, and nothing else should be able to.
-            log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
-            init: Some(false),
             ..HostConfig::default()
         };
         let body = ContainerCreateBody {
-            image: Some(image.reference.id.clone()),
-            entrypoint: Some(vec![GUEST_PATH.into()]),
-            cmd: Some(Vec::new()),
-            user: Some("0:0".into()),
-            working_dir: Some("/".into()),
             hostname: Some(HOSTNAME.into()),
-
-            tty: Some(false),
-            healthcheck: Some(HealthConfig {
-                test: Some(vec!["NONE".into()]),
-                ..HealthConfig::default()
-            }),
-            stop_signal: Some("SIGTERM".into()),
+            env: Some(env),
             labels: Some(labels),
-            host_config: Some(host_config),
-            ..ContainerCreateBody::default()
+            ..running_the_guest(&image.reference.id, host)
         };
-        self.create_from(name, body).await
+        self.create_from(name, body).await?;
+        if *runtime == info.runtime { Ok(()) } else { self.require_runtime(name, runtime).await }
+    }
+
+    /// Podman takes any runtime's name, and uses its default one.
+    async fn require_runtime(&self, name: &str, wanted: &str) -> Result<()> {
+        let given = self.inspect(name).await?.and_then(|found| found.host_config?.runtime);
+        given.filter(|given| given == wanted).map(drop).ok_or_else(|| {
+            Error::IsolationUnavailable(format!(
+                "it ignores `runtime = {wanted:?}`; make that the engine's default runtime, or take the setting out"
+            ))
+        })
     }
 
     pub(super) async fn create_from(&self, name: &str, body: ContainerCreateBody) -> Result<()> {
@@ -110,11 +148,16 @@ impl DockerEngine {
     /// The workspace is a volume, so that it is a plain directory of the host's filesystem whatever
     /// the storage driver. It and the image's own volumes are labelled, so that they can be found
     /// after somebody removes the container without them.
-    fn mounts(&self, name: &str, image: &Image, template: &Template) -> Vec<Mount> {
+    fn mounts(
+        &self,
+        name: &str,
+        image: &Image,
+        template: &Template,
+        keeps_root: bool,
+    ) -> Vec<Mount> {
         let mut labels = self.labels();
         labels.insert(CONTAINER_LABEL.into(), name.into());
-        // Another runtime may give the container a new root at each start.
-        let own = [WORKSPACE].into_iter().chain(template.runtime.as_ref().map(|_| STATE_DIR));
+        let own = [WORKSPACE].into_iter().chain((!keeps_root).then_some(STATE_DIR));
         let volumes =
             template.saved_volumes(image).into_iter().chain(own.map(String::from)).map(|target| {
                 Mount {
@@ -140,37 +183,6 @@ impl DockerEngine {
             .collect()
     }
 
-    /// An open network is a bridge of this store's own, on which containers cannot reach each other.
-    async fn network(&self, network: Network) -> Result<String> {
-        if network != Network::Open {
-            return Ok("none".into());
-        }
-        let (docker, name, doing) =
-            (self.docker().await?, self.prefix(), "making the sandboxes' network");
-        let _one_at_a_time = self.network_creation.lock().await;
-        // By id, since an old engine lets two processes each make a network of the same name.
-        let options =
-            bollard::query_parameters::ListNetworksOptions { filters: Some(self.filter()) };
-        let networks = self.ask(doing, docker.list_networks(Some(options))).await?;
-        if let Some(id) = networks.into_iter().find_map(|network| network.id) {
-            return Ok(id);
-        }
-        let isolated = HashMap::from([(
-            "com.docker.network.bridge.enable_icc".to_owned(),
-            "false".to_owned(),
-        )]);
-        let request = NetworkCreateRequest {
-            name: name.clone(),
-            options: Some(isolated),
-            labels: Some(self.labels()),
-            ..Default::default()
-        };
-        Ok(self
-            .ask_unless(&[CONFLICT], doing, docker.create_network(request))
-            .await?
-            .map_or(name, |created| created.id))
-    }
-
     /// Gives the guest `seconds` to end by itself.
     pub async fn stop_within(&self, name: &str, seconds: i32) -> Result<()> {
         let options = StopContainerOptions { t: Some(seconds), signal: None };
@@ -183,7 +195,7 @@ impl DockerEngine {
         self.ask_unless(&[NOT_FOUND], "inspecting the container", inspect).await
     }
 
-    /// Removes the container and its volumes, or what is left of them.
+    /// Removes the container with its volumes and its network, or what is left of them.
     pub async fn remove_with_volumes(&self, name: &str) -> Result<()> {
         let (docker, doing) = (self.docker().await?, "removing the container");
         let options = RemoveContainerOptions { v: true, force: true, link: false };
@@ -205,8 +217,18 @@ impl DockerEngine {
             Ok(false)
         });
         if !removal.await? {
-            for volume in self.volumes("label", format!("{CONTAINER_LABEL}={name}")).await? {
-                self.remove_volume(&volume.name).await?;
+            self.remove_volumes_of(name).await?;
+        }
+        self.remove_network(name).await
+    }
+
+    /// The engine lets go of a container's volumes a moment after the container has gone.
+    async fn remove_volumes_of(&self, container: &str) -> Result<()> {
+        for volume in self.volumes("label", format!("{CONTAINER_LABEL}={container}")).await? {
+            let mut retries = 0..20;
+            while let Err(error) = self.remove_volume(&volume.name).await {
+                retries.next().filter(|_| matches!(error, Error::Engine { .. })).ok_or(error)?;
+                tokio::time::sleep(Duration::from_millis(50)).await;
             }
         }
         Ok(())

@@ -2,21 +2,13 @@
 
 use std::io::{self, Read};
 
-use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, MountVolumeOptions};
-use bollard::query_parameters::{DownloadFromContainerOptions, UploadToContainerOptions};
-use futures_util::TryStreamExt;
-use holdover_guest::protocol::{GUEST_DIR, GUEST_PATH};
-use tokio::time::Instant;
+use bollard::models::{HostConfig, Mount, MountType, MountVolumeOptions};
+use bollard::query_parameters::UploadToContainerOptions;
+use holdover_guest::protocol::GUEST_DIR;
 
 use super::DockerEngine;
 use crate::engine::Engine;
 use crate::model::{Error, Image, Result, guest_hash};
-
-/// Ends the name of a container through which a volume is filled. The catalog lists none of them.
-pub const HELPER_SUFFIX: &str = "-helper";
-
-/// Held for as long as a helper exists.
-pub const GUEST_LOCK: &str = "guest volume";
 
 impl DockerEngine {
     pub(super) fn guest_volume(&self) -> String {
@@ -71,35 +63,22 @@ impl DockerEngine {
         self.install_guest(&found.image.unwrap_or_default(), mount).await
     }
 
-    /// The engine writes to a volume only through a container. This helper never starts.
     async fn install_guest(&self, image: &str, volume: Mount) -> Result<()> {
-        let (doing, after) = ("waiting for another process to install the guest", self.timeout * 4);
-        let lock = self.locks.claim(GUEST_LOCK, Instant::now() + after).await?;
-        let _lock = lock.ok_or(Error::TimedOut { doing, after })?;
-        let helper = &(self.new_container_name() + HELPER_SUFFIX);
-        let body = ContainerCreateBody {
-            image: Some(image.into()),
-            entrypoint: Some(vec![GUEST_PATH.into()]),
-            user: Some("0:0".into()),
-            labels: Some(self.labels()),
-            host_config: Some(HostConfig {
-                mounts: Some(vec![volume]),
-                network_mode: Some("none".into()),
-                ..Default::default()
-            }),
-            ..Default::default()
-        };
+        let _lock = self.lock_helpers().await?;
+        self.fill_volume(image, volume).await
+    }
 
-        self.create_from(helper, body).await?;
+    /// The engine writes to a volume only through a container. This helper never starts.
+    pub(super) async fn fill_volume(&self, image: &str, volume: Mount) -> Result<()> {
+        let (helper, mounts) = (&self.new_helper_name(), Some(vec![volume]));
+        self.create_helper(helper, image, &[], HostConfig { mounts, ..Default::default() }).await?;
         let filled = self.fill_through(helper).await;
         filled.and(self.remove(helper).await)
     }
 
     async fn fill_through(&self, helper: &str) -> Result<()> {
         let (docker, doing) = (self.docker().await?, "installing the guest");
-        let options = DownloadFromContainerOptions { path: GUEST_DIR.into() };
-        let chunks = docker.download_from_container(helper, Some(options)).map_ok(Vec::from);
-        let existing = self.ask(doing, chunks.try_concat()).await?;
+        let existing = self.download(helper, GUEST_DIR).await?;
         if has_this_guest(&existing).unwrap_or(false) {
             return Ok(());
         }

@@ -5,27 +5,30 @@ mod client;
 mod containers;
 mod exec;
 mod guest_volume;
+mod helpers;
 mod images;
+mod networks;
 mod starter;
+mod trials;
 
 use std::time::SystemTime;
 
 use holdover_guest::protocol::{CONNECT, GUEST_PATH};
 use tokio::time::Instant;
 
-use super::{Blueprint, Borrowed, Engine, Leftover, Status, Tell};
+use super::{Blueprint, Borrowed, Engine, Leftover, Limit, Status, Stop, Tell};
 use crate::guest::Streams;
-use crate::model::{EngineInfo, Image, ImageRef, Result};
+use crate::model::{EngineInfo, Error, Image, ImageRef, Result};
 use crate::settings::Template;
 use crate::support::runtime::random_id;
 pub use client::DockerEngine;
 use containers::status_of;
-use guest_volume::{GUEST_LOCK, HELPER_SUFFIX};
+use helpers::{HELPER_LOCK, HELPER_SUFFIX};
 
 /// Marks everything that one store has made. Holdover touches nothing without it.
 const STORE_LABEL: &str = "holdover.store";
 
-/// On a volume: the container that it was made for.
+/// On a volume or a network: the container that it was made for.
 const CONTAINER_LABEL: &str = "holdover.container";
 
 /// Splits each `NAME=VALUE` of an image or a container.
@@ -35,10 +38,15 @@ fn variables(env: Option<Vec<String>>) -> Vec<(String, String)> {
     env.into_iter().flatten().filter_map(split).collect()
 }
 
+/// Podman gives times in the machine's own zone.
+fn time(text: Option<&str>) -> Option<SystemTime> {
+    chrono::DateTime::parse_from_rfc3339(text?).ok().map(SystemTime::from)
+}
+
 #[async_trait::async_trait]
 impl Engine for DockerEngine {
     async fn info(&self) -> Result<EngineInfo> {
-        Ok(self.connection().await?.1.clone())
+        Ok(self.connection().await?.info.clone())
     }
 
     async fn ping(&self) -> Result<()> {
@@ -51,7 +59,7 @@ impl Engine for DockerEngine {
     }
 
     async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
-        self.image_by_id(reference, tell).await
+        self.saved_image(reference, tell).await
     }
 
     fn new_container_name(&self) -> String {
@@ -66,6 +74,14 @@ impl Engine for DockerEngine {
         created.and(kept)
     }
 
+    async fn enforces(&self, limit: Limit, template: &Template, image: &Image) -> Result<bool> {
+        self.try_limit(limit, template.runtime.as_deref(), image).await
+    }
+
+    async fn forget_trials(&self) -> Result<()> {
+        self.forget_outcomes().await
+    }
+
     async fn start(&self, name: &str) -> Result<()> {
         self.ask("starting the container", self.docker().await?.start_container(name, None))
             .await
@@ -77,12 +93,27 @@ impl Engine for DockerEngine {
             tokio::join!(self.inspect(name), self.exec(name, [GUEST_PATH, CONNECT], None));
         let container = container?;
         status_of(container.as_ref()).require_running()?;
-        let created = container.and_then(|found| humantime::parse_rfc3339(&found.created?).ok());
+        let created = container.and_then(|found| time(found.created.as_deref()));
         Ok((streams?, created))
     }
 
     async fn status(&self, name: &str) -> Result<Status> {
-        Ok(status_of(self.inspect(name).await?.as_ref()))
+        match self.inspect(name).await {
+            // A power cut can empty the files in which Podman describes a new container. It has
+            // no status code for that.
+            Err(Error::Engine { cause, .. })
+                if cause.to_string().starts_with("getting graph driver info") =>
+            {
+                Ok(Status::Stopped { how: Stop::PowerLost, reason: cause.to_string() })
+            }
+            found => Ok(status_of(found?.as_ref())),
+        }
+    }
+
+    async fn has_stayed_up(&self, name: &str) -> Result<bool> {
+        let (started, container) = tokio::try_join!(self.started_at(), self.inspect(name))?;
+        let created = container.and_then(|found| time(found.created.as_deref()));
+        Ok(started.zip(created).is_some_and(|(started, created)| started < created))
     }
 
     async fn stop(&self, name: &str) -> Result<()> {
@@ -99,9 +130,10 @@ impl Engine for DockerEngine {
 
     async fn containers(&self) -> Result<Vec<(String, bool)>> {
         let (mut all, is_helper) = (self.list().await?, |name: &str| name.ends_with(HELPER_SUFFIX));
-        // A helper is left over only if nobody is installing the guest.
+        // A helper holds no work, and is left over only if nobody is using one.
+        all.iter_mut().for_each(|(name, has_run)| *has_run &= !is_helper(name));
         if all.iter().any(|(name, _)| is_helper(name))
-            && self.locks.claim(GUEST_LOCK, Instant::now()).await?.is_none()
+            && self.locks.claim(HELPER_LOCK, Instant::now()).await?.is_none()
         {
             all.retain(|(name, _)| !is_helper(name));
         }
@@ -109,12 +141,15 @@ impl Engine for DockerEngine {
     }
 
     async fn leftovers(&self) -> Result<Vec<Leftover>> {
-        Ok(self.unused_volumes().await?.into_iter().chain(self.kept_images().await?).collect())
+        let (volumes, networks, tags) =
+            tokio::try_join!(self.unused_volumes(), self.unused_networks(), self.kept_images())?;
+        Ok(volumes.into_iter().chain(networks).chain(tags).collect())
     }
 
     async fn remove_leftover(&self, leftover: &Leftover) -> Result<()> {
         match leftover {
             Leftover::Volume { name, .. } => self.remove_volume(name).await,
+            Leftover::Network { container } => self.remove_network(container).await,
             Leftover::ImageTag { name, .. } => self.release_image(name).await,
         }
     }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use holdover_guest::protocol::frame::{self, Decoder};
 use holdover_guest::protocol::{
-    BLOCK, Captured, Fault, FaultKind, FileInfo, FileRequest, Identity, Input, Item, Leaf,
-    Lifetime, Listing, Meta, Output, ProcessInfo, ProcessRequest, ProcessState, Reply, Request,
-    SYSTEM_ROOT, ToGuest, ToHost, VERSION, WORKSPACE_ROOT, WriteMode, pages_with_data,
+    BLOCK, Captured, Confinement, Fault, FaultKind, FileInfo, FileRequest, Identity, Input, Item,
+    Leaf, Lifetime, Listing, Meta, Output, ProcessInfo, ProcessRequest, ProcessState, Reply,
+    Request, SYSTEM_ROOT, ToGuest, ToHost, VERSION, WORKSPACE_ROOT, WriteMode, pages_with_data,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::Instant;
@@ -123,6 +123,14 @@ impl Session {
             boot: boot.id.clone(),
             machine_boot: boot.machine.clone(),
             filled: filled.collect(),
+            loses_root: false,
+            // Its processes are only names, and use nothing.
+            confinement: Confinement {
+                memory: Some(0),
+                pids: Some(0),
+                millicpus: Some(0),
+                has_network: false,
+            },
         }
     }
 

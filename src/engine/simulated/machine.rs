@@ -43,6 +43,7 @@ pub struct Container {
     was_killed: bool,
     /// Whether the catalog may have forgotten that a lease has run in it.
     is_misjudged: bool,
+    made_in_boot: u64,
 }
 
 #[derive(Default)]
@@ -91,6 +92,7 @@ impl Machine {
             loses_root: false,
             was_killed: false,
             is_misjudged: false,
+            made_in_boot: lock(&self.state).boots,
         };
         lock(&self.state).containers.insert(name.to_owned(), container);
         Ok(())
@@ -128,6 +130,11 @@ impl Machine {
                 reason: "its container stopped".into(),
             },
         }
+    }
+
+    pub fn has_stayed_up(&self, name: &str) -> bool {
+        let state = lock(&self.state);
+        state.containers.get(name).is_some_and(|container| container.made_in_boot == state.boots)
     }
 
     pub fn stop(&self, name: &str, how: Stop) -> Result<()> {

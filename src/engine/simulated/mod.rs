@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio_util::io::ReaderStream;
 
-use super::{Blueprint, Borrowed, Engine, Leftover, Status, Stop, Tell};
+use super::{Blueprint, Borrowed, Engine, Leftover, Limit, Status, Stop, Tell};
 use crate::guest::Streams;
 use crate::model::{Cause, EngineInfo, Error, Image, ImageRef, Result};
 use crate::settings::Template;
@@ -45,7 +45,12 @@ impl SimulatedEngine {
     }
 
     async fn image(&self, name: &str) -> Result<Image> {
-        let reference = ImageRef { id: format!("id of {name}"), name: name.into(), digest: None };
+        let reference = ImageRef {
+            id: format!("id of {name}"),
+            name: name.into(),
+            digest: None,
+            content: None,
+        };
         self.ask(|_| {
             Ok(Image { reference, user: String::new(), env: Vec::new(), volumes: Vec::new() })
         })
@@ -60,12 +65,14 @@ fn no_borrowing<T>() -> Result<T> {
 #[async_trait::async_trait]
 impl Engine for SimulatedEngine {
     async fn info(&self) -> Result<EngineInfo> {
-        let [host, version, storage_driver] = ["simulated"; 3].map(String::from);
+        let [host, name, version, storage_driver, runtime] = ["simulated"; 5].map(String::from);
         Ok(EngineInfo {
             id: self.machine.id.clone(),
             host,
+            name,
             version,
             storage_driver,
+            runtime,
             enforces_limits: false,
         })
     }
@@ -90,6 +97,14 @@ impl Engine for SimulatedEngine {
         self.ask(|machine| machine.create(blueprint.name, &self.label)).await
     }
 
+    async fn enforces(&self, _: Limit, _: &Template, _: &Image) -> Result<bool> {
+        self.ask(|_| Ok(true)).await
+    }
+
+    async fn forget_trials(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn start(&self, name: &str) -> Result<()> {
         self.ask(|machine| machine.start(name)).await
     }
@@ -111,6 +126,10 @@ impl Engine for SimulatedEngine {
 
     async fn status(&self, name: &str) -> Result<Status> {
         self.ask(|machine| Ok(machine.status(name))).await
+    }
+
+    async fn has_stayed_up(&self, name: &str) -> Result<bool> {
+        self.ask(|machine| Ok(machine.has_stayed_up(name))).await
     }
 
     async fn stop(&self, name: &str) -> Result<()> {

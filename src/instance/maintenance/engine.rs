@@ -1,4 +1,4 @@
-//! Removes this store's containers, volumes and image tags that nothing needs.
+//! Removes this store's containers, volumes, networks and image tags that nothing needs.
 
 use std::collections::HashSet;
 
@@ -27,6 +27,7 @@ impl Sweep<'_> {
             Leftover::Volume { container, .. } => {
                 container.as_ref().is_none_or(|name| !recorded.contains(name))
             }
+            Leftover::Network { container } => !recorded.contains(container),
             Leftover::ImageTag { image, .. } => !needed.contains(image),
         };
         let mut needed = catalog.images_in_use().await?;
@@ -42,6 +43,7 @@ impl Sweep<'_> {
         for leftover in leftovers.iter().filter(|leftover| is_garbage(leftover, &needed)) {
             let (kind, name) = match leftover {
                 Leftover::Volume { name, .. } => (GarbageKind::Volume, name),
+                Leftover::Network { container } => (GarbageKind::Network, container),
                 Leftover::ImageTag { name, .. } => (GarbageKind::ImageTag, name),
             };
             self.remove(kind, name, engine.remove_leftover(leftover)).await;

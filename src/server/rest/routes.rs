@@ -68,6 +68,7 @@ pub fn all() -> Vec<Operation> {
         route!(POST "/v1/gc", operations::gc, "Remove what nothing needs").optional_body::<GcRequest>().gives::<GcReport>(200),
         route!(POST "/v1/verify", operations::verify, "Check stored data").limited(Resource::History).optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
         route!(GET "/v1/doctor", operations::doctor, "Check the engine, the store and the catalog").gives::<Diagnosis>(200),
+        route!(POST "/v1/doctor", operations::try_sandboxes, "Check those, and try a sandbox from its start to its restore").gives::<Diagnosis>(200),
         route!(GET "/metrics", operations::metrics, "Get the Prometheus metrics").gives_text("application/openmetrics-text"),
         route!(GET "/openapi.json", operations::spec, "Get this document").gives_any_json(),
     ]);

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use super::fault::{Context, Result};
 use super::lock;
@@ -27,6 +27,8 @@ pub enum RootKind {
     Overlay,
     /// The same, but the kernel's cache of a directory does not learn of it.
     FuseOverlay,
+    /// Like [`Self::Overlay`], but its inode numbers differ from one container to the next.
+    GvisorOverlay,
     /// It shows nothing, or its behaviour is unknown.
     Other,
 }
@@ -56,8 +58,11 @@ impl Coverage {
             };
             let id = line.split(|byte| *byte == b' ').next().unwrap_or_default();
             if point == Path::new("/") {
-                root = root_kind(&String::from_utf8_lossy(line), redirects_off_by_default);
-            } else if declared.contains(&point) || volume_ids.contains(id) {
+                root = root_kind(&String::from_utf8_lossy(line), is_off_by_default);
+            } else if declared.contains(&point)
+                || volume_ids.contains(id)
+                || is_gvisors_tmp(&point, line)
+            {
                 volume_ids.insert(id.to_vec());
                 volumes.push(point);
             } else if point != Path::new(WORKSPACE) {
@@ -85,22 +90,58 @@ impl Coverage {
     }
 }
 
-fn root_kind(mount: &str, redirects_off_by_default: impl FnOnce() -> bool) -> RootKind {
-    let Some((_, filesystem)) = mount.split_once(" - ") else { return RootKind::Other };
-    let redirects =
-        filesystem.split([' ', ',']).find_map(|option| option.strip_prefix("redirect_dir="));
-    match filesystem.split(' ').next() {
+/// Whether the kernel is gVisor's, whose files behave differently in several ways.
+pub fn is_gvisor() -> bool {
+    static IS_GVISOR: LazyLock<bool> = LazyLock::new(|| {
+        let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+        let is_root = |line: &&str| line.split(' ').nth(4) == Some("/");
+        String::from_utf8_lossy(&table).lines().rfind(is_root).is_some_and(is_gvisors_root)
+    });
+    *IS_GVISOR
+}
+
+/// The type and the options of a line of the mount table.
+fn filesystem(mount: &str) -> (&str, &str) {
+    let after = mount.split_once(" - ").map_or("", |(_, after)| after);
+    after.split_once(' ').unwrap_or_default()
+}
+
+/// Linux's overlay always names its layers.
+fn is_gvisors_root(mount: &str) -> bool {
+    match filesystem(mount) {
+        ("overlay", options) => !options.contains("lowerdir"),
+        (kind, options) => kind == "9p" && options.contains("trans=fd"),
+    }
+}
+
+/// gVisor puts a tmpfs on an empty `/tmp`. It is saved, as that folder is on any other runtime.
+fn is_gvisors_tmp(point: &Path, mount: &[u8]) -> bool {
+    point == Path::new("/tmp")
+        && is_gvisor()
+        && filesystem(&String::from_utf8_lossy(mount)).0 == "tmpfs"
+}
+
+fn root_kind(mount: &str, is_off_by_default: impl Fn(&str) -> bool) -> RootKind {
+    let (kind, options) = filesystem(mount);
+    let is_off = |feature: &str| {
+        let mode = options
+            .split([' ', ','])
+            .find_map(|option| option.strip_prefix(feature)?.strip_prefix('='));
+        mode.map_or_else(|| is_off_by_default(feature), |mode| mode != "on")
+    };
+    match kind {
         // It has no redirects: renaming an image's directory makes a copy.
-        Some("fuse.fuse-overlayfs") => RootKind::FuseOverlay,
-        Some("overlay") if redirects.map_or_else(redirects_off_by_default, |mode| mode != "on") => {
-            RootKind::Overlay
-        }
+        "fuse.fuse-overlayfs" => RootKind::FuseOverlay,
+        "overlay" if is_gvisors_root(mount) => RootKind::GvisorOverlay,
+        // A redirect moves a directory without copying it. With an index, a write changes a file's
+        // other names too, in directories that were never copied up.
+        "overlay" if is_off("redirect_dir") && is_off("index") => RootKind::Overlay,
         _ => RootKind::Other,
     }
 }
 
-fn redirects_off_by_default() -> bool {
-    fs::read("/sys/module/overlay/parameters/redirect_dir")
+fn is_off_by_default(feature: &str) -> bool {
+    fs::read(format!("/sys/module/overlay/parameters/{feature}"))
         .is_ok_and(|value| value.starts_with(b"N"))
 }
 
@@ -127,12 +168,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pruning_needs_redirects_known_to_be_off() {
-        let kind = |tail: &str, off: bool| root_kind(&format!("1 0 0:4 / / rw - {tail}"), || off);
-        assert_eq!(kind("overlay overlay rw,lowerdir=/a", true), RootKind::Overlay);
-        assert_eq!(kind("overlay overlay rw,lowerdir=/a", false), RootKind::Other);
-        assert_eq!(kind("overlay overlay rw,redirect_dir=on", true), RootKind::Other);
-        assert_eq!(kind("overlay overlay rw,redirect_dir=nofollow", false), RootKind::Overlay);
+    fn pruning_needs_redirects_and_the_index_known_to_be_off() {
+        let kind = |tail: &str, off: bool| root_kind(&format!("1 0 0:4 / / rw - {tail}"), |_| off);
+        let overlay =
+            |options: &str, off| kind(&format!("overlay overlay rw,lowerdir=/a{options}"), off);
+        assert_eq!(overlay("", true), RootKind::Overlay);
+        assert_eq!(overlay("", false), RootKind::Other);
+        assert_eq!(overlay(",redirect_dir=on", true), RootKind::Other);
+        assert_eq!(overlay(",index=on", true), RootKind::Other);
+        assert_eq!(overlay(",redirect_dir=nofollow", false), RootKind::Other);
+        assert_eq!(overlay(",redirect_dir=nofollow,index=off", false), RootKind::Overlay);
+        assert_eq!(kind("overlay none rw", false), RootKind::GvisorOverlay);
+        assert_eq!(kind("9p none rw,trans=fd,rfdno=4", true), RootKind::Other);
         assert_eq!(kind("fuse.fuse-overlayfs fuse-overlayfs rw", false), RootKind::FuseOverlay);
         assert_eq!(kind("btrfs /dev/sda rw", true), RootKind::Other);
     }

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
 use super::fault::{Context, Result};
 use super::sys::{self, Xattrs};
-use super::{Guest, borrowed};
+use super::{Guest, borrowed, cgroup, coverage};
 use crate::protocol::{
     EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT,
 };
@@ -111,11 +111,22 @@ impl Marks {
 pub fn identify(guest: &Guest) -> Result<Identity> {
     let mut filled = Vec::new();
     for (name, path) in filesystems(guest) {
-        filled.extend(read_mark(path, FILLED_MARK).context(path)?.map(|_| name.to_vec()));
+        let is_filled = match name {
+            // Even where gVisor keeps the rest of the root, `/tmp` is new at every start.
+            SYSTEM_ROOT if coverage::is_gvisor() => guest.identity.is_set(),
+            _ => read_mark(path, FILLED_MARK).context(path)?.is_some(),
+        };
+        filled.extend(is_filled.then(|| name.to_vec()));
     }
     // A runtime with a kernel of its own may have none to show.
     let machine_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    Ok(Identity { boot: format!("{:016x}", boot()), machine_boot, filled })
+    Ok(Identity {
+        boot: format!("{:016x}", boot()),
+        machine_boot,
+        filled,
+        loses_root: coverage::is_gvisor(),
+        confinement: cgroup::confinement(),
+    })
 }
 
 /// Makes status 0 mean that the files are on the disk, whatever then becomes of the machine.

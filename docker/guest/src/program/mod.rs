@@ -7,6 +7,7 @@
 
 mod borrowed;
 mod call;
+mod cgroup;
 mod connection;
 mod connector;
 mod coverage;
@@ -19,10 +20,10 @@ mod init;
 mod keeper;
 mod process;
 mod reserve;
-
 mod snapshot;
 mod sys;
 mod tenure;
+mod trial;
 mod tunnel;
 mod users;
 
@@ -31,7 +32,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 
-use crate::protocol::{CONNECT, Setup, ToHost, VANISH, VISIT};
+use crate::protocol::{CONNECT, RESOLVERS_VARIABLE, Setup, TRY, ToHost, VANISH, VISIT};
 use dispatcher::Dispatcher;
 
 /// Enough for recursion to the deepest tree that a snapshot may have.
@@ -40,9 +41,7 @@ const DEEP_STACK: usize = 16 * 1024 * 1024;
 /// What the threads share.
 struct Guest {
     setup: Mutex<Arc<Setup>>,
-
     calls: call::Calls,
-
     background: process::Background,
     identity: identity::Marks,
     image: snapshot::Image,
@@ -76,10 +75,11 @@ pub fn run() -> io::Result<()> {
     }
     match std::env::args().nth(1).as_deref() {
         Some(CONNECT) => return connector::run(),
+        Some(TRY) => return trial::run(),
         Some(VANISH) => return borrowed::remove_program(),
         Some(VISIT) => borrowed::set_up()?,
         Some(control) => return process::supervise(control.parse().map_err(io::Error::other)?),
-        None if std::process::id() == 1 => {}
+        None if std::process::id() == 1 => set_up_sandbox()?,
         // It signals every process that it can see.
         None => {
             return Err(io::Error::other("this program only runs as PID 1 of a Holdover sandbox"));
@@ -89,9 +89,7 @@ pub fn run() -> io::Result<()> {
 
     let guest = Arc::new(Guest {
         setup: Mutex::default(),
-
         calls: call::Calls::default(),
-
         background: process::Background::default(),
         identity: identity::Marks::read(),
         image: snapshot::Image::default(),
@@ -125,6 +123,14 @@ pub fn run() -> io::Result<()> {
     thread::Builder::new().spawn(process::skip_used_ids)?;
     connections.iter().for_each(|connection| dispatcher.run(&connection));
     wait_for_ever()
+}
+
+fn set_up_sandbox() -> io::Result<()> {
+    if let Ok(resolvers) = std::env::var(RESOLVERS_VARIABLE) {
+        // A command may have made that impossible, which must not keep the files from being saved.
+        drop(std::fs::write("/etc/resolv.conf", resolvers));
+    }
+    sys::raise_descriptor_limit()
 }
 
 /// For a thread that has no more to do, while another decides how the program ends.

@@ -28,5 +28,24 @@ wire_struct! {
         machine_boot: String,
         /// The top-level names of the saved filesystems that have [`FILLED_MARK`].
         filled: Vec<Vec<u8>>,
+        /// Whether stopping it is known to lose the files outside the workspace.
+        loses_root: bool,
+        /// What it can see of its own limits.
+        confinement: Confinement,
+    }
+}
+
+wire_struct! {
+    /// What a sandbox's kernel says of it. A limit that is missing here may still hold from outside.
+    #[derive(Default, Copy)]
+    Confinement {
+        /// Its limit on memory, in bytes.
+        memory: Option<u64>,
+        /// Its limit on processes.
+        pids: Option<u64>,
+        /// Its share of processors, in thousandths.
+        millicpus: Option<u64>,
+        /// Whether it has a route to anywhere but itself.
+        has_network: bool,
     }
 }

@@ -18,7 +18,7 @@ pub(crate) mod wire;
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use capabilities::{Capabilities, capability_number};
 pub use files::{FileInfo, FileKind, FileRequest, TreeSource, WriteMode};
-pub use identity::{EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, is_mark};
+pub use identity::{Confinement, EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, is_mark};
 pub use processes::{
     Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,
     TerminalSize,
@@ -58,6 +58,16 @@ pub const VISIT: &str = "visit";
 
 /// The argument with which the guest removes its own file, and does nothing else.
 pub const VANISH: &str = "vanish";
+
+/// The argument with which the guest's program tries one thing that its container should not allow:
+/// `memory BYTES`, `processes COUNT` or `reach ADDRESS`. With `listen`, it waits to be reached.
+pub const TRY: &str = "try";
+
+/// The status of a trial that was hindered and lived to tell. One that was not has status 0.
+pub const HINDERED: i32 = 3;
+
+/// A variable of PID 1: what `/etc/resolv.conf` should say, if the engine's own will not do.
+pub const RESOLVERS_VARIABLE: &str = "HOLDOVER_RESOLV_CONF";
 
 /// What a frame of `length` bytes takes from its window. The surcharge bounds the
 /// number of small messages in a queue.

@@ -9,7 +9,13 @@ use crate::model::{Error, Result, root_cause};
 use crate::settings::LONGEST;
 use crate::support::environment::variable;
 
-const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
+/// The first socket that exists under `root`: Docker's, this user's Podman's, or root's Podman's.
+fn default_host(root: &Path, runtime_dir: PathBuf) -> String {
+    let docker = root.join("var/run/docker.sock");
+    let podman = [runtime_dir, root.join("run")].map(|run| run.join("podman/podman.sock"));
+    let found = [docker.clone()].into_iter().chain(podman).find(|socket| socket.exists());
+    format!("unix://{}", found.unwrap_or(docker).display())
+}
 
 #[derive(Default)]
 pub struct Endpoint {
@@ -20,7 +26,10 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn find(configured: Option<&str>) -> Result<Self> {
-        let host = configured.map_or_else(|| context::resolve_host(DEFAULT_HOST), |host| Ok(host.into())).map_err(|error| {
+        // A system service is not told its user's runtime directory.
+        let own = || PathBuf::from(format!("/run/user/{}", rustix::process::getuid().as_raw()));
+        let default = default_host(Path::new("/"), dirs::runtime_dir().unwrap_or_else(own));
+        let host = configured.map_or_else(|| context::resolve_host(&default), |host| Ok(host.into())).map_err(|error| {
             Error::EngineUnavailable(format!("cannot tell which Docker engine to use: {}; check `docker context ls`, or set DOCKER_HOST", root_cause(&error)).into())
         })?;
         if !["tcp://", "http://", "https://"].iter().any(|scheme| host.starts_with(scheme)) {
@@ -98,4 +107,21 @@ fn context_certificates() -> Option<PathBuf> {
         .find(|entry| is_current(&entry.path()))?;
     Some(contexts.join("tls").join(entry.file_name()).join("docker"))
         .filter(|folder| folder.is_dir())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn podman_is_used_only_where_there_is_no_docker() {
+        let root = tempfile::tempdir().unwrap();
+        let found = || default_host(root.path(), root.path().join("user"));
+        assert!(found().ends_with("/var/run/docker.sock"));
+        for socket in ["run/podman/podman.sock", "user/podman/podman.sock", "var/run/docker.sock"] {
+            let socket = root.path().join(socket);
+            std::fs::create_dir_all(&socket).unwrap();
+            assert_eq!(found(), format!("unix://{}", socket.display()));
+        }
+    }
 }

@@ -4,6 +4,7 @@ mod endpoint;
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,12 +27,21 @@ pub struct DockerEngine {
     pub(super) timeout: Duration,
     /// Shared with the other processes that use this store.
     pub(super) locks: Arc<dyn Ownership>,
-    connected: OnceCell<(Docker, EngineInfo)>,
+    /// The folder in which the outcomes of trials are remembered.
+    pub(super) outcomes: PathBuf,
+    connected: OnceCell<Connection>,
     /// Set once the default image's registry has proved unreachable.
     pub(super) starter: Mutex<Option<String>>,
     pub(super) network_creation: Mutex<()>,
     /// Held for writing while the guest's volume may exist and be empty.
     pub(super) guest_volume_creation: tokio::sync::RwLock<()>,
+}
+
+pub(super) struct Connection {
+    docker: Docker,
+    pub info: EngineInfo,
+    /// Whether it is Ubuntu's snap.
+    pub is_snap: bool,
 }
 
 impl DockerEngine {
@@ -41,6 +51,7 @@ impl DockerEngine {
             store_id,
             locks,
             timeout: settings.engine_timeout,
+            outcomes: settings.data_dir.join("trials"),
             connected: OnceCell::new(),
             starter: Mutex::default(),
             network_creation: Mutex::default(),
@@ -49,10 +60,10 @@ impl DockerEngine {
     }
 
     pub(super) async fn docker(&self) -> Result<&Docker> {
-        Ok(&self.connection().await?.0)
+        Ok(&self.connection().await?.docker)
     }
 
-    pub(super) async fn connection(&self) -> Result<&(Docker, EngineInfo)> {
+    pub(super) async fn connection(&self) -> Result<&Connection> {
         // Around the whole wait, so that callers do not queue up behind each other's timeouts.
         let connected = self.connected.get_or_try_init(|| self.open());
         within(self.timeout, "connecting to Docker", connected).await
@@ -62,7 +73,7 @@ impl DockerEngine {
         Endpoint::find(self.configured_host.as_deref())
     }
 
-    async fn open(&self) -> Result<(Docker, EngineInfo)> {
+    async fn open(&self) -> Result<Connection> {
         let endpoint = self.endpoint()?;
         if endpoint.certificates.is_some() && !cfg!(feature = "tls") {
             return Err(Error::EngineUnavailable(
@@ -76,7 +87,10 @@ impl DockerEngine {
         let connecting = "connecting";
         let docker = endpoint.client().map_err(|error| self.explain(connecting, error))?;
         let docker = self.ask(connecting, docker.negotiate_version()).await?;
-        let info = self.ask(connecting, docker.info()).await?;
+        let (info, version) = tokio::try_join!(
+            self.ask(connecting, docker.info()),
+            self.ask(connecting, docker.version())
+        )?;
 
         let (system, architecture) =
             (info.os_type.unwrap_or_default(), info.architecture.unwrap_or_default());
@@ -92,14 +106,24 @@ impl DockerEngine {
                 printable(&architecture)
             ).into()));
         }
+        let is_podman =
+            version.components.iter().flatten().any(|part| part.name.starts_with("Podman"));
+        let root = info.docker_root_dir.unwrap_or_default();
+        let (name, id) = match is_podman {
+            // It makes up an id for each request.
+            true => ("Podman", format!("{}:{root}", info.name.unwrap_or_default())),
+            false => ("Docker", info.id.unwrap_or_default()),
+        };
         let info = EngineInfo {
             host: endpoint.host,
-            id: info.id.unwrap_or_default(),
+            id,
+            name: name.into(),
+            runtime: info.default_runtime.unwrap_or_default(),
             version: info.server_version.unwrap_or_default(),
             storage_driver: info.driver.unwrap_or_default(),
             enforces_limits: info.memory_limit == Some(true) && info.pids_limit == Some(true),
         };
-        Ok((docker, info))
+        Ok(Connection { docker, info, is_snap: root.starts_with("/var/snap/docker/") })
     }
 
     pub(super) async fn ask<T>(
@@ -149,7 +173,7 @@ impl DockerEngine {
                 Some(folder) => {
                     format!("check that it is up, and ca.pem, cert.pem and key.pem in {folder:?}")
                 }
-                None => "start Docker, or set DOCKER_HOST".into(),
+                None => "start Docker, or set DOCKER_HOST; for Podman, run `systemctl --user enable --now podman.socket`".into(),
             };
             format!("cannot reach Docker at {host:?}: {cause}; {advice}")
         };

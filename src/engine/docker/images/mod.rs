@@ -19,16 +19,33 @@ use pull::PullError;
 
 const DEFAULT_IMAGE: &str = "debian:stable-slim";
 
+/// An image's name without its tag, its digest, and what engines add to a short name.
+fn repository(name: &str) -> &str {
+    let name = name.split_once('@').map_or(name, |(name, _)| name);
+    let name =
+        name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(name, _)| name);
+    let implied = ["localhost/", "index.docker.io/", "docker.io/", "library/"];
+    implied.iter().fold(name, |name, implied| name.strip_prefix(implied).unwrap_or(name))
+}
+
 impl DockerEngine {
     /// The exact image that a snapshot was taken on.
-    pub async fn image_by_id(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
+    pub async fn saved_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
         let lost = |cause: &str| {
             Error::Image(format!(
                 "the scope was saved on an image that the engine no longer has and cannot pull ({}, {}: {cause}); load that image again, or run `holdover upgrade SCOPE`, which keeps the workspace and moves it to the template's image",
                 reference.name, reference.id
             ))
         };
-        let image = match (self.find(&reference.id).await?, &reference.digest) {
+        let found = match self.find(&reference.id).await? {
+            // Another engine, or another build, may have it under another id.
+            None => self
+                .find(&reference.name)
+                .await?
+                .filter(|named| named.reference.is_same_as(reference)),
+            found => found,
+        };
+        let image = match (found, &reference.digest) {
             (Some(image), _) => image,
             (None, None) => return Err(lost("it came from no registry")),
             (None, Some(digest)) => {
@@ -43,7 +60,8 @@ impl DockerEngine {
                 })?
             }
         };
-        Ok(Image { reference: ImageRef { id: image.reference.id, ..reference.clone() }, ..image })
+        let ImageRef { id, content, .. } = image.reference;
+        Ok(Image { reference: ImageRef { id, content, ..reference.clone() }, ..image })
     }
 
     pub async fn default_image(&self, tell: Tell<'_>) -> Result<Image> {
@@ -92,19 +110,19 @@ impl DockerEngine {
             )));
         }
         let config = image.config.unwrap_or_default();
-
+        let (user, env) = (config.user.unwrap_or_default(), super::variables(config.env));
         let mut volumes = config.volumes.unwrap_or_default();
         volumes.sort();
-        Ok(Some(Image {
-            reference: ImageRef {
-                id: image.id.unwrap_or_default(),
-                name: name.to_owned(),
-                digest: image.repo_digests.and_then(|digests| digests.into_iter().next()),
-            },
-            user: config.user.unwrap_or_default(),
-            env: super::variables(config.env),
-            volumes,
-        }))
+        let content = image.root_fs.and_then(|root| root.layers).map(|layers| {
+            let all = serde_json::json!([layers, holdover_guest::ARCH, user, env, volumes]);
+            blake3::hash(all.to_string().as_bytes()).to_hex()[..32].to_owned()
+        });
+        // Some engines also give a digest for each local tag, Holdover's own included.
+        let mut digests = image.repo_digests.into_iter().flatten();
+        let digest = digests.find(|digest| repository(digest) == repository(name));
+        let reference =
+            ImageRef { id: image.id.unwrap_or_default(), name: name.to_owned(), digest, content };
+        Ok(Some(Image { reference, user, env, volumes }))
     }
 
     pub async fn find_or_pull(&self, name: &str, tell: Tell<'_>) -> Result<Image, PullError> {
@@ -132,11 +150,10 @@ impl DockerEngine {
         let filters = Some(HashMap::from([("reference".to_owned(), vec![self.prefix()])]));
         let options = Some(ListImagesOptions { filters, ..Default::default() });
         let images = self.ask("listing images", self.docker().await?.list_images(options)).await?;
-        let ours = format!("{}:", self.prefix());
         let tags = images
             .into_iter()
             .flat_map(|image| image.repo_tags.into_iter().map(move |tag| (tag, image.id.clone())));
-        let ours = tags.filter(|(tag, _)| tag.starts_with(&ours));
+        let ours = tags.filter(|(tag, _)| repository(tag) == self.prefix());
         Ok(ours.map(|(name, image)| Leftover::ImageTag { name, image }).collect())
     }
 
@@ -145,5 +162,22 @@ impl DockerEngine {
         let options = RemoveImageOptions { noprune: true, ..Default::default() };
         let remove = self.docker().await?.remove_image(tag, Some(options), None);
         self.ask_unless(&[404, 409], "removing an image's tag", remove).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_repository_has_one_name_on_every_engine() {
+        for (name, repository) in [
+            ("python:3.13", "python"),
+            ("docker.io/library/python@sha256:ab", "python"),
+            ("docker.io/team/app:1@sha256:ab", "team/app"),
+            ("localhost/app", "app"),
+            ("registry.test:5000/app", "registry.test:5000/app"),
+            ("registry.test:5000/app:1", "registry.test:5000/app"),
+        ] {
+            assert_eq!(super::repository(name), repository);
+        }
     }
 }

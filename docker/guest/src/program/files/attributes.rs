@@ -91,7 +91,11 @@ pub fn copy_xattrs(old: &File, new: &File) -> io::Result<()> {
     new.clear()?;
     // Backwards, which puts the ACLs last: they can take away the right to set the others.
     for name in old.names()?.iter().rev().filter(|name| Meta::keeps_xattr(name)) {
-        old.get(name)?.map_or(Ok(()), |value| new.set(name, &value))?;
+        match old.get(name)?.map_or(Ok(()), |value| new.set(name, &value)) {
+            // As `mv` does, on a filesystem that has none.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {}
+            copied => copied?,
+        }
     }
     Ok(())
 }

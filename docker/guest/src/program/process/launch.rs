@@ -17,6 +17,7 @@ use super::ids::skip_used_ids;
 use super::spawn::{Pipes, Streams, Waiting};
 use super::supervisor::{Orders, report};
 use super::table::{self, Process};
+use crate::program::cgroup::oom_kills;
 use crate::program::fault::{Context, Result};
 use crate::program::sys::{self, Interest, SIGCONT, SIGKILL, SIGXFSZ};
 use crate::program::users::User;
@@ -295,11 +296,4 @@ fn orders_for(
         capabilities: setup.capabilities.clone(),
         max_file_size: None,
     })
-}
-
-/// How many processes the kernel has killed here for memory, under either cgroup layout.
-fn oom_kills() -> u64 {
-    let files = ["/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"];
-    let counters = files.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
 }

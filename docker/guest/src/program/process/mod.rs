@@ -24,6 +24,6 @@ pub use launch::OUT_OF_PROCESSES;
 pub use spawn::Spawner;
 pub use supervisor::supervise;
 pub use table::{
-    all_ids, anything_runs, deleted_but_open_bytes, shared_writable_inodes,
-    was_started_from_outside,
+    all_ids, anything_runs, deleted_but_open_bytes, inodes_open_for_writing,
+    shared_writable_inodes, was_started_from_outside,
 };

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use crate::program::fault::{Context, Result};
-use crate::program::{borrowed, connector, sys};
+use crate::program::{borrowed, connector, coverage, sys};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Process {
@@ -130,13 +130,39 @@ pub fn shared_writable_inodes() -> Result<HashSet<u64>> {
     Ok(inodes)
 }
 
+pub fn inodes_open_for_writing() -> Result<HashSet<u64>> {
+    const ACCESS_MODE: u32 = 3;
+    let mut inodes = HashSet::new();
+    for Process { pid, .. } in processes()? {
+        for fd in numbered(&format!("/proc/{pid}/fd"))? {
+            let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{fd}")).unwrap_or_default();
+            let flags = info
+                .lines()
+                .find_map(|line| u32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
+            if flags.is_none_or(|flags| flags & ACCESS_MODE != 0) {
+                let file =
+                    fs::metadata(format!("/proc/{pid}/fd/{fd}")).ok().filter(fs::Metadata::is_file);
+                inodes.extend(file.map(|file| file.ino()));
+            }
+        }
+    }
+    Ok(inodes)
+}
+
 /// The space taken by files that have no name left but are still open.
 pub fn deleted_but_open_bytes() -> Result<u64> {
     let mut sizes = HashMap::new();
     for process in processes()? {
         for fd in numbered(&format!("/proc/{}/fd", process.pid))? {
-            if let Ok(file) = fs::metadata(format!("/proc/{}/fd/{fd}", process.pid))
-                && file.nlink() == 0
+            let link = format!("/proc/{}/fd/{fd}", process.pid);
+            // On a volume, gVisor goes on counting a name that is gone.
+            let is_gone = || {
+                coverage::is_gvisor()
+                    && fs::read_link(&link)
+                        .is_ok_and(|path| path.to_string_lossy().ends_with(" (deleted)"))
+            };
+            if let Ok(file) = fs::metadata(&link)
+                && (file.nlink() == 0 || is_gone())
             {
                 sizes.insert((file.dev(), file.ino()), file.blocks() * 512);
             }

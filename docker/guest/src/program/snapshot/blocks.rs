@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use crate::program::coverage;
 use crate::program::sys::{self, Stat};
 use crate::protocol::{BLOCK, PAGE, pages_with_data};
 
@@ -45,7 +46,10 @@ impl<'a> Blocks<'a> {
     pub fn of(file: &'a File, stat: &Stat) -> io::Result<Self> {
         let size = stat.size;
         let mut blocks = Self { file, size, hides_holes: false, data: 0..size, tail: None };
-        if stat.allocated < size {
+        // On gVisor, a file seems to take as much space as it is long.
+        if coverage::is_gvisor() {
+            blocks.hides_holes = true;
+        } else if stat.allocated < size {
             blocks.data = 0..0;
             blocks.hides_holes = blocks.find_data()? && blocks.data == (0..size);
         }

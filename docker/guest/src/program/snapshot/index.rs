@@ -82,6 +82,26 @@ fn visit(nodes: &mut [Node], action: &mut impl FnMut(&mut Node)) {
     }
 }
 
+/// Gives `action` each saved file outside the workspace, with its directory.
+pub fn visit_system_files(roots: &mut [Node], action: &mut impl FnMut(&Path, &mut Node)) {
+    fn walk(node: &mut Node, path: &mut PathBuf, action: &mut impl FnMut(&Path, &mut Node)) {
+        let Body::Directory(children) = &mut node.body else { return };
+        for child in children {
+            if let Body::Directory(_) = child.body {
+                path.push(component(&child.name));
+                walk(child, path, action);
+                path.pop();
+            } else if matches!(child.body, Body::Leaf { .. }) && child.stat.kind() == FileKind::File
+            {
+                action(path, child);
+            }
+        }
+    }
+    for root in roots.iter_mut().filter(|root| root.name.to_bytes() == SYSTEM_ROOT) {
+        walk(root, &mut "/".into(), action);
+    }
+}
+
 /// Names a scanned tree's hard links and checks its size, in which a linked file counts once.
 pub fn finish(roots: &mut [Node], limits: &Limits) -> Result<()> {
     name_hard_links(roots);

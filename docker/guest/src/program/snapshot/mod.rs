@@ -1,5 +1,6 @@
 //! The guest's side of snapshots: a capture sends what has changed, and a restore writes it back.
 
+mod aliases;
 mod blocks;
 mod capture;
 mod holes;
@@ -10,6 +11,7 @@ mod parallel;
 mod restore;
 mod scan;
 mod workspace;
+mod writers;
 mod xattrs;
 
 use std::fs::File;
@@ -19,7 +21,7 @@ use std::time::Duration;
 use super::call::Call;
 use super::fault::{Result, unexpected_input};
 use super::process::{self, Frozen};
-use super::{Guest, disk_watch, sys};
+use super::{Guest, disk_watch, files, sys};
 use crate::protocol::{Captured, FaultKind, Input, Output, WORKSPACE};
 use blocks::BlockHasher;
 use holes::DataReader;
@@ -36,6 +38,8 @@ pub struct Snapshots {
     tag: Option<Vec<u8>>,
     roots: Vec<Node>,
     hasher: BlockHasher,
+    aliases: aliases::Aliases,
+    writers: writers::Writers,
     /// The attributes that the restore could not set, until a receipt has counted them.
     unrestored_xattrs: u64,
 }
@@ -51,6 +55,8 @@ impl Snapshots {
                 if frozen.any { process::shared_writable_inodes()? } else { Default::default() };
             let scan = Scan::new(guest, Some(call), Purpose::Capture, mapped)?;
             let mut roots = scan.run(old)?;
+            self.aliases.resolve(&mut roots, &(files::temporary_prefix(&guest.setup()) + "link"));
+            self.writers.mark(&mut roots)?;
             index::finish(&mut roots, &guest.setup().limits)?;
             let data = DataReader::new(call, scan.fuse_overlay(&roots));
             capture::send_changes(call, &self.hasher, &data, old, &mut roots)?;
@@ -68,6 +74,7 @@ impl Snapshots {
         call.send(Output::Captured { summary })?;
         let Input::Commit { tag } = call.receive()? else { return Err(unexpected_input()) };
         (self.tag, self.roots, self.unrestored_xattrs) = (Some(tag), roots, 0);
+        self.writers.committed();
         Ok(())
     }
 
@@ -92,6 +99,7 @@ impl Snapshots {
             scanned => scanned?,
         };
         roots.retain(|root| written.roots.iter().any(|name| name == root.name.to_bytes()));
+        self.writers.mark(&mut roots)?;
         index::name_hard_links(&mut roots);
         index::attach_block_hashes(&mut roots, &written.block_hashes);
         (self.tag, self.roots) = (Some(tag), roots);

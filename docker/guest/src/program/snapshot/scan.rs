@@ -270,6 +270,10 @@ impl<'a> Scan<'a> {
     }
 
     fn is_images_own(&self, place: &Place, name: &CStr, stat: &Stat) -> bool {
+        // gVisor numbers inodes as it meets them. Its overlay copies up whatever is moved or opened
+        // for writing, so the times alone will do.
+        let has_own_numbers = self.coverage.root == RootKind::GvisorOverlay;
+        let stat = &Stat { inode: if has_own_numbers { 0 } else { stat.inode }, ..*stat };
         let fingerprint = image::fingerprint(place.path, name.to_bytes(), stat);
         let listed = self.image.binary_search(&fingerprint).is_ok();
         if !listed && self.purpose == Purpose::ListImage {
@@ -279,7 +283,7 @@ impl<'a> Scan<'a> {
             unlisted.paths.extend([path.as_os_str().as_bytes(), end].concat());
         }
         // What the container's own layer held from the start can be mapped without a copy-up.
-        listed && !self.mapped.contains(&stat.inode)
+        listed && (has_own_numbers || !self.mapped.contains(&stat.inode))
     }
 
     /// Whether an entry is in one of the image's layers, where a change below it would show.

@@ -220,6 +220,8 @@ pub fn next_data(file: &File, offset: u64) -> io::Result<Option<std::ops::Range<
             Ok(Some(start as u64..end as u64))
         }
         Err(error) if error.raw_os_error() == Some(libc::ENXIO) => Ok(None),
+        // gVisor's own filesystems cannot say.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(Some(offset..u64::MAX)),
         Err(error) => Err(error),
     }
 }

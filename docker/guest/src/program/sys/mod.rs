@@ -1,17 +1,19 @@
 //! Safe wrappers for the system calls that `std` lacks. All of Holdover's `unsafe` is in here.
 #![allow(unsafe_code)]
 
-mod file_size;
 mod fs;
 mod handover;
+mod inotify;
 mod libc;
+mod limits;
 mod process;
 mod terminal;
 mod xattr;
 
-pub use file_size::*;
 pub use fs::*;
 pub use handover::*;
+pub use inotify::*;
+pub use limits::*;
 pub use process::*;
 pub use terminal::*;
 pub use xattr::*;

@@ -1,5 +1,7 @@
 //! Health, metrics, events and maintenance.
 
+mod doctor;
+
 use std::time::{Duration, Instant};
 
 use actix_web::http::StatusCode;
@@ -10,9 +12,10 @@ use holdover_actors::Scope;
 
 use super::ok;
 use crate::api::Holdover;
-use crate::model::{Error, EventKind, Health, Result};
+use crate::model::{Error, EventKind, Health};
 use crate::server::rest::{openapi, sse, wire};
 use crate::server::sessions::{Answer, Request, Sessions};
+pub use doctor::{doctor, try_sandboxes};
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -50,35 +53,6 @@ pub async fn healthz(sessions: web::Data<Sessions>, probe: web::Data<HealthCheck
     };
     let code = if status == "ok" { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     HttpResponse::build(code).json(body)
-}
-
-pub async fn doctor(request: Request, probe: web::Data<HealthCheck>) -> Answer {
-    request.require_operator()?;
-    let health = probe.run(request.holdover()).await;
-    let check = |name: &str, outcome: Result<String>| wire::Check {
-        name: name.into(),
-        ok: outcome.is_ok(),
-        detail: outcome.unwrap_or_else(|error| error.to_string()),
-    };
-    let engine = health.engine.clone().map(|engine| {
-        format!("Docker {} at {}, on {}", engine.version, engine.host, engine.storage_driver)
-    });
-    let mut checks = vec![
-        check("engine", engine),
-        check("store", health.store.map(|()| "takes writes".into())),
-        check("catalog", health.catalog.map(|()| "takes writes".into())),
-    ];
-    if let Ok(engine) = health.engine {
-        let advice =
-            "the engine cannot limit memory and processes; enable their cgroup controllers";
-        let limits = engine.enforces_limits.then(|| "memory and processes are limited".into());
-        checks.push(check("limits", limits.ok_or_else(|| Error::EngineUnavailable(advice.into()))));
-    }
-    // If the catalog does not answer, its own check has said so.
-    for difference in request.holdover().disagreements().await.unwrap_or_default() {
-        checks.push(check("templates", Err(Error::Settings(difference.into()))));
-    }
-    ok(wire::Diagnosis { version: env!("CARGO_PKG_VERSION").into(), checks })
 }
 
 pub async fn metrics(request: Request) -> Answer {

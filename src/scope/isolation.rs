@@ -1,0 +1,71 @@
+//! Checks that a new sandbox is confined as its template asks.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::Core;
+use crate::engine::Limit;
+use crate::guest::Link;
+use crate::model::{Error, Image, Result};
+use crate::settings::{Network, Template};
+
+const ADVICE: &str = "a rootless engine needs cgroup v2, with the memory, pids and cpu controllers delegated to its user";
+
+/// Fails if the sandbox has a network or processor time that its template denies it. For the limits
+/// that every sandbox has by default, it only logs once, and gives, a warning.
+pub async fn check(
+    core: &Arc<Core>,
+    link: &Arc<Link>,
+    template: &Template,
+    image: &Image,
+) -> Result<Option<String>> {
+    let seen = link.connection().await?.identity.confinement;
+    if seen.has_network && template.network != Network::Open {
+        return Err(Error::IsolationUnavailable("the container has a network, and should have none; check the engine's and the runtime's settings".into()));
+    }
+    let shows = |seen: Option<u64>, wanted: u64| seen.is_some_and(|limit| limit <= wanted);
+    let mut missing = Vec::new();
+    for (limit, key, is_shown) in [
+        (Limit::Memory, "`memory`", shows(seen.memory, template.memory)),
+        (Limit::Processes, "`pids`", shows(seen.pids, template.pids.into())),
+    ] {
+        // A runtime with a kernel of its own is limited from outside, where its cgroups do not show it.
+        if !is_shown {
+            let (engine, template, image) = (core.engine.clone(), template.clone(), image.clone());
+            match core
+                .io
+                .run_to_end(async move { engine.enforces(limit, &template, &image).await })
+                .await
+            {
+                Ok(is_enforced) => missing.extend((!is_enforced).then_some(key)),
+                Err(error) => {
+                    return Ok(warn_once(
+                        core,
+                        format!("could not try whether the engine enforces {key}: {error}"),
+                    ));
+                }
+            }
+        }
+    }
+    if missing.is_empty() {
+        return Ok(None);
+    }
+    // An engine that applies cgroups at all refuses a share that it cannot give.
+    if template.cpus.is_some_and(|cpus| !shows(seen.millicpus, (cpus * 1000.0).ceil() as u64)) {
+        return Err(Error::IsolationUnavailable(format!("it does not enforce `cpus`; {ADVICE}")));
+    }
+    Ok(warn_once(
+        core,
+        format!(
+            "the engine does not enforce {}, so one sandbox can starve the machine; {ADVICE}",
+            missing.join(" or ")
+        ),
+    ))
+}
+
+fn warn_once(core: &Core, warning: String) -> Option<String> {
+    if !core.lacks_limits.swap(true, SeqCst) {
+        tracing::warn!("{warning}");
+    }
+    Some(warning)
+}
