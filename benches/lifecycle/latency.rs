@@ -191,3 +191,27 @@ pub async fn pool() {
     );
     rig.close(holdover).await;
 }
+
+/// What it costs to save more than the workspace. `TEST_RUNTIME` names a runtime.
+pub async fn coverage() {
+    let rig = Rig::on(DEBIAN, "templates.narrow.snapshot = 'workspace'").await;
+    let (holdover, mut times) = (rig.start().await, [Vec::new(), Vec::new()]);
+    for _ in 0..200 {
+        for (template, times) in ["default", "narrow"].into_iter().zip(&mut times) {
+            let turn = async {
+                let lease = acquire_as(&holdover, template).await;
+                sh(&lease, "echo line >> log").await;
+                lease.release().await.unwrap()
+            };
+            times.push(time(turn).await);
+        }
+    }
+    let [whole, narrow] = times.map(median);
+    report_within(
+        "warm turn that saves the whole filesystem",
+        whole,
+        ("only the workspace", narrow),
+        2.0,
+    );
+    rig.close(holdover).await;
+}

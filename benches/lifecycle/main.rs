@@ -39,6 +39,7 @@ async fn main() {
         latency::exec,
         latency::turns,
         latency::pool,
+        latency::coverage,
         network::tunnel,
         scale::large_file,
         scale::many_files,

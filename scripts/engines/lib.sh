@@ -99,7 +99,11 @@ make_cgroup() {
     done
 }
 
-down() { end_box; }
+down() {
+    end_box
+    unmount
+    rm -f "$dir/disk"
+}
 
 end_box() {
     local name root
@@ -112,7 +116,27 @@ end_box() {
     rm -f "$dir"/*.sock
 }
 
-cut_power() { die "this engine has no disk of its own"; }
+# Puts DIR/data on a loop disk, whose power can be cut.
+own_disk() {
+    mkdir -p "$dir/data"
+    [[ -e $dir/disk ]] || { truncate -s 16G "$dir/disk" && mkfs.ext4 -q "$dir/disk"; }
+    mountpoint -q "$dir/data" || mount -o loop "$dir/disk" "$dir/data"
+}
+
+unmount() { ! mountpoint -q "$dir/data" || await umount "$dir/data"; }
+is_detached() { [[ -z $(losetup -j "$dir/disk") ]]; }
+
+cut_power() {
+    mountpoint -q "$dir/data" || die "this engine has no disk of its own"
+    # EXT4_IOC_SHUTDOWN, with EXT4_GOING_FLAGS_LOGFLUSH: the journal is written, and no file's data is.
+    # With LOSE_JOURNAL=1 it is EXT4_GOING_FLAGS_NOLOGFLUSH, which loses the newest names too.
+    perl -e 'open(my $disk, "<", $ARGV[0]) or die $!; ioctl($disk, 0x8004587d, my $flags = pack("L", $ARGV[1])) or die $!' \
+        "$dir/data" $((1 + ${LOSE_JOURNAL:-0}))
+    stop box KILL
+    end_box
+    unmount
+    await is_detached
+}
 
 main() {
     [[ $# -ge 2 && $1 =~ ^(up|down|exec|cut|_init)$ ]] || die "usage: up DIR | down DIR | cut DIR | exec DIR COMMAND..."

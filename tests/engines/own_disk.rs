@@ -6,27 +6,20 @@ use holdover::{EventKind, Origin};
 use serde_json::json;
 
 use crate::support::*;
+use crate::{cut_power, sync_engine};
 
 const WRITE: &str = "tee -a MEMORY.md /etc/outside";
 const READ: &str = "cat MEMORY.md /etc/outside";
 
-async fn engine(action: &str, lose_journal: bool) {
-    let [script, folder] = ["TEST_ENGINE", "TEST_ENGINE_DIR"]
-        .map(|name| std::env::var(name).expect("run this through scripts/test-engines"));
-    let journal = format!("LOSE_JOURNAL={}", u8::from(lose_journal));
-    run("env", &[&journal, &script, &action, &folder]).await;
-}
-
 /// One whose image is safely on the engine's disk.
 async fn rig() -> Rig {
     let rig = Rig::new("").await;
-    run("sync", &[&"-f", &PathBuf::from(std::env::var("TEST_ENGINE_DIR").unwrap()).join("data")])
-        .await;
+    sync_engine().await;
     rig
 }
 
 #[tokio::test]
-async fn after_a_power_cut_each_scope_has_exactly_what_had_a_receipt() {
+async fn power_cut_leaves_each_scope_with_exactly_what_had_a_receipt() {
     for lose_journal in [false, true] {
         let rig = rig().await;
         let server = Server::start(&rig).await;
@@ -38,8 +31,7 @@ async fn after_a_power_cut_each_scope_has_exactly_what_had_a_receipt() {
             .sh(&lease, "echo flushed > flushed; sync flushed .; echo acknowledged >> MEMORY.md")
             .await;
         server.kill().await;
-        engine("cut", lose_journal).await;
-        engine("up", lose_journal).await;
+        cut_power(lose_journal).await;
 
         let holdover = rig.start().await;
         for name in ["idle", "leased"] {
@@ -56,7 +48,7 @@ async fn after_a_power_cut_each_scope_has_exactly_what_had_a_receipt() {
 }
 
 #[tokio::test]
-async fn a_lease_whose_engine_loses_power_gets_no_receipt() {
+async fn power_cut_under_a_lease_gives_no_receipt() {
     let rig = rig().await;
     let holdover = rig.start().await;
     let mut events = holdover.events();
@@ -65,8 +57,7 @@ async fn a_lease_whose_engine_loses_power_gets_no_receipt() {
     }
     let lease = acquire(&holdover, "leased").await;
     sh(&lease, &format!("echo acknowledged | {WRITE}; touch new")).await;
-    engine("cut", false).await;
-    engine("up", false).await;
+    cut_power(false).await;
 
     assert_eq!(code(lease.release().await), "sandbox_lost");
     next_event(&mut events, |kind| matches!(kind, EventKind::Rescued { .. }).then_some(())).await;
@@ -78,14 +69,13 @@ async fn a_lease_whose_engine_loses_power_gets_no_receipt() {
 }
 
 #[tokio::test]
-async fn a_container_that_was_stopped_in_good_order_is_intact_after_a_power_cut() {
+async fn power_cut_spares_a_container_that_was_stopped_in_good_order() {
     let rig = rig().await;
     let server = Server::start(&rig).await;
     server.sh(&server.acquire("a").await, &format!("echo unsaved | {WRITE}")).await;
     server.kill().await;
     docker(&["stop", &rig.containers().await[0]]).await;
-    engine("cut", false).await;
-    engine("up", false).await;
+    cut_power(false).await;
     assert_eq!(rig.cli(&["run", "a", "--", "sh", "-c", READ]).await, "unsaved\nunsaved\n");
     rig.assert_nothing_left().await;
 }

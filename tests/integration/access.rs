@@ -33,9 +33,12 @@ async fn no_name_makes_an_operator() {
     let api = Mounted::start(&holdover, Mounted::listener(), access_of);
     turn(&holdover, "a", "true").await;
     let container = json!({"container": container_of(&holdover, "a").await});
-    for (path, body) in
-        [("/v1/gc", &json!({})), ("/v1/verify", &json!({})), ("/v1/leases", &container)]
-    {
+    for (path, body) in [
+        ("/v1/gc", &json!({})),
+        ("/v1/doctor", &json!({})),
+        ("/v1/verify", &json!({})),
+        ("/v1/leases", &container),
+    ] {
         api.post("default", path, body.clone()).await.refused(403, "operator_only");
     }
     for path in ["/v1/doctor", "/metrics"] {

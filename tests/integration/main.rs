@@ -9,6 +9,7 @@ mod commands;
 mod damage;
 mod documented;
 mod embedding;
+mod engines;
 mod failures;
 mod fidelity;
 mod files;

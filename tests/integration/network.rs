@@ -349,7 +349,10 @@ async fn open_sandboxes_cannot_reach_each_other() {
     let (a, b) = (acquire(&holdover, "a").await, acquire(&holdover, "b").await);
     a.start_process("hello", "exec nc -ll -p 7000 -e echo hello", Lifetime::Lease).await.unwrap();
     until_open(&holdover, "a", 7000).await;
-    let call = format!("sleep 1 | nc -w 1 {} 7000 || true", sh(&a, "hostname -i").await);
+    let format = "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}";
+    let address =
+        docker(&["inspect", "--format", format, &container_of(&holdover, "a").await]).await;
+    let call = format!("sleep 1 | nc -w 1 {address} 7000 || true");
     assert_eq!((sh(&a, &call).await.as_str(), sh(&b, &call).await.as_str()), ("hello", ""));
     drop((a, b));
     rig.close(holdover).await;

@@ -67,7 +67,9 @@ pub fn remove_all_of(store_id: &str) {
         (&["images", "--format", "{{.Repository}}:{{.Tag}}", &tags], &["image", "rm"]),
     ];
     for (list, remove) in kinds.into_iter().filter(|_| !store_id.is_empty()) {
-        let found = quietly(list);
+        let mut found = quietly(list);
+        // Podman lists an image's other tags too.
+        found.retain(|name| list[0] != "images" || name.contains(&tags));
         if !found.is_empty() {
             quietly(&[remove, &found.iter().map(String::as_str).collect::<Vec<_>>()].concat());
         }

@@ -77,12 +77,15 @@ impl Rig {
             ("templates.agent.user", "'1000'".into()),
             ("listen", "'127.0.0.1:0'".into()),
         ];
+        let runtime = std::env::var("TEST_RUNTIME")
+            .map(|name| unless_set("sandbox.runtime", &format!("{name:?}")));
         // A test that counts snapshots means the count to decide.
         let by_count =
             ["sandbox.keep_within", "sandbox.keep_daily"].map(|key| unless_set(key, "0"));
         format!(
-            "data_dir = {:?}\n{}{}{}",
+            "data_dir = {:?}\n{}{}{}{}",
             self.path("data"),
+            runtime.unwrap_or_default(),
             defaults.map(|(key, value)| unless_set(key, &value)).concat(),
             if self.extra.contains("keep_snapshots") { by_count.concat() } else { String::new() },
             self.extra
@@ -159,7 +162,7 @@ impl Rig {
         packs
     }
 
-    /// Closes Holdover, and checks that it has left nothing but the guest's volume.
+    /// Closes Holdover, and checks that it has left nothing but the guest's volume and the shared network.
     pub async fn close(&self, holdover: Holdover) {
         holdover.close().await.unwrap();
         self.assert_nothing_left().await;
@@ -167,6 +170,9 @@ impl Rig {
 
     pub async fn assert_nothing_left(&self) {
         assert_eq!(self.containers().await, [""; 0]);
+        // The one that sandboxes share has no container's name.
+        let networks = self.on_engine(&["network", "ls", "--format", "{{.Name}}"]).await;
+        assert!(networks.iter().all(|name| name.matches('-').count() == 1), "{networks:?}");
         assert_eq!(
             self.volumes()
                 .await

@@ -19,8 +19,8 @@ struct Rules {
     /// What is written to a container never reaches it.
     deaf: bool,
     down: bool,
-    /// The engine says of a killed container what it says of one that it went down under.
-    crashed: bool,
+    /// Text in the engine's answers, and what takes its place. The two are of one length.
+    replaced: Vec<(String, String)>,
 }
 
 #[derive(Default)]
@@ -78,8 +78,13 @@ impl Proxy {
         self.0.rules.send_modify(|rules| rules.deaf = true);
     }
 
+    pub fn replace(&self, text: &str, with: &str) {
+        self.0.rules.send_modify(|rules| rules.replaced.push((text.into(), with.into())));
+    }
+
+    /// The engine says of a killed container what Docker says of one that it went down under.
     pub fn pretend_to_have_crashed(&self) {
-        self.0.rules.send_modify(|rules| rules.crashed = true);
+        self.replace(r#""ExitCode":137"#, r#""ExitCode":255"#);
     }
 
     /// Drops every connection.
@@ -132,11 +137,10 @@ async fn relay(mut client: UnixStream, mut engine: UnixStream, shared: Arc<Share
         let mut buffer = vec![0; 1 << 16];
         while let Ok(length @ 1..) = from_engine.read(&mut buffer).await {
             let answer = &mut buffer[..length];
-            let (killed, crashed) = (br#""ExitCode":137"#, br#""ExitCode":255"#);
-            if shared.rules.borrow().crashed
-                && let Some(at) = memchr::memmem::find(answer, killed)
-            {
-                answer[at..][..killed.len()].copy_from_slice(crashed);
+            for (text, with) in &shared.rules.borrow().replaced {
+                if let Some(at) = memchr::memmem::find(answer, text.as_bytes()) {
+                    answer[at..][..text.len()].copy_from_slice(with.as_bytes());
+                }
             }
             if to_client.write_all(answer).await.is_err() {
                 break;
