@@ -166,6 +166,8 @@ async fn a_container_is_listed_for_its_store_from_creation_to_removal(rig: &Rig)
     );
     assert!(matches!(engine.connect(&name).await, Err(Error::SandboxLost { removed: true, .. })));
     assert!(matches!(engine.start(&name).await, Err(Error::Engine { .. })));
+    // Nothing uses this store's guest volume now.
+    assert!(rig.other_store.leftovers().await.unwrap().is_empty());
 }
 
 async fn a_restart_is_a_new_boot_and_the_marks_say_which_files_survived(rig: &Rig) {

@@ -30,7 +30,8 @@ async fn as_docker_sees_it(holdover: &Holdover, name: &str) -> BTreeMap<String, 
                 entry.link_name().unwrap(),
                 blake3::hash(&content)
             );
-            entries.insert(path, description);
+            // Podman's `cp` names its top folder without the slash.
+            entries.insert(if path == "workspace" { path + "/" } else { path }, description);
         }
     }
     // The engine and the guest make these anew in each container.
@@ -39,6 +40,7 @@ async fn as_docker_sees_it(holdover: &Holdover, name: &str) -> BTreeMap<String, 
         ".holdover",
         "dev/",
         "proc/",
+        "run/",
         "sys/",
         "etc/hosts",
         "etc/hostname",

@@ -128,7 +128,9 @@ async fn the_next_owner_gets_past_a_connection_that_never_reads() {
     let lease = acquire(&holdover, "a").await;
     assert_eq!(
         (lease.unsaved(), sh(&lease, "cat file; wc -c < large").await.as_str()),
-        (false, "unsaved\n20000000")
+        (false, "unsaved\n20000000"),
+        "{:?}",
+        holdover.status(&scope("a")).await
     );
     assert_eq!(sh(&lease, "pidof sleep || echo none; echo more >> file").await, "none");
     lease.release().await.unwrap();

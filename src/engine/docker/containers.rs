@@ -16,7 +16,7 @@ use holdover_guest::protocol::{
 };
 
 use super::client::Connection;
-use super::{CONTAINER_LABEL, DockerEngine, time};
+use super::{CONTAINER_LABEL, DockerEngine, STORE_LABEL, time};
 use crate::engine::{Blueprint, Leftover, Status, Stop};
 use crate::model::{Error, Image, Result};
 use crate::settings::{Network, Template};
@@ -234,13 +234,13 @@ impl DockerEngine {
         Ok(())
     }
 
-    /// This store's volumes that pass one more filter.
+    /// This store's volumes that pass a filter. Given two, Podman lists whatever passes either.
     async fn volumes(&self, key: &str, value: String) -> Result<Vec<Volume>> {
-        let mut filters = self.filter();
-        filters.entry(key.into()).or_default().push(value);
-        let list =
-            self.docker().await?.list_volumes(Some(ListVolumesOptions { filters: Some(filters) }));
-        Ok(self.ask("listing volumes", list).await?.volumes.unwrap_or_default())
+        let filters = Some([(key.to_owned(), vec![value])].into());
+        let list = self.docker().await?.list_volumes(Some(ListVolumesOptions { filters }));
+        let mut volumes = self.ask("listing volumes", list).await?.volumes.unwrap_or_default();
+        volumes.retain(|volume| volume.labels.get(STORE_LABEL) == Some(&self.store_id));
+        Ok(volumes)
     }
 
     pub async fn remove_volume(&self, name: &str) -> Result<()> {

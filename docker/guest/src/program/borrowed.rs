@@ -3,10 +3,11 @@
 //! There it is not PID 1. It sees and signals only its own descendants, runs as the container's own
 //! user, and exits when the host disconnects.
 
-use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
+use std::{fs, io};
 
 use super::{Guest, process, sys};
 use crate::protocol::{GUEST_PATH, VISIT, WORKSPACE};
@@ -49,5 +50,13 @@ pub fn clean_up(guest: &Guest) -> io::Result<()> {
 
 /// Deletes the guest's executable. A separate run as root does this, as the guest may not be root.
 pub fn remove_program() -> io::Result<()> {
-    std::fs::remove_file(std::env::current_exe()?)
+    let program = std::env::current_exe()?;
+    match fs::remove_file(&program) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+        removed => return removed,
+    }
+    // Podman's `/` has the mode 555, which binds a root that has no capabilities.
+    let mode = fs::metadata("/")?.permissions();
+    fs::set_permissions("/", fs::Permissions::from_mode(mode.mode() | 0o200))?;
+    fs::remove_file(program).and(fs::set_permissions("/", mode))
 }

@@ -25,7 +25,7 @@ pub fn kill_all_but(supervisors: &[i32]) -> Result<()> {
             left.iter()
                 .try_for_each(|pid| sys::signal(*pid, SIGKILL))
                 .context("killing a process")?;
-            Ok(left.is_empty())
+            Ok(left.into_iter().all(table::awaits_the_engine))
         })?);
     }
     let is_supervisor = |process: &Process| supervisors.contains(&process.pid);

@@ -69,9 +69,18 @@ pub fn processes() -> Result<Vec<Process>> {
     Ok(all)
 }
 
+fn outsider(pid: i32) -> Option<Process> {
+    let process = Process::parse(&read(&format!("/proc/{pid}/stat")).ok()?)?;
+    (pid > 1 && process.parent == 0).then_some(process)
+}
+
 pub fn was_started_from_outside(pid: i32) -> bool {
-    let process = read(&format!("/proc/{pid}/stat")).ok().and_then(|stat| Process::parse(&stat));
-    pid > 1 && process.is_some_and(|process| process.parent == 0)
+    outsider(pid).is_some()
+}
+
+/// Whether it has ended, and only the engine can reap it. Podman does not while its output is unread.
+pub fn awaits_the_engine(pid: i32) -> bool {
+    outsider(pid).is_some_and(|process| !process.is_alive())
 }
 
 /// The id of every process but the guest and its connector, zombies included.
