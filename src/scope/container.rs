@@ -9,7 +9,7 @@ use holdover_guest::protocol::{Output, Reply, Request, Setup};
 
 use super::claim::Claim;
 use super::image_cache::{self, Cached};
-use super::{Core, isolation};
+use super::{Core, isolation, reconcile};
 use crate::engine::{Blueprint, Engine, Stop};
 use crate::guest::{Incoming, Link, NotConnected};
 use crate::model::{Error, Image, Result};
@@ -281,6 +281,12 @@ pub async fn discard_container(core: &Core, name: &str) -> Result<()> {
 /// catalog has then gone back to before the container was put to use.
 pub async fn discard_unused(core: &Core, record: ContainerRecord) -> Result<()> {
     let name = record.name.clone();
+    // A rescue may have got as far as the catalog, and not the store.
+    if let (Some(scope), Some(_)) = (&record.scope, &record.boot)
+        && let Some(scope_id) = core.catalog.scope_id(scope).await?
+    {
+        reconcile::reconcile_and_publish(core, scope_id).await?;
+    }
     let was_awaiting_use =
         record.boot.is_none() && (record.scope.is_some() || record.state != ContainerState::Empty);
     if was_awaiting_use && core.engine.containers().await?.contains(&(name.clone(), true)) {

@@ -125,7 +125,7 @@ pub async fn reconcile_all(core: &Core) -> Result<Vec<Skipped>> {
     Ok(failures.map(|error| Skipped { scope: None, error }).collect())
 }
 
-async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> {
+pub async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> {
     if reconcile_id(core, &scope_id).await?.is_unpublished {
         records::publish(&core.catalog, &core.store.space(&scope_id)).await?;
     }

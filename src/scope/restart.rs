@@ -82,7 +82,10 @@ impl Owner {
     /// Whether the store has all that the container had.
     async fn is_expendable(&mut self) -> Result<bool> {
         // Asked again, since the audit may find that the catalog had gone back in time.
-        Ok(self.slot.get()?.is_clean() && !self.audit().await? && self.slot.get()?.is_clean())
+        if !self.slot.get()?.is_clean() || self.audit().await? || !self.slot.get()?.is_clean() {
+            return Ok(false);
+        }
+        self.stored.publish_if_behind(&mut self.claim).await.map(|()| true)
     }
 
     async fn give_up_container(&mut self, reason: String) -> Result<()> {
@@ -207,6 +210,8 @@ impl Owner {
             Ok(root)
         };
         self.commit_tree(content, written, graft).await?;
+        // An earlier try may have got only as far as the catalog.
+        self.stored.publish_if_behind(&mut self.claim).await?;
         let new = if has_new_system { "root filesystem" } else { "/workspace" };
         self.give_up_container(format!(
             "its container came back with a new {new}, which is taken from the last snapshot"

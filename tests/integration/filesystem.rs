@@ -82,12 +82,13 @@ async fn installed_packages_dotfiles_and_deletions_survive() {
     assert!(receipt.bytes_written < 5 << 20, "the image itself is not stored: {receipt:?}");
 
     let lease = cycle(&holdover, lease).await;
-    assert_same(&before, &as_docker_sees_it(&holdover, "a").await, "installing");
+    // First, since an export from the containerd image store changes the time of `/`.
     assert_eq!(
         lease.checkpoint().await.unwrap().snapshot,
         receipt.snapshot,
         "a restore changes nothing"
     );
+    assert_same(&before, &as_docker_sees_it(&holdover, "a").await, "installing");
     assert_eq!(
         sh(
             &lease,

@@ -111,6 +111,9 @@ impl DockerEngine {
             cap_add: Some(capabilities.names().map(String::from).collect()),
             // The snap can start no container with this. The guest sets it for each command anyway.
             security_opt: (!is_snap).then(|| vec![format!("no-new-privileges={}", !template.sudo)]),
+            // Any user may listen on any port, as under Docker.
+            sysctls: (info.name == "Podman")
+                .then(|| [("net.ipv4.ip_unprivileged_port_start".into(), "0".into())].into()),
             extra_hosts: Some(vec![format!("{HOSTNAME}:127.0.0.1")]),
             shm_size: Some((template.memory - NEVER_SHARED.min(template.memory / 2)) as i64),
             memory: Some(template.memory as i64),
