@@ -60,18 +60,20 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
     let published = records::newest(&space.files().await?);
     let standing = catalog.standing(scope_id).await?;
     let (revision, head) = standing.as_ref().map_or((0, 0), |now| (now.fence.revision, now.head));
+    // A scope may have only side snapshots, and format 1 had no revisions.
+    let has_history = head > 0 || revision > 0;
     let as_it_is = Reconciled {
         published,
         has_changed: false,
         has_head: head > 0,
-        is_unpublished: head > 0 && published < revision.max(1),
+        is_unpublished: has_history && published < revision.max(1),
     };
     if standing.is_none()
         && catalog.deleted_scopes().await?.iter().any(|deleted| deleted == scope_id)
     {
         // Its name must not be used again before it has a tombstone.
         return erase(core, scope_id, None).await.map(|()| Reconciled::default());
-    } else if published == 0 && head > 0 && forget_if_deleted(core, scope_id).await? {
+    } else if published == 0 && has_history && forget_if_deleted(core, scope_id).await? {
         return Ok(Reconciled { has_changed: true, ..Reconciled::default() });
     } else if published <= revision {
         return Ok(as_it_is);

@@ -18,6 +18,10 @@ impl Owner {
         unsaved: bool,
     ) -> Result<Option<Ready>> {
         let (name, template) = self.claim.choose_template(request.template.as_deref())?;
+        // If the catalog had gone back, another replica may have taken this container's place.
+        if self.claim.is_unreconciled && self.claim.can_lapse() {
+            self.require_current().await?;
+        }
         if unsaved {
             self.slot.require_whole(&self.claim).await?;
         }

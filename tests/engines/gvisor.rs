@@ -59,7 +59,9 @@ async fn a_killed_containers_workspace_is_saved_unless_the_engine_has_been_down_
         }
         assert_eq!(rig.cli(&["run", "a", "--", "cat", "file"]).await, "false\n");
     }
-    assert_eq!(rig.cli(&["cat", "a:/workspace/file", "--snapshot", "rescued-2"]).await, "true\n");
+    let log = rig.cli(&["log", "a"]).await;
+    let rescued = log.split_whitespace().find(|word| word.starts_with("rescued-")).unwrap();
+    assert_eq!(rig.cli(&["cat", "a:/workspace/file", "--snapshot", rescued]).await, "true\n");
 }
 
 #[tokio::test]
