@@ -71,7 +71,8 @@ impl Claim {
         loop {
             // First, so that the fence shows any step back that the catalog takes after the comparison.
             self.raise_epoch().await?;
-            // A store that is down must not keep anybody from an unsaved container, or from a delete.
+            // A store that is down must not keep anybody from a delete, nor on one machine from an
+            // unsaved container.
             let reconciled = reconcile::reconcile(&self.core, &self.scope).await.ok();
             if reconciled.is_none_or(|reconciled| !reconciled.has_changed) {
                 let published = reconciled.map_or(0, |reconciled| reconciled.published);

@@ -7,9 +7,7 @@ use super::{Owner, image_cache};
 use crate::model::{Error, Origin, Result, SnapshotRef};
 use crate::settings::SeedScope;
 use crate::store::catalog::{NewSnapshot, SnapshotRecord};
-use crate::store::snapshot::{
-    self, Access, ImagePaths, Index, PackRecord, Reader, Root, Writer, Written,
-};
+use crate::store::snapshot::{self, Access, ImagePaths, Index, Reader, Root, Writer, Written};
 use crate::support::runtime::Bridge;
 
 impl Owner {
@@ -30,31 +28,36 @@ impl Owner {
         slot.note_dirty(None);
         let (snapshot, packs) = stored.advance(claim, content, written, is_final).await?;
         slot.note_dirty(Some(!is_final));
-        let published = self.publish_commit(&snapshot, packs).await;
-        if let Err(Error::OwnershipLost) = published {
-            // The catalog may have lost the commit, and the container then has the only copy.
+        let container = slot.in_use().map(|container| container.link.name.clone());
+        let published = stored.publish_commit(claim, snapshot.clone(), packs, container).await;
+        self.confirm_head(&snapshot, published).await.map(|()| snapshot)
+    }
+
+    /// Follows the writing of the head's record. A failover may have lost the commit by then, and
+    /// others may have gone on without that record.
+    pub(super) async fn confirm_head(
+        &mut self,
+        ours: &SnapshotRecord,
+        published: Result<()>,
+    ) -> Result<()> {
+        let confirm = async {
+            published?;
+            if self.claim.can_lapse() {
+                self.require_current().await?;
+                let is_ours = |head: &SnapshotRecord| {
+                    (head.number, head.content.root) == (ours.number, ours.content.root)
+                };
+                self.stored.head(&self.claim).await?.filter(is_ours).ok_or(Error::OwnershipLost)?;
+            }
+            Ok(())
+        };
+        let confirmed = confirm.await;
+        if let Err(Error::OwnershipLost) = confirmed {
+            // The container may now have the only copy.
             self.stored.forget();
             self.slot.note_dirty(None);
         }
-        published.map(|()| snapshot)
-    }
-
-    async fn publish_commit(
-        &mut self,
-        snapshot: &SnapshotRecord,
-        packs: Vec<PackRecord>,
-    ) -> Result<()> {
-        let container = self.slot.in_use().map(|container| container.link.name.clone());
-        self.stored.publish_commit(&mut self.claim, snapshot.clone(), packs, container).await?;
-        // A failover may have lost the commit, and others may have gone on without its record.
-        if self.claim.can_lapse() {
-            self.require_current().await?;
-            let is_ours = |head: &SnapshotRecord| {
-                (head.number, head.content.root) == (snapshot.number, snapshot.content.root)
-            };
-            self.stored.head(&self.claim).await?.filter(is_ours).ok_or(Error::OwnershipLost)?;
-        }
-        Ok(())
+        confirmed
     }
 
     /// Copies another scope's snapshot into this one, as its head.

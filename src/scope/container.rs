@@ -240,6 +240,20 @@ impl Container {
         self.link.open(Request::Stop { service_grace_ms }).await?.done().await
     }
 
+    /// Stops the container. Where that would lose its root, only its processes end.
+    pub async fn halt(self) -> Result<()> {
+        match self.link.connection().await {
+            Ok(guest) if guest.identity.loses_root => {
+                self.stop_processes(Some(Duration::ZERO)).await
+            }
+            Ok(_) | Err(Error::SandboxLost { .. }) => {
+                self.link.close();
+                self.engine.stop(&self.link.name).await
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     /// The listing is remembered, because making it means walking the whole image.
     async fn prepare(&self, core: &Core) -> Result<()> {
         let (folder, image) = (&core.settings.get().data_dir, &self.facts.image.reference.id);

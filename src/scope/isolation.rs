@@ -24,7 +24,7 @@ pub async fn check(
         return Err(Error::IsolationUnavailable("the container has a network, and should have none; check the engine's and the runtime's settings".into()));
     }
     let shows = |seen: Option<u64>, wanted: u64| seen.is_some_and(|limit| limit <= wanted);
-    let mut missing = Vec::new();
+    let (mut missing, mut failure) = (Vec::new(), None);
     for (limit, key, is_shown) in [
         (Limit::Memory, "`memory`", shows(seen.memory, template.memory)),
         (Limit::Processes, "`pids`", shows(seen.pids, template.pids.into())),
@@ -39,33 +39,26 @@ pub async fn check(
             {
                 Ok(is_enforced) => missing.extend((!is_enforced).then_some(key)),
                 Err(error) => {
-                    return Ok(warn_once(
-                        core,
-                        format!("could not try whether the engine enforces {key}: {error}"),
-                    ));
+                    failure = Some(format!("trying whether it enforces {key} failed: {error}"))
                 }
             }
         }
     }
-    if missing.is_empty() {
-        return Ok(None);
-    }
+    let doubt = match failure {
+        _ if !missing.is_empty() => {
+            format!("it does not enforce {}; {ADVICE}", missing.join(" or "))
+        }
+        Some(failure) => failure,
+        None => return Ok(None),
+    };
     // An engine that applies cgroups at all refuses a share that it cannot give.
     if template.cpus.is_some_and(|cpus| !shows(seen.millicpus, (cpus * 1000.0).ceil() as u64)) {
-        return Err(Error::IsolationUnavailable(format!("it does not enforce `cpus`; {ADVICE}")));
+        let cause = if missing.is_empty() { &doubt } else { ADVICE };
+        return Err(Error::IsolationUnavailable(format!("`cpus` does not hold; {cause}")));
     }
-    Ok(warn_once(
-        core,
-        format!(
-            "the engine does not enforce {}, so one sandbox can starve the machine; {ADVICE}",
-            missing.join(" or ")
-        ),
-    ))
-}
-
-fn warn_once(core: &Core, warning: String) -> Option<String> {
+    let warning = format!("on this engine, one sandbox may starve the machine: {doubt}");
     if !core.lacks_limits.swap(true, SeqCst) {
         tracing::warn!("{warning}");
     }
-    Some(warning)
+    Ok(Some(warning))
 }

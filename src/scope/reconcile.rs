@@ -11,6 +11,7 @@ use object_store::path::Path;
 use crate::model::{EventKind, Result, Skipped};
 use crate::scope::Core;
 use crate::store::records;
+use crate::support::reserve::NEARLY_FULL;
 
 const PARALLEL_SCOPES: usize = 8;
 
@@ -139,10 +140,15 @@ pub async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> 
 pub async fn erase(core: &Core, scope_id: &str, scope: Option<&Scope>) -> Result<()> {
     let space = core.store.space(scope_id);
     let was_saved = scope.is_none() || !space.files().await?.is_empty();
-    space.erase().await?;
+    // The tombstone goes first, so that no catalog brings half a scope back. A full disk has no room for it yet.
+    let is_full = core.store.free_space() < 2 * NEARLY_FULL;
+    if is_full {
+        space.erase().await?;
+    }
     if was_saved {
         core.store.put(&tombstone(scope_id), Bytes::new()).await?;
     }
+    space.erase().await?;
     if let Some(scope) = scope.filter(|_| was_saved) {
         core.store.delete(&records::name_path(&core.catalog.store_id, scope)).await?;
     }

@@ -10,6 +10,7 @@ use super::reconcile::{Reconciled, reconcile_id};
 use crate::model::{Error, EventKind, Origin, Result};
 use crate::scope::Core;
 use crate::scope::pinned::Pin;
+use crate::settings::Template;
 use crate::store::catalog::{ContainerRecord, ContainerState, NewSnapshot};
 use crate::store::records;
 use crate::store::snapshot::Space;
@@ -24,7 +25,10 @@ pub async fn rescue(core: &Arc<Core>, record: &ContainerRecord) -> Result<Option
     let _only_one =
         core.catalog.ownership.claim(&key, Instant::now()).await?.ok_or(Error::ScopeBusy)?;
     let pin = Pin::open(core, scope).await?;
-    let saved = save_beside(core, record, &pin).await;
+    let settings = core.settings.get();
+    let template = settings.template(&pin.scope.template).unwrap_or(&settings.sandbox);
+    let mut container = Container::recorded(core, record.clone(), template);
+    let saved = save_beside(core, record, &mut container, template, &pin).await;
     pin.close().await;
     match saved {
         Ok(number) => discard_container(core, &record.name).await.map(|()| number),
@@ -36,12 +40,21 @@ pub async fn rescue(core: &Arc<Core>, record: &ContainerRecord) -> Result<Option
                 .catalog
                 .set_container_error(&record.name, &record.state, Some(error.to_string()))
                 .await;
-            noted.and(core.engine.stop(&record.name).await).and(Err(error))
+            if let Err(error) = container.halt().await {
+                tracing::warn!(%scope, %error, "could not stop a container that is not yet rescued");
+            }
+            noted.and(Err(error))
         }
     }
 }
 
-async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> Result<Option<u64>> {
+async fn save_beside(
+    core: &Arc<Core>,
+    record: &ContainerRecord,
+    container: &mut Container,
+    template: &Template,
+    pin: &Pin,
+) -> Result<Option<u64>> {
     let (scope, scope_id) = (&pin.scope.scope, &pin.scope.id);
     // Without a pin, its new packs could be collected as strays.
     pin.taken.clone()?;
@@ -50,9 +63,6 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
     let Some(ContainerState::Stranded { head: stranded_at, .. }) = state else {
         return Err(Error::SaveCancelled);
     };
-    let settings = core.settings.get();
-    let template = settings.template(&pin.scope.template).unwrap_or(&settings.sandbox);
-    let mut container = Container::recorded(core, record.clone(), template);
     // With the latest epoch, which shuts the container's former owner out.
     container
         .link
@@ -79,7 +89,7 @@ async fn save_beside(core: &Arc<Core>, record: &ContainerRecord, pin: &Pin) -> R
         origin: Origin::Rescue,
     };
     let Capture { content, written, .. } =
-        capture(core, &container, Some(&boot.id), None, destination).await?;
+        capture(core, container, Some(&boot.id), None, destination).await?;
     // If the head's own files had to be stored again, this container had the only good copy.
     let is_head =
         core.catalog.head(scope_id).await?.is_some_and(|head| head.content.root == content.root);

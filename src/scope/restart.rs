@@ -95,7 +95,8 @@ impl Owner {
     /// Compares the guest's boot with the last that was checked, since anybody can restart a container.
     pub(super) async fn check_boot(&mut self) -> Result<()> {
         let container = self.slot.get()?;
-        let now = Boot::from(&container.link.connection().await?.identity);
+        let guest = container.link.connection().await?;
+        let now = Boot::from(&guest.identity);
         if container.seen_boot.as_ref() == Some(&now.id) {
             return Ok(());
         }
@@ -107,7 +108,8 @@ impl Owner {
             // has stayed up if this owner, or the engine, has had the container all along.
             let has_rebooted = before.machine != now.machine
                 && container.seen_boot.is_none()
-                && !self.core.engine.has_stayed_up(&container.link.name).await?;
+                && !(guest.identity.loses_root
+                    && self.core.engine.has_stayed_up(&container.link.name).await?);
             let mut new_roots = before.filled;
             new_roots.retain(|name| !now.filled.contains(name));
             if !is_flushed && self.is_expendable().await? {

@@ -138,15 +138,19 @@ impl Owner {
         receipt.skipped = summary.skipped;
         let (tag, is_final) = (content.root.0.to_vec(), pass.is_none() && !summary.busy);
         let unchanged = |head: &NewSnapshot| {
+            // By id, since the engine keeps only the images that a snapshot names.
             let images = head.image.as_ref().zip(content.image.as_ref());
             head.root == content.root
-                && images.is_some_and(|(old, new)| old.is_same_as(new))
+                && images.is_some_and(|(old, new)| old.id == new.id)
                 && head.origin != Origin::Seed
         };
         match self.stored.head(&self.claim).await? {
             Some(head) if unchanged(&head.content) && written.packs.is_empty() => {
                 self.slot.set_dirty(&self.claim, !is_final).await?;
-                self.stored.publish_if_behind(&mut self.claim).await?;
+                if self.stored.is_behind(&self.claim)? {
+                    let published = self.stored.publish(&mut self.claim).await;
+                    self.confirm_head(&head, published).await?;
+                }
                 receipt.snapshot = head.number;
                 self.claim.mark_used().await?;
             }

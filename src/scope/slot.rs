@@ -199,14 +199,10 @@ impl Slot {
         self.get().map(drop)
     }
 
-    /// Stops an unsaved container, which keeps its files. Where it would not, only its processes end.
+    /// Frees an unsaved container's place, and keeps its files.
     pub async fn halt(&mut self) -> Result<()> {
         let Some(container) = self.container.take() else { return Ok(()) };
-        if container.link.connection().await.is_ok_and(|guest| guest.identity.loses_root) {
-            return container.stop_processes(Some(Duration::ZERO)).await;
-        }
-        container.link.close();
-        container.engine.stop(&container.link.name).await
+        container.halt().await
     }
 
     /// Leaves the container to the next owner. A catalog that has gone back in time may have given

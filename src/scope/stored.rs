@@ -87,8 +87,13 @@ impl Stored {
         Ok(())
     }
 
+    /// Whether the store lacks a record of the owner's latest revision.
+    pub fn is_behind(&self, claim: &Claim) -> Result<bool> {
+        Ok(self.published < claim.fence()?.revision.max(1))
+    }
+
     pub async fn publish_if_behind(&mut self, claim: &mut Claim) -> Result<()> {
-        if self.published < claim.fence()?.revision.max(1) && self.head(claim).await?.is_some() {
+        if self.is_behind(claim)? && self.head(claim).await?.is_some() {
             self.publish(claim).await?;
         }
         Ok(())

@@ -152,7 +152,7 @@ async fn an_image_with_a_new_id_and_the_same_content_is_the_same_image() {
     for template in USERS {
         let lease = acquire_as(&holdover, template).await;
         assert_eq!((lease.start(), &*sh(&lease, "cat /tmp/file").await), (Start::Restored, "mine"));
-        assert_eq!(lease.release().await.unwrap().snapshot, 1);
+        assert_eq!(lease.release().await.unwrap().changed_files, 0);
     }
     rig.close(holdover).await;
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::trials::REMEMBERED;
 use super::{CONTAINER_LABEL, DockerEngine, time};
-use crate::engine::{Engine, Leftover};
+use crate::engine::{Engine, Leftover, Status};
 use crate::model::{Cause, Error, Image, Result};
 
 /// A machine's name servers change when it joins another network.
@@ -70,7 +70,13 @@ impl DockerEngine {
                 .await?
             {
                 0 => Ok(false),
-                status if status == i64::from(HINDERED) => Ok(true),
+                // Only if there was somebody to reach.
+                status
+                    if status == i64::from(HINDERED)
+                        && self.status(listener).await? == Status::Running =>
+                {
+                    Ok(true)
+                }
                 status => Err(failed(format!("the trial ended with status {status}"))),
             }
         };

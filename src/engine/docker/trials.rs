@@ -40,9 +40,17 @@ impl DockerEngine {
                 ("processes", PROCESSES + 1)
             }
         };
-        // A runtime may end the whole container at a limit, so any failure counts.
-        let trial =
-            async { Ok(self.run_trial(image, &[what, &amount.to_string()], host).await? != 0) };
+        let trial = async {
+            match self.run_trial(image, &[what, &amount.to_string()], host).await? {
+                // The guest's own failure, and the runtime's to run it.
+                status @ (1 | 126 | 127 | 255) => Err(Error::Engine {
+                    doing: "trying a limit",
+                    cause: format!("the trial ended with status {status}").into(),
+                }),
+                // A runtime may end the whole container at a limit, with a status of its own.
+                status => Ok(status != 0),
+            }
+        };
         self.remembered(&format!("{what} {runtime:?}"), REMEMBERED, image, trial).await
     }
 

@@ -123,7 +123,7 @@ impl Session {
             boot: boot.id.clone(),
             machine_boot: boot.machine.clone(),
             filled: filled.collect(),
-            loses_root: false,
+            loses_root: boot.has_own_kernel,
             // Its processes are only names, and use nothing.
             confinement: Confinement {
                 memory: Some(0),

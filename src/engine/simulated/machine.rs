@@ -25,6 +25,7 @@ pub struct Filesystem {
 pub struct Boot {
     pub id: String,
     pub machine: String,
+    pub has_own_kernel: bool,
     pub processes: BTreeMap<String, Lifetime>,
     /// The last snapshot that the host committed, with its tag.
     pub base: Option<(Vec<u8>, [Files; 2])>,
@@ -113,6 +114,7 @@ impl Machine {
             container.boot = Ok(Boot {
                 id: random_id(),
                 machine,
+                has_own_kernel: self.has_guest_kernels,
                 processes: BTreeMap::new(),
                 base: None,
                 connection: None,

@@ -12,7 +12,10 @@ use crate::protocol::{GUEST_PATH, HINDERED, TRY};
 const PORT: u16 = 61129;
 
 /// Many times what a connection over a bridge takes.
-const REACHING: Duration = Duration::from_millis(500);
+const ATTEMPT: Duration = Duration::from_millis(300);
+
+/// Long enough to get over a lost packet, or a listener that is slow to start.
+const REACHING: Duration = Duration::from_millis(1200);
 
 /// After this, a trial that Holdover has left behind ends by itself.
 const LONGEST: Duration = Duration::from_secs(120);
@@ -27,7 +30,7 @@ pub fn run() -> io::Result<()> {
         }
         "reach" => {
             let address = (value.parse::<IpAddr>().map_err(io::Error::other)?, PORT).into();
-            let connects = || Ok(TcpStream::connect_timeout(&address, REACHING).is_ok());
+            let connects = || Ok(TcpStream::connect_timeout(&address, ATTEMPT).is_ok());
             process::retry_for(REACHING, connects) == Ok(true)
         }
         "listen" | "wait" => {

@@ -118,8 +118,11 @@ impl DockerEngine {
             blake3::hash(all.to_string().as_bytes()).to_hex()[..32].to_owned()
         });
         // Some engines also give a digest for each local tag, Holdover's own included.
-        let mut digests = image.repo_digests.into_iter().flatten();
-        let digest = digests.find(|digest| repository(digest) == repository(name));
+        let mut digests = image.repo_digests.unwrap_or_default();
+        digests.sort_by_key(|digest| repository(digest) != repository(name));
+        let digest = digests.into_iter().find(|digest| {
+            repository(digest) == repository(name) || !repository(digest).starts_with("holdover-")
+        });
         let reference =
             ImageRef { id: image.id.unwrap_or_default(), name: name.to_owned(), digest, content };
         Ok(Some(Image { reference, user, env, volumes }))
