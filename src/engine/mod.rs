@@ -43,6 +43,7 @@ pub trait Engine: Send + Sync {
     async fn enforces(&self, limit: Limit, template: &Template, image: &Image) -> Result<bool>;
 
     /// Has the next trials made afresh, since their outcomes are otherwise remembered.
+    #[cfg_attr(not(feature = "server"), expect(dead_code, reason = "only the doctor asks"))]
     async fn forget_trials(&self) -> Result<()>;
 
     /// Starts a container, unless it runs. One that has run before may come back with other files.

@@ -95,11 +95,19 @@ impl ScopeDriver {
         &self,
         step: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
     ) -> Step<T> {
-        let owner = self.owner.clone();
-        let run = async {
-            let mut owner = owner.lock_owned().await;
+        let shared = self.owner.clone();
+        let run = async move {
+            let mut owner = shared.clone().lock_owned().await;
             owner.claim.settings = owner.core.settings.get();
-            step(owner).await
+            let outcome = step(owner).await;
+            if let Err(Error::Corrupt(_)) = outcome {
+                // To an owner that has been replaced, what the next one collects looks lost.
+                let claim = &shared.lock().await.claim;
+                if claim.can_lapse() && claim.record.is_some() {
+                    claim.require_latest().await?;
+                }
+            }
+            outcome
         };
         self.core.io.run(run).boxed()
     }

@@ -1,5 +1,7 @@
 //! Stops a sandbox's processes and makes its files durable.
 
+use std::sync::Arc;
+
 use futures_util::future::BoxFuture;
 use holdover_actors::machine::{Saved, Services};
 use holdover_actors::{Notice, Receipt};
@@ -44,8 +46,9 @@ impl Owner {
 
     /// Saves in mid-lease, with the lease's processes frozen and not killed.
     pub async fn checkpoint(&mut self, pass: Pass) -> Result<Receipt> {
+        let leased = self.slot.link()?;
         let saved = self.snapshot(Some(pass)).await;
-        if self.slot.container.is_none() {
+        if !self.slot.link().is_ok_and(|link| Arc::ptr_eq(&link, &leased)) {
             // It was found restarted, before its link could report that.
             (self.claim.notices)(Notice::Died);
         }

@@ -111,7 +111,7 @@ async fn copy(
     let (scope_id, deleted) = (&pin.scope.id, || Error::ScopeNotFound(scope.to_string()));
     let (from, to) = (core.store.space(scope_id), store.space(scope_id));
     let copy = async {
-        let record = core.catalog.describe(scope_id, false).await?.ok_or_else(deleted)?;
+        let record = core.catalog.describe(scope_id).await?.ok_or_else(deleted)?;
         if let Err(error) = copy_packs(&core.io, from, to.clone(), &record).await {
             to.erase().await?;
             return core.catalog.standing(scope_id).await?.ok_or_else(deleted).and(Err(error));

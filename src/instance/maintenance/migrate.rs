@@ -55,7 +55,7 @@ async fn copy(from: &Arc<Core>, to: &Arc<Core>, scope: &Scope) -> Result<bool> {
     let read = async move {
         let missing = || Error::ScopeNotFound(wanted.to_string());
         let scope_id = reader.catalog.scope_id(&wanted).await?.ok_or_else(missing)?;
-        Ok((reader.catalog.describe(&scope_id, false).await?.ok_or_else(missing)?, scope_id))
+        Ok((reader.catalog.describe(&scope_id).await?.ok_or_else(missing)?, scope_id))
     };
     let (record, scope_id) = from.io.run(read).await?;
     let there = to.catalog.scope_id(scope).await?;

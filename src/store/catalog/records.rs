@@ -67,12 +67,19 @@ async fn forget(transaction: &mut Transaction, scope_id: &str) -> Result<()> {
 }
 
 impl Catalog {
-    /// The whole of a scope. With `as_new_revision`, no other record has the same revision.
-    pub async fn describe(&self, scope_id: &str, as_new_revision: bool) -> Result<Option<Record>> {
-        let (mut transaction, _) = self.begin_on(scope_id).await?;
-        if as_new_revision {
-            revise(&mut transaction, scope_id).await?;
+    /// The whole of a scope.
+    pub async fn describe(&self, scope_id: &str) -> Result<Option<Record>> {
+        self.describe_in(self.begin_on(scope_id).await?.0, scope_id).await
+    }
+
+    /// The same as a new revision, unless the catalog is behind the one that is `published`. A new
+    /// revision would hide that.
+    pub async fn describe_anew(&self, scope_id: &str, published: u64) -> Result<Option<Record>> {
+        let (mut transaction, now) = self.begin_on(scope_id).await?;
+        if now.is_none_or(|now| now.revision < published) {
+            return Ok(None);
         }
+        revise(&mut transaction, scope_id).await?;
         self.describe_in(transaction, scope_id).await
     }
 

@@ -80,7 +80,10 @@ pub async fn write(space: &Space, record: Record) -> Result<()> {
 
 /// Writes a whole record of what the catalog has now, for a caller that does not own the scope.
 pub async fn publish(catalog: &Catalog, space: &Space) -> Result<()> {
-    let Some(record) = catalog.describe(&space.scope_id, true).await? else { return Ok(()) };
+    let published = newest(&space.files().await?);
+    let Some(record) = catalog.describe_anew(&space.scope_id, published).await? else {
+        return Ok(());
+    };
     // A later record has all of this one, unless the catalog has gone back and must catch up with it.
     if newest(&space.files().await?) < record.revision {
         replace_all(space, record).await
