@@ -14,13 +14,16 @@ mod world;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Instant;
 
 use crate::support::runtime::lock;
 use plan::Plan;
 
 const FAULTS: u64 = 10_000;
+
+/// A long run goes on after a failure, so that it shows each rare one.
+const MAX_FAILURES: u64 = 10;
 
 fn variable(name: &str) -> Option<u64> {
     std::env::var(name)
@@ -37,16 +40,16 @@ fn the_promises_hold_under_faults() {
         (variable("SIMULATION_FAULTS").unwrap_or(FAULTS), variable("SIMULATION_SEED"));
     let (seeds, began) =
         (AtomicU64::new(variable("SIMULATION_FIRST_SEED").unwrap_or(1)), Instant::now());
-    let (total, has_failed) = (Mutex::new(Tally::new()), AtomicBool::new(false));
+    let (total, failures) = (Mutex::new(Tally::new()), AtomicU64::new(0));
     let injected = || lock(&total).get("faults").copied().unwrap_or(0);
     let work = || {
-        while injected() < wanted && !has_failed.load(SeqCst) {
+        while injected() < wanted && failures.load(SeqCst) < MAX_FAILURES {
             match episode::run(Plan::draw(replayed.unwrap_or_else(|| seeds.fetch_add(1, SeqCst)))) {
                 Ok(tally) => tally
                     .into_iter()
                     .for_each(|(name, count)| *lock(&total).entry(name).or_default() += count),
                 Err(report) => {
-                    has_failed.store(true, SeqCst);
+                    failures.fetch_add(1, SeqCst);
                     eprintln!("{report}");
                 }
             }
@@ -56,7 +59,7 @@ fn the_promises_hold_under_faults() {
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
     let total = total.into_inner().unwrap();
     println!("In {:.0?}: {total:#?}", began.elapsed());
-    assert!(!has_failed.into_inner(), "a promise was broken; its seed and schedule are above");
+    assert_eq!(failures.into_inner(), 0, "promises were broken; the seeds and schedules are above");
     if replayed.is_none() && wanted >= FAULTS {
         // A run in which nothing gets done would break no promise either.
         assert!(
