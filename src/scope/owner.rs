@@ -59,7 +59,10 @@ impl Owner {
     }
 
     pub(super) async fn disown(&mut self) -> Result<()> {
-        let head = self.stored.known_head().flatten().map(|head| head.content.root.to_string());
+        // A head that only the catalog has may yet be lost, and the container is then its only copy.
+        let is_published = self.stored.is_behind(&self.claim).is_ok_and(|is_behind| !is_behind);
+        let head = self.stored.known_head().flatten().filter(|_| is_published);
+        let head = head.map(|head| head.content.root.to_string());
         let remembered = self.slot.let_go(&self.claim, head.unwrap_or_default()).await;
         let tidied = remembered.and(self.tidy().await);
         self.forget_everything();

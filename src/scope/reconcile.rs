@@ -58,7 +58,9 @@ pub async fn reconcile(core: &Core, scope: &Scope) -> Result<Reconciled> {
 pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
     let (catalog, space) = (&core.catalog, core.store.space(scope_id));
     // The store first, since a record is written only after its change to the catalog.
-    let published = records::newest(&space.files().await?);
+    let tombstone = tombstone(scope_id);
+    let (files, is_deleted) = tokio::try_join!(space.files(), core.store.has(&tombstone))?;
+    let published = records::newest(&files);
     let standing = catalog.standing(scope_id).await?;
     let (revision, head) = standing.as_ref().map_or((0, 0), |now| (now.fence.revision, now.head));
     // A scope may have only side snapshots, and format 1 had no revisions.
@@ -74,14 +76,16 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
     {
         // Its name must not be used again before it has a tombstone.
         return erase(core, scope_id, None).await.map(|()| Reconciled::default());
-    } else if published == 0 && has_history && forget_if_deleted(core, scope_id).await? {
-        return Ok(Reconciled { has_changed: true, ..Reconciled::default() });
+    } else if is_deleted {
+        // Its id must never be used again, whatever a catalog that has gone back remembers of it.
+        let has_changed = standing.is_some() && forget_if_deleted(core, scope_id).await?;
+        return space.erase().await.map(|()| Reconciled { has_changed, ..Reconciled::default() });
     } else if published <= revision {
         return Ok(as_it_is);
     }
     let record = records::read(&space, published).await;
     // After the catalog, since the tombstone is written before the catalog forgets the delete.
-    if standing.is_none() && core.store.has(&tombstone(scope_id)).await? {
+    if standing.is_none() && core.store.has(&tombstone).await? {
         return space.erase().await.map(|()| Reconciled::default());
     }
     let record = record?;

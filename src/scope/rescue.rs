@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::capture::{Capture, Destination, capture};
 use super::container::{Container, discard_container};
-use super::reconcile::{Reconciled, reconcile_id};
+use super::reconcile::{Reconciled, reconcile_and_publish, reconcile_id};
 use crate::model::{Error, EventKind, Origin, Result};
 use crate::scope::Core;
 use crate::scope::pinned::Pin;
@@ -95,15 +95,18 @@ async fn save_beside(
         core.catalog.head(scope_id).await?.is_some_and(|head| head.content.root == content.root);
     if content.root.to_string() == stranded_at && (written.packs.is_empty() || !is_head) {
         written.discard(&space).await;
-        return Ok(None);
+        // The snapshot that it matches may be in the catalog alone.
+        return reconcile_and_publish(core, scope_id.clone()).await.map(|()| None);
     }
     // A pin lapses while its process is paused, and the owner may then have collected any of these.
-    let files = space.files().await?;
-    if !needed.iter().chain(&written.packs).all(|pack| Space::lists_whole(&files, pack)) {
+    let are_whole = |files: &[_]| {
+        needed.iter().chain(&written.packs).all(|pack| Space::lists_whole(files, pack))
+    };
+    if !are_whole(&space.files().await?) {
         written.discard(&space).await;
         return Err(Error::Corrupt("a pack went missing during a rescue".into()));
     }
-    let content = NewSnapshot { bytes_written: written.bytes(), ..content };
+    let (root, content) = (content.root, NewSnapshot { bytes_written: written.bytes(), ..content });
     // A new revision in a catalog that has gone back would hide that it has.
     let Reconciled { published, has_changed: false, .. } = reconcile_id(core, scope_id).await?
     else {
@@ -116,5 +119,10 @@ async fn save_beside(
         .number;
     tracing::warn!(%scope, snapshot, "work that had no receipt is kept as a side snapshot");
     core.events.publish(scope, EventKind::Rescued { snapshot });
-    records::publish(&core.catalog, &space).await.map(|()| Some(snapshot))
+    records::publish(&core.catalog, &space).await?;
+    // A catalog that has gone back meanwhile has forgotten the snapshot and the pin.
+    let files = space.files().await?;
+    let published = records::read(&space, records::newest(&files)).await?.snapshots;
+    let is_kept = published.iter().any(|kept| kept.content.root == root) && are_whole(&files);
+    is_kept.then_some(Some(snapshot)).ok_or(Error::SaveCancelled)
 }
