@@ -58,12 +58,17 @@ mod support;
 #[cfg(feature = "actix-web")]
 pub mod web;
 
-pub use holdover_actors::{CallIds, Ending, InvalidScope, Isolation, Receipt, Scope, ScopeState};
+pub use holdover_actors::{
+    CallIds, Ending, Holder, InvalidScope, Isolation, Receipt, Scope, ScopeState,
+};
+/// The version whose registry [`Holdover::register_metrics`] takes.
+pub use prometheus_client;
 
 pub use crate::api::{
-    Acquire, Builder, ExecEvent, Execution, FileReader, Found, Hold, Holdover, Keyboard, Lease,
-    Lifetime, Lines, Match, Process, ProcessInfo, ProcessOutput, ProcessState, Release, Sandbox,
-    Search, Signaller, Stdin, Task, Terminal, TerminalEvent, Upgrade,
+    Acquire, Builder, Child, Diff, Discard, ExecEvent, Execution, FileReader, Found, Hold,
+    Holdover, Keyboard, Lease, Lifetime, Lines, Match, Process, ProcessInfo, ProcessOutput,
+    ProcessState, Release, Sandbox, Search, Signaller, Stdin, Task, Terminal, TerminalEvent,
+    Upgrade,
 };
 pub use crate::model::{
     Allowed, BackupReport, Cause, CloseReport, Command, Damage, EngineInfo, Error, Event,

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use crate::machine::{Claimed, Saved, Services, Started};
-use crate::{Failure, Happening, Scope};
+use crate::{Failure, Happening, Load, Scope};
 
 /// A step in progress. It is polled on the actors' thread, so it must not block. It is dropped if
 /// its deadline passes.
@@ -34,6 +34,10 @@ pub trait Driver<B: Backend> {
 
     /// Makes the files durable.
     fn save(&self) -> Pending<Saved, B>;
+
+    /// Gives up a lease's container without saving it. With `unsaved`, it also has changes from
+    /// before the lease.
+    fn discard(&self, unsaved: bool) -> Pending<(), B>;
 
     /// Makes sure, before a container is removed, that what was saved from it is still there.
     fn confirm(&self) -> Pending<(), B> {
@@ -74,8 +78,14 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// The most sandboxes that one tenant may have, if it has a cap of its own.
     fn tenant_cap(&self, tenant: &str) -> Option<usize>;
 
+    /// Names a lease to the callers that it keeps waiting.
+    fn describe(request: &Self::Request) -> String;
+
     /// Called on the actors' thread, so it must not block.
     fn observe(&self, scope: &Scope, happening: Happening<Self::Error>);
+
+    /// Called on the actors' thread whenever the load may have changed.
+    fn measure(&self, _: Load) {}
 }
 
 /// What a driver reports between steps.

@@ -10,6 +10,7 @@
 mod alarm;
 mod driver;
 mod handles;
+mod lease;
 pub mod machine;
 mod outcome;
 mod registry;
@@ -19,9 +20,12 @@ mod scope;
 mod testing;
 
 pub use driver::{Backend, Driver, Notice, Notices, Pending};
-pub use handles::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard, Registry};
-pub use outcome::{Ending, Failure, FailureKind, Happening, Left, Receipt, Refusal, ScopeState};
-pub use registry::{Bounds, ScopeRegistry, ScopeView, TENANT_SHARES};
+pub use handles::Registry;
+pub use lease::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard};
+pub use outcome::{
+    Ending, Failure, FailureKind, Happening, Holder, Left, Receipt, Refusal, ScopeState,
+};
+pub use registry::{Bounds, Load, ScopeRegistry, ScopeView, TENANT_SHARES};
 pub use sandbox::SandboxActor;
 pub use scope::{CallIds, InvalidScope, Isolation, Scope};
 

@@ -1,7 +1,7 @@
 //! How things turn out: receipts, refusals, and what observers are told.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,8 @@ pub enum Ending {
     Expired,
     /// The lease's holds or calls outlasted `max_defer`, or the lease outlasted a shutdown.
     Forced,
+    /// The lease was discarded, and nothing was saved.
+    Discarded,
     /// The sandbox made room for another, or gave way to another process.
     Evicted,
     /// The container died or was removed from outside, or another replica took the scope over.
@@ -92,11 +94,32 @@ impl fmt::Display for ScopeState {
     }
 }
 
+/// Who had a scope when the wait for it ran out.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holder {
+    /// A lease, a maintenance job, a process or a replica, in words.
+    pub who: String,
+    /// When it got the scope, if that is known.
+    pub since: Option<SystemTime>,
+    /// What the scope was doing. It is `Detached` if another process had it.
+    pub state: ScopeState,
+    /// The labels of the lease's holds.
+    pub holds: Vec<String>,
+}
+
+impl Holder {
+    /// A process other than this one.
+    pub fn elsewhere(who: String, since: Option<SystemTime>) -> Self {
+        Self { who, since, state: ScopeState::Detached, holds: Vec::new() }
+    }
+}
+
 /// A failure that the lifecycle itself decides on.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Refusal {
     /// The wait for the scope ran out.
-    ScopeBusy,
+    ScopeBusy(Option<Box<Holder>>),
     /// The wait for room under the bound on sandboxes ran out.
     NoRoom,
     /// Too many callers are waiting.

@@ -12,10 +12,10 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use crate::alarm::Alarm;
-use crate::handles::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard};
+use crate::lease::{LeaseGuard, LeaseNews, LeaseRef, LeaseStatus, PermitGuard};
 use crate::machine::{
-    Completion, Done, Effect, Event, LeaseId, Machine, Needs, Permit, PermitId, Status, Step,
-    StepId, Turn,
+    Changes, Completion, Done, Effect, Event, LeaseId, Machine, Needs, Permit, PermitId, Queue,
+    Status, Step, StepId, Turn,
 };
 use crate::registry::{ActorEnded, Disowned, Report, ScopeRegistry};
 use crate::{Backend, Driver, Ending, Notice, Pending, Refusal, Scope};
@@ -67,10 +67,11 @@ pub struct SandboxActor<B: Backend> {
     registry: Addr<ScopeRegistry<B>>,
     machine: Machine<ErrorOf<B>>,
     work: Option<Work<B>>,
-    /// The span of the current turn's caller.
+    /// The span of the current turn's caller, or between turns the scope's own.
     span: Span,
     ready: Option<B::Ready>,
-    lease_status: Option<watch::Sender<LeaseStatus<ErrorOf<B>>>>,
+    /// The lease that has not been settled yet.
+    lease: Option<(LeaseId, watch::Sender<LeaseNews<ErrorOf<B>>>)>,
     step: Option<SpawnHandle>,
     alarm: Alarm,
     turns_ended: u64,
@@ -91,7 +92,7 @@ impl<B: Backend> SandboxActor<B> {
             });
             Self {
                 driver: backend.driver(&scope, notices),
-                span: Span::none(),
+                span: scope.root_span(),
                 scope,
                 generation,
                 backend,
@@ -99,7 +100,7 @@ impl<B: Backend> SandboxActor<B> {
                 machine: Machine::default(),
                 work: None,
                 ready: None,
-                lease_status: None,
+                lease: None,
                 step: None,
                 alarm: Alarm::default(),
                 turns_ended: 0,
@@ -130,6 +131,9 @@ impl<B: Backend> SandboxActor<B> {
             actor.alarm.rang();
             actor.feed(Event::Tick, context);
         });
+        if let (Some((_, news)), Some(outlook)) = (&self.lease, self.machine.outlook()) {
+            news.send_if_modified(|news| std::mem::replace(&mut news.outlook, outlook) != outlook);
+        }
         let current = (self.machine.status(), self.turns_ended);
         if current != self.reported {
             self.reported = current.clone();
@@ -156,16 +160,17 @@ impl<B: Backend> SandboxActor<B> {
                 self.driver.seal();
             }
             Effect::Settle(result) => {
-                let reason = self.lease_status.as_ref().and_then(|status| status.borrow().ending());
+                let reason =
+                    self.lease.as_ref().and_then(|(_, news)| news.borrow().status.ending());
                 self.set_lease_status(LeaseStatus::Settled(
                     reason.unwrap_or(Ending::Released),
                     result,
                 ));
-                self.lease_status = None;
+                self.lease = None;
             }
             Effect::EndTurn(result) => {
                 self.work.take().into_iter().for_each(|work| work.answer(result.clone()));
-                self.span = Span::none();
+                self.span = self.scope.root_span();
             }
             Effect::Disowned(left) => {
                 self.registry.do_send(Disowned { scope: self.scope.clone(), left })
@@ -177,14 +182,15 @@ impl<B: Backend> SandboxActor<B> {
     }
 
     fn set_lease_status(&self, status: LeaseStatus<ErrorOf<B>>) {
-        self.lease_status.as_ref().map(|sender| sender.send_replace(status));
+        self.lease.as_ref().inspect(|(_, news)| news.send_modify(|news| news.status = status));
     }
 
     fn grant(&mut self, id: LeaseId, unsaved: bool, context: &mut Context<Self>) {
-        let (sender, status) = watch::channel(LeaseStatus::Active);
-        self.lease_status = Some(sender);
+        let outlook = self.machine.outlook().unwrap_or_default();
+        let (sender, news) = watch::channel(LeaseNews { status: LeaseStatus::Active, outlook });
+        self.lease = Some((id, sender));
         // If the caller has gone, the guard is dropped here, which releases the lease.
-        let guard = LeaseGuard { link: LeaseRef { actor: context.address(), id, status }, unsaved };
+        let guard = LeaseGuard { link: LeaseRef::new(context.address(), id, news), unsaved };
         if let (Some(Work::Lease(_, reply)), Some(ready)) = (self.work.take(), self.ready.take()) {
             drop(reply.send(Ok((guard, ready))));
         }
@@ -192,7 +198,7 @@ impl<B: Backend> SandboxActor<B> {
 
     fn run(&mut self, id: StepId, step: Step, context: &mut Context<Self>) {
         self.step.take().map(|overdue| context.cancel_future(overdue));
-        let span = tracing::debug_span!(parent: &self.span, "step", scope = %self.scope, ?step);
+        let span = self.span.in_scope(|| tracing::debug_span!("step", ?step).or_current());
         let pending = span.in_scope(|| self.begin(step)).instrument(span);
         self.step =
             Some(context.spawn(pending.into_actor(self).map(move |result, actor, context| {
@@ -224,6 +230,7 @@ impl<B: Backend> SandboxActor<B> {
             }
             (Step::Stop(services), _) => finished(self.driver.stop(services)),
             (Step::Save, _) => giving::<_, B>(self.driver.save(), Done::Saved),
+            (Step::Discard { unsaved }, _) => finished(self.driver.discard(unsaved)),
             (Step::Confirm, _) => finished(self.driver.confirm()),
             (Step::Remove, _) => finished(self.driver.remove()),
             (Step::Halt, _) => finished(self.driver.halt()),
@@ -281,6 +288,12 @@ pub(crate) struct Hold<B: Backend> {
 /// Releases a lease. `None` releases the current one on its holder's behalf.
 pub(crate) struct Release(pub Option<LeaseId>);
 
+/// Ends a lease without waiting for its holds.
+pub(crate) struct CutOff(pub LeaseId, pub Changes);
+
+/// Asks for the lease that has not been settled yet. With none, the channel is dropped.
+pub(crate) struct FindLease<B: Backend>(pub oneshot::Sender<LeaseRef<B>>);
+
 /// Ends a hold or a call. Only one that has finished asks whether it was cut off before that.
 pub(crate) struct WriteDone {
     pub lease: LeaseId,
@@ -298,14 +311,13 @@ pub(crate) struct RunJob<B: Backend> {
 
 /// Some caller has gone, perhaps that of the current turn.
 pub(crate) struct CallerGone;
-/// Whether a discard or a delete is in the queue.
-pub(crate) struct Doomed(pub bool);
+pub(crate) struct Queued(pub Queue);
 pub(crate) struct Close(pub Instant);
 /// The registry has no more use for the actor.
 pub(crate) struct Dismiss;
 struct Noticed(Notice);
 
-crate::messages!(Release, WriteDone, CallerGone, Doomed, Close, Dismiss, Noticed; Admit, Hold, RunJob);
+crate::messages!(Release, WriteDone, CutOff, CallerGone, Queued, Close, Dismiss, Noticed; Admit, Hold, FindLease, RunJob);
 
 handle!(Admit<B>, |actor, Admit { work, deadline, span }, context| {
     let turn = work.turn();
@@ -349,7 +361,17 @@ handle!(RunJob<B>, |actor, RunJob { lease, permit, job, mut reply }, context| {
     context.spawn(answer.into_actor(actor));
 });
 
-handle!(Doomed, |actor, Doomed(doomed), context| actor.feed(Event::Doomed(doomed), context));
+handle!(CutOff, |actor, CutOff(lease, changes), context| {
+    actor.feed(Event::CutOff(lease, changes), context);
+});
+
+handle!(FindLease<B>, |actor, FindLease(reply), context| {
+    if let Some((id, news)) = &actor.lease {
+        drop(reply.send(LeaseRef::new(context.address(), *id, news.subscribe())));
+    }
+});
+
+handle!(Queued, |actor, Queued(queue), context| actor.feed(Event::Queued(queue), context));
 
 handle!(CallerGone, |actor, CallerGone, context| {
     if actor.work.as_ref().is_some_and(Work::is_abandoned) {

@@ -66,6 +66,18 @@ impl Scope {
         &self.name
     }
 
+    /// A span that puts this scope on the lines logged within it, whatever their level.
+    #[doc(hidden)]
+    pub fn span(&self) -> tracing::Span {
+        tracing::error_span!(target: "holdover", "scope", scope = %self, tenant = self.tenant())
+    }
+
+    /// The same, for work that outlives whoever began it.
+    #[doc(hidden)]
+    pub fn root_span(&self) -> tracing::Span {
+        tracing::error_span!(target: "holdover", parent: None, "scope", scope = %self, tenant = self.tenant())
+    }
+
     /// The tenant that it belongs to.
     pub fn tenant(&self) -> &str {
         &self.tenant

@@ -84,6 +84,10 @@ impl Backend for FakeBackend {
         (tenant == "small").then_some(1)
     }
 
+    fn describe((): &()) -> String {
+        "a lease".into()
+    }
+
     fn observe(&self, _: &Scope, _: Happening<TestError>) {}
 }
 
@@ -128,6 +132,10 @@ impl Driver<FakeBackend> for FakeDriver {
             "save",
             Saved { receipt: Receipt::default(), serving: false, has_services: false },
         )
+    }
+
+    fn discard(&self, _: bool) -> Pending<(), FakeBackend> {
+        self.step("discard", ())
     }
 
     fn remove(&self) -> Pending<(), FakeBackend> {

@@ -1,25 +1,21 @@
 //! The handle to one running instance.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
 use object_store::ObjectStore;
 use tracing::Instrument;
 
-use crate::api::sandbox::Leased;
-use crate::api::{Lease, Sandbox};
 use crate::instance::Instance;
 use crate::instance::life::{Launch, Life};
 use crate::instance::tasks::Tasks;
-use crate::model::{CloseReport, Error, Result, is_valid_variable};
-use crate::scope::{Core, Request};
-use crate::settings::{LONGEST, Settings};
+use crate::model::{CloseReport, Error, Result};
+use crate::scope::Core;
+use crate::settings::Settings;
 use crate::store::records::Unpaired;
 use crate::support::events::Events;
-use crate::support::runtime::{Io, random_id};
+use crate::support::runtime::Io;
 
 /// A running Holdover. Clones share it, and work from any tokio runtime or actix-web worker.
 ///
@@ -102,30 +98,6 @@ impl Holdover {
         &self.instance.core.catalog.label
     }
 
-    /// Takes the scope's sandbox, once every earlier caller's lease has been saved.
-    ///
-    /// Await the result, or set options on it first. Dropping it leaves the queue.
-    pub fn acquire(&self, scope: Scope) -> Acquire {
-        Acquire {
-            holdover: self.clone(),
-            scope,
-            request: Request::default(),
-            wait: self.current_settings().acquire_timeout,
-            env: Vec::new(),
-            container: None,
-        }
-    }
-
-    /// Takes a lease on a running container that you manage, by its name or id.
-    ///
-    /// Commands, files, terminals and holds work as they do in a sandbox, as the container's own
-    /// user and from its working directory. Holdover never stops, saves or removes the container.
-    /// The release ends the processes that the lease started and no others, and its receipt names
-    /// snapshot 0.
-    pub fn acquire_container(&self, container: impl Into<String>) -> Acquire {
-        Acquire { container: Some(container.into()), ..self.acquire(Scope::new("container")) }
-    }
-
     /// Releases the scope's lease for its holder, and says whether there was one in this process.
     /// The lease's own commands end at once, and its holds keep their time.
     pub async fn release(&self, scope: &Scope) -> Result<bool> {
@@ -180,7 +152,7 @@ impl Holdover {
     ///
     /// It takes at most `shutdown_timeout`. If anything could not be saved the error is
     /// [`Error::NotAllSaved`], and those containers are kept. Every call gives the same answer. A
-    /// task from [`Sandbox::spawn`] may call it, which ends that task's hold.
+    /// task from [`Sandbox::spawn`](crate::Sandbox::spawn) may call it, which ends that task's hold.
     pub async fn close(&self) -> Result<CloseReport> {
         self.tasks.excuse_caller().await;
         self.life.close().await
@@ -214,6 +186,18 @@ impl Holdover {
         self.io().run(work(self.instance.core.clone())).await
     }
 
+    /// The same for work on one scope, which its log lines then name.
+    pub(crate) async fn with_scope<
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    >(
+        &self,
+        scope: &Scope,
+        work: impl FnOnce(Arc<Core>, Scope) -> F,
+    ) -> Result<T> {
+        self.with_core(|core| work(core, scope.clone())).instrument(scope.span()).await
+    }
+
     pub(crate) async fn maintain<
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
@@ -234,106 +218,5 @@ impl std::fmt::Debug for Holdover {
             .debug_struct("Holdover")
             .field("data_dir", &self.settings().data_dir)
             .finish_non_exhaustive()
-    }
-}
-
-/// A request for a lease. Await it.
-#[must_use = "it does nothing until it is awaited"]
-pub struct Acquire {
-    holdover: Holdover,
-    scope: Scope,
-    request: Request,
-    wait: Duration,
-    env: Vec<(String, String)>,
-    container: Option<String>,
-}
-
-impl Acquire {
-    /// The template of a new scope. A scope that has another is refused.
-    pub fn template(mut self, name: impl Into<String>) -> Self {
-        self.request.template = Some(name.into());
-        self
-    }
-
-    /// How long to wait for the scope's turn, instead of `acquire_timeout`. Starting the sandbox
-    /// does not count.
-    pub fn wait(self, wait: Duration) -> Self {
-        Self { wait, ..self }
-    }
-
-    /// How long the lease may go unused, instead of `lease_ttl`.
-    pub fn ttl(mut self, ttl: Duration) -> Self {
-        self.request.ttl = Some(ttl.min(LONGEST));
-        self
-    }
-
-    /// Sets a variable for this lease's commands. Holdover never stores or logs it, and gives it
-    /// to no service and no later lease.
-    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.env.push((name.into(), value.into()));
-        self
-    }
-
-    async fn lease(self) -> Result<Lease> {
-        let Self { holdover, mut scope, mut request, wait, env, container } = self;
-        scope.validate()?;
-        holdover.check_open()?;
-        if let Some((name, _)) = env.iter().find(|(name, value)| !is_valid_variable(name, value)) {
-            return Err(Error::InvalidRequest(format!(
-                "the variable {name:.64?} needs a name without `=`, and no NUL bytes"
-            )));
-        } else if request.template.is_some() {
-            holdover.current_settings().choose_template(
-                scope.tenant(),
-                None,
-                request.template.as_deref(),
-            )?;
-        }
-        let mut queue = scope.clone();
-        if let Some(name) = container {
-            if request.template.is_some() {
-                return Err(Error::InvalidRequest(
-                    "a container of your own takes no template".into(),
-                ));
-            }
-            let borrowed = holdover
-                .with_core(async move |core| core.engine.find_borrowed(&name).await)
-                .await?;
-            queue = crate::scope::queue_of(&borrowed.name);
-            (scope, request.borrowed) = (Scope::new(queue.name()), Some(borrowed));
-        }
-        let (id, is_borrowed) = (random_id(), request.borrowed.is_some());
-        let span = tracing::info_span!("lease", %scope, tenant = scope.tenant(), lease = id);
-        let acquire = holdover.instance.registry.acquire(queue, request, wait);
-        let (guard, ready) = acquire.instrument(span.clone()).await?;
-        let lease = Leased {
-            holdover,
-            id,
-            scope,
-            template: ready.template_name,
-            terms: ready.template,
-            is_borrowed,
-            env,
-            link: guard.link.clone(),
-
-            tenure: ready.tenure,
-            span,
-        };
-        Ok(Lease {
-            sandbox: Sandbox { lease: Arc::new(lease), client: ready.client, via: None },
-            guard,
-            start: ready.start,
-            snapshot: ready.snapshot,
-            took_over: ready.took_over,
-        })
-    }
-}
-
-impl IntoFuture for Acquire {
-    type Output = Result<Lease>;
-    type IntoFuture = BoxFuture<'static, Result<Lease>>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.lease())
     }
 }

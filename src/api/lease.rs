@@ -1,14 +1,14 @@
-//! Leases, holds and releases.
+//! Leases, and the two ways to end one.
 
 use std::fmt;
 use std::ops::Deref;
-use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use holdover_actors::{LeaseGuard, LeaseRef, LeaseStatus, PermitGuard, Receipt};
+use holdover_actors::machine::Changes;
+use holdover_actors::{Ending, LeaseGuard, LeaseRef, LeaseStatus, Receipt};
 
 use crate::api::Sandbox;
-use crate::model::{Result, Start};
+use crate::model::{Error, Result, Start};
 use crate::scope::Sandboxes;
 
 /// One call's exclusive use of a scope's [`Sandbox`]. Dropping it releases it.
@@ -50,7 +50,8 @@ impl Lease {
 
     /// Whether it has been released, by its holder or by expiry.
     pub fn is_released(&self) -> bool {
-        !matches!(self.guard.link.status(), LeaseStatus::Active)
+        let link = &self.guard.link;
+        link.released_at().is_some() || !matches!(link.status(), LeaseStatus::Active)
     }
 
     /// Releases the lease and returns at once. Its holds and calls in flight get `max_defer` to
@@ -60,6 +61,21 @@ impl Lease {
     pub fn release(&self) -> Release {
         self.guard.link.release();
         self.outcome()
+    }
+
+    /// Ends the lease and saves nothing, so that the next one sees the last snapshot, which may be a
+    /// checkpoint. Its holds are abandoned, and its container is removed.
+    ///
+    /// It begins at once. Await the result to know that the changes are gone for good. That fails
+    /// with [`Error::LeaseEnded`] if the lease was already being saved, and after any other error
+    /// the changes may be saved too.
+    ///
+    /// Work from before the lease is not its to give up. If that is [`unsaved`](Self::unsaved), or
+    /// the store cannot vouch for it, the container's files are kept as a side snapshot. What
+    /// services have written since the last snapshot is dropped.
+    pub fn discard(&self) -> Discard {
+        let link = Some(self.guard.link.clone()).filter(|_| !self.sandbox.lease.is_borrowed);
+        Discard(link.inspect(|link| link.cut_off(Changes::Discard)))
     }
 
     /// The receipt to come, without releasing.
@@ -99,55 +115,25 @@ impl IntoFuture for Release {
     }
 }
 
-/// A labelled permit that keeps a [`Sandbox`] writable after its lease is released.
-///
-/// Call [`Self::done`] once its writes are made. Dropping it ends it too, but the receipt then names
-/// it in [`Receipt::unfinished_holds`]. Clones share the hold, which lasts until one of them is done or
-/// all are dropped.
-#[derive(Clone)]
-#[must_use = "dropping a hold ends it"]
-pub struct Hold {
-    sandbox: Sandbox,
-    pub(crate) permit: Arc<PermitGuard<Sandboxes>>,
-    label: String,
-}
+/// A discard that is under way. Await it for its outcome, or drop it: it goes on.
+pub struct Discard(Option<LeaseRef<Sandboxes>>);
 
-impl Drop for Hold {
-    fn drop(&mut self) {
-        crate::instance::tasks::keep_until_outcome(&self.permit);
-    }
-}
+impl IntoFuture for Discard {
+    type Output = Result<()>;
+    type IntoFuture = BoxFuture<'static, Result<()>>;
 
-impl Hold {
-    pub(crate) fn new(sandbox: Sandbox, permit: PermitGuard<Sandboxes>, label: String) -> Self {
-        Self { sandbox, permit: Arc::new(permit), label }
-    }
-
-    /// The label that it was taken with.
-    pub fn label(&self) -> &str {
-        &self.label
-    }
-
-    /// Says that its writes are made, and ends it. Fails if it had already been abandoned or ended.
-    pub async fn done(&self) -> Result<()> {
-        self.permit.finish().await.map_err(|refusal| self.sandbox.explain(refusal.into()))
-    }
-}
-
-impl Deref for Hold {
-    type Target = Sandbox;
-
-    fn deref(&self) -> &Sandbox {
-        &self.sandbox
-    }
-}
-
-impl fmt::Debug for Hold {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter
-            .debug_struct("Hold")
-            .field("scope", self.scope())
-            .field("label", &self.label)
-            .finish_non_exhaustive()
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let refusal =
+                "a container of your own has no snapshot to go back to; release the lease";
+            let link = self.0.ok_or_else(|| Error::InvalidRequest(refusal.into()))?;
+            match link.ended().await.into() {
+                Error::LeaseEnded(Ending::Discarded) => match link.receipt().await {
+                    Ok(_) | Err(Error::LeaseEnded(Ending::Discarded)) => Ok(()),
+                    Err(error) => Err(error),
+                },
+                too_late => Err(too_late),
+            }
+        })
     }
 }

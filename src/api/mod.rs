@@ -2,7 +2,9 @@
 //!
 //! They check arguments and pass requests to the actors. They know nothing of HTTP.
 
+mod acquire;
 mod history;
+mod hold;
 mod holdover;
 mod lease;
 mod maintenance;
@@ -11,9 +13,11 @@ mod sandbox;
 mod spawn;
 mod status;
 
-pub use history::Upgrade;
-pub use holdover::{Acquire, Builder, Holdover};
-pub use lease::{Hold, Lease, Release};
+pub use acquire::Acquire;
+pub use history::{Diff, Upgrade};
+pub use hold::{Child, Hold};
+pub use holdover::{Builder, Holdover};
+pub use lease::{Discard, Lease, Release};
 pub use sandbox::{
     ExecEvent, Execution, FileReader, Found, Keyboard, Lifetime, Lines, Match, Process,
     ProcessInfo, ProcessOutput, ProcessState, Sandbox, Search, Signaller, Stdin, Terminal,

@@ -33,12 +33,25 @@ impl Sandbox {
         E: Display + Send + 'static,
         F: Future<Output = Result<T, E>> + Send + 'static,
     {
+        self.spawn_under(self.hold(label), work).await
+    }
+
+    pub(super) async fn spawn_under<T, E, F>(
+        &self,
+        hold: impl Future<Output = Result<Hold>>,
+        work: impl FnOnce(Hold) -> F,
+    ) -> Result<Task<Result<T, E>>>
+    where
+        T: Send + 'static,
+        E: Display + Send + 'static,
+        F: Future<Output = Result<T, E>> + Send + 'static,
+    {
         let tasks = self.lease.holdover.tasks();
         let place = tasks.reserve();
-        let hold = self.hold(label).await?;
+        let hold = hold.await?;
         let label = hold.label().to_owned();
-        let permit = std::sync::Arc::downgrade(&hold.permit);
-        Ok(Task(self.lease.span.in_scope(|| tasks.spawn(place, label, permit, || work(hold)))))
+        let held = std::sync::Arc::downgrade(&hold.held);
+        Ok(Task(self.lease.span.in_scope(|| tasks.spawn(place, label, held, || work(hold)))))
     }
 }
 

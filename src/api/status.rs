@@ -130,17 +130,13 @@ impl Holdover {
 
     /// The metrics, in the OpenMetrics text format that Prometheus reads.
     pub async fn metrics(&self) -> Result<String> {
-        let (views, core) = (self.instance.registry.inspect(None).await?, &self.instance.core);
-        let count =
-            |amount: fn(&ScopeView<Error>) -> usize| views.iter().map(amount).sum::<usize>() as i64;
-        core.metrics.sandboxes.set(count(|view| view.status.live.into()));
-        core.metrics.unsaved.set(count(|view| {
-            (view.status.save_error.is_some()
-                || (!view.status.live && matches!(view.left, Some(Left::Unsaved(_)))))
-            .into()
-        }));
-        core.metrics.waiting.set(count(|view| view.waiting));
-        core.metrics.pooled.set(core.pool.size() as i64);
-        core.metrics.encode()
+        self.instance.registry.flush().await?;
+        self.instance.core.metrics.encode()
+    }
+
+    /// Adds the same metrics to a registry of your own, where they stay up to date. For several
+    /// instances, give each a sub-registry with a label.
+    pub fn register_metrics(&self, registry: &mut prometheus_client::registry::Registry) {
+        self.instance.core.metrics.register(registry);
     }
 }

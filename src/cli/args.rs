@@ -172,15 +172,7 @@ pub enum SimpleCommand {
         format: Format,
     },
     /// List what differs between two snapshots
-    Diff {
-        scope: String,
-        /// A number or a name [default: the one before the latest]
-        from: Option<String>,
-        /// A number or a name [default: the latest]
-        to: Option<String>,
-        #[command(flatten)]
-        format: Format,
-    },
+    Diff(DiffArgs),
     /// Name a snapshot, which keeps it from being collected
     Tag {
         scope: String,
@@ -287,8 +279,40 @@ pub struct RunArgs {
     /// Give up if the scope is still in use after this long
     #[arg(long, value_parser = humantime::parse_duration, value_name = "DURATION")]
     pub wait: Option<Duration>,
+    /// Name the turn in logs, and to others who time out waiting for it
+    #[arg(long, value_name = "TEXT")]
+    pub label: Option<String>,
+    /// Narrow the template's allowlist to this host; repeat it for more
+    #[arg(long, value_name = "HOST[:PORT]", conflicts_with = "container")]
+    pub allow: Option<Vec<String>>,
+    /// Save nothing that the program does
+    #[arg(long, conflicts_with = "container")]
+    pub discard: bool,
     #[command(flatten)]
     pub program: Program,
+}
+
+#[derive(clap::Args)]
+pub struct DiffArgs {
+    pub scope: String,
+    /// A number or a name [default: the one before the latest]
+    pub from: Option<String>,
+    /// A number or a name [default: the latest]
+    pub to: Option<String>,
+    /// Only the paths that match; a glob with no / matches names
+    #[arg(long, value_name = "GLOB")]
+    pub include: Vec<String>,
+    /// None of the paths that match
+    #[arg(long, value_name = "GLOB")]
+    pub exclude: Vec<String>,
+    /// Only this folder, which globs and a patch are then relative to
+    #[arg(long, value_name = "PATH")]
+    pub folder: Option<String>,
+    /// Print a patch for `git apply`
+    #[arg(short, long, conflicts_with = "json")]
+    pub patch: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(clap::Args)]

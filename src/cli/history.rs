@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use reqwest::RequestBuilder;
 
 use super::Outcome;
-use super::args::Format;
+use super::args::{DiffArgs, Format};
 use super::client::{Client, Fetch};
 use super::copy::sandbox_path;
 use super::output::{self, or_dash, size};
@@ -36,15 +36,19 @@ pub async fn log(client: &Client, scope: &str, format: Format) -> Outcome {
     format.show(&snapshots, Some(header), snapshots.iter().map(row))
 }
 
-pub async fn diff(
-    client: &Client,
-    scope: &str,
-    from: Option<String>,
-    to: Option<String>,
-    format: Format,
-) -> Outcome {
-    let request = client.scope(scope)?.get("/diff").query(&wire::DiffQuery { from, to });
-    let changes: Vec<Change> = request.answer().await?;
+pub async fn diff(client: &Client, args: DiffArgs) -> Outcome {
+    let DiffArgs { scope, from, to, include, exclude, folder, patch, format } = args;
+    let query = serde_html_form::to_string(wire::DiffQuery { from, to, folder, include, exclude });
+    let query = query.map_err(|error| failure!("{error}"))?;
+    let request = |call| client.scope(&scope).map(|scope| scope.get(&format!("{call}?{query}")));
+    if patch {
+        let patch = request("/patch")?.fetch().await?;
+        return match std::io::stdout().is_terminal() {
+            true => output::show_text(patch).await,
+            false => output::save(patch, None).await,
+        };
+    }
+    let changes: Vec<Change> = request("/diff")?.answer().await?;
     let row = |Change { path, kind, is_directory }: &Change| {
         let slash = if *is_directory { "/" } else { "" };
         [format!("{kind:?}").to_lowercase(), format!("{}{slash}", path.display())]

@@ -202,7 +202,7 @@ async fn simple(client: &Client, command: args::SimpleCommand) -> Outcome {
         Discard { scope } => scopes::act(client, &scope, "/discard").await,
         Rm { scope } => client.scope(&scope)?.delete("").done().await,
         Log { scope, format } => history::log(client, &scope, format).await,
-        Diff { scope, from, to, format } => history::diff(client, &scope, from, to, format).await,
+        Diff(args) => history::diff(client, args).await,
         Tag { scope, name, snapshot } => history::tag(client, &scope, &name, snapshot).await,
         Untag { scope, name } => client.scope(&scope)?.at("names", &name)?.delete("").done().await,
         Rollback { scope, snapshot } => history::rollback(client, &scope, snapshot).await,

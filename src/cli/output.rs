@@ -3,9 +3,10 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use futures_util::TryStreamExt;
 use reqwest::Response;
 use serde::Serialize;
-use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::args::Format;
 use super::client::broken;
@@ -126,4 +127,15 @@ pub async fn upload(path: Option<&Path>) -> Outcome<reqwest::Body> {
         }
         None => Ok(stream(Box::new(tokio::io::stdin()))),
     }
+}
+
+/// Prints a sandbox's text for a terminal, with its control characters escaped.
+pub async fn show_text(response: Response) -> Outcome {
+    let chunks = response.bytes_stream().map_err(std::io::Error::other);
+    let mut lines = tokio_util::io::StreamReader::new(chunks).split(b'\n');
+    while let Some(line) = lines.next_segment().await.map_err(|error| failure!("{error}"))? {
+        let cells = Vec::from_iter(String::from_utf8_lossy(&line).split('\t').map(printable));
+        print(cells.join("\t") + "\n")?;
+    }
+    Ok(())
 }

@@ -33,7 +33,9 @@ pub async fn run(client: &Client, args: RunArgs, signals: &mut Signals) -> Outco
     };
     let (template, wait, container) =
         (args.program.surroundings.template, args.wait, args.container);
-    let options = TurnOptions { template, wait, container, must_exist: false };
+    let (label, allow, discard) = (args.label, args.allow, args.discard);
+    let options =
+        TurnOptions { template, wait, label, allow, discard, container, must_exist: false };
     let mut status = None;
     let work = async |lease: &Client, signals: &mut Signals| {
         exec(client, lease, &request, signals).await.inspect(|code| status = Some(*code))

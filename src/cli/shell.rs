@@ -26,7 +26,16 @@ pub async fn shell(client: &Client, args: ShellArgs, signals: &mut Signals) -> O
     }
     let program = Program { surroundings, argv };
     if !std::io::stdin().is_terminal() && session.is_none() {
-        let args = RunArgs { scope, container, timeout: None, wait: None, program };
+        let args = RunArgs {
+            scope,
+            container,
+            timeout: None,
+            wait: None,
+            label: None,
+            allow: None,
+            discard: false,
+            program,
+        };
         return run::run(client, args, signals).await;
     }
     let template = program.surroundings.template.clone();

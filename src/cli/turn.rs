@@ -19,6 +19,10 @@ const LEASE_TTL: Duration = Duration::from_secs(20);
 pub struct TurnOptions {
     pub template: Option<String>,
     pub wait: Option<Duration>,
+    pub label: Option<String>,
+    pub allow: Option<Vec<String>>,
+    /// Whether to save nothing.
+    pub discard: bool,
     /// Whether to fail instead of making a new scope.
     pub must_exist: bool,
     /// Whether the name is that of the user's own container.
@@ -46,7 +50,9 @@ impl Client {
             template: options.template,
             wait_ms: Some(millis(options.wait.unwrap_or(A_DAY).min(A_DAY))),
             ttl_ms: Some(millis(LEASE_TTL)),
-            env: None,
+            label: options.label,
+            allow: options.allow,
+            ..Default::default()
         };
         let acquire = async {
             tokio::select! {
@@ -66,6 +72,15 @@ impl Client {
         }
         let lease = self.at("v1/leases", &lease.id)?;
         let outcome = work(&lease, signals).await;
+        if options.discard {
+            let discarded = signals.insist(lease.post("/discard").done()).await;
+            progress.clear();
+            return discarded
+                .map_err(|failure| {
+                    failure!("the changes to {scope} may have been saved: {failure}")
+                })
+                .and(outcome);
+        }
         let saved = signals.insist(lease.post("/release?wait=true").answer()).await;
         progress.clear();
         match (outcome, saved) {

@@ -12,10 +12,11 @@ use holdover_actors::Ending;
 use holdover_guest::protocol::{Request, Setup};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
 
 use super::call::Call;
 use super::connection::{Connection, Share};
-use super::pump::{NotConnected, Pump, Streams};
+use super::pump::{News, NotConnected, Pump, Streams};
 use crate::model::{Error, EventKind, Result};
 use crate::support::runtime::{Io, lock};
 use crate::support::tenure::Tenure;
@@ -74,6 +75,8 @@ struct State {
     epoch: i64,
     tenure: Tenure,
     listener: Option<Listener>,
+    /// That of the scope that has the container, which may have come from a pool.
+    span: Option<Span>,
     death: Option<Error>,
     services_restarted: Option<Instant>,
 }
@@ -114,11 +117,21 @@ impl Link {
     }
 
     pub fn listen(&self, listener: impl Fn(LinkEvent) + Send + Sync + 'static) {
+        let span = self.span();
+        let listener = move |event| span.in_scope(|| listener(event));
         let (listener, mut state) = (Arc::new(listener), lock(&self.state));
         state.listener = Some(listener.clone());
         let connection = state.connection.clone();
         drop(state);
         connection.into_iter().for_each(|connection| listener(LinkEvent::Connected(connection)));
+    }
+
+    pub fn log_under(&self, span: Span) {
+        lock(&self.state).span = Some(span);
+    }
+
+    fn span(&self) -> Span {
+        lock(&self.state).span.clone().unwrap_or_else(Span::none)
     }
 
     /// Has the guest freeze every process whenever `tenure` has run out.
@@ -297,7 +310,7 @@ impl Link {
         drop(state);
         let supervised =
             supervise(Arc::downgrade(self), FailOnDrop(connection.clone()), pump, after);
-        self.io.detach(self.closed.clone().run_until_cancelled_owned(supervised));
+        self.io.detach_alone(self.closed.clone().run_until_cancelled_owned(supervised));
         listener.inspect(|listener| listener(LinkEvent::Connected(connection.clone())));
         Ok(connection)
     }
@@ -324,9 +337,15 @@ impl Drop for FailOnDrop {
 
 /// When the stream ends, finds out why before failing its calls, so that they can say.
 async fn supervise(link: Weak<Link>, connection: FailOnDrop, pump: Pump, patience: Duration) {
-    let notify = |event| link.upgrade().map_or((), |link| link.notify(LinkEvent::Reported(event)));
+    let notify = |news| match (link.upgrade(), news) {
+        (Some(link), News::Event(event)) => link.notify(LinkEvent::Reported(event)),
+        (Some(link), News::Warning(text)) => {
+            link.span().in_scope(|| tracing::warn!(text, "the guest complained"))
+        }
+        (None, _) => {}
+    };
     let ended = pump.run(patience, notify).await;
     let Some(link) = link.upgrade() else { return };
-    tracing::debug!(%ended, "the connection to a guest ended");
+    link.span().in_scope(|| tracing::debug!(%ended, "the connection to a guest ended"));
     connection.0.fail(&link.connection().await.err().filter(is_death).unwrap_or(ended));
 }

@@ -96,7 +96,7 @@ impl Pump {
     }
 
     /// Runs until the streams are of no more use, and says why.
-    pub async fn run(self, patience: Duration, notify: impl Fn(EventKind)) -> Error {
+    pub async fn run(self, patience: Duration, notify: impl Fn(News)) -> Error {
         let Self { connection, streams, decoder, outgoing } = self;
         let heard = AtomicBool::new(false);
         let (Err(error) | Ok(error)) = tokio::select! {
@@ -135,12 +135,18 @@ async fn welcome(
     }
 }
 
+/// What a guest says unasked.
+pub enum News {
+    Event(EventKind),
+    Warning(String),
+}
+
 async fn read(
     mut output: ByteStream,
     mut decoder: Decoder,
     connection: &Connection,
     heard: &AtomicBool,
-    notify: impl Fn(EventKind),
+    notify: impl Fn(News),
 ) -> Result<Error> {
     let malformed = || lost("the guest sent a malformed message");
     loop {
@@ -153,14 +159,13 @@ async fn read(
                     connection.deliver(call, Incoming::Reply(reply), cost)?
                 }
                 ToHost::Credit { call, bytes } => connection.credited(call, bytes),
-                ToHost::DiskFilled { used } => notify(EventKind::DiskFilled { used }),
-                ToHost::ServiceFailed { name, failure } => notify(service_failed(&name, failure)),
+                ToHost::DiskFilled { used } => notify(News::Event(EventKind::DiskFilled { used })),
+                ToHost::ServiceFailed { name, failure } => {
+                    notify(News::Event(service_failed(&name, failure)))
+                }
                 ToHost::Pong { clock_ms } => connection.assurance.note_clock(clock_ms),
                 ToHost::Warning { text } => {
-                    tracing::warn!(
-                        text = format!("{:.1024}", printable(&text)),
-                        "the guest complained"
-                    )
+                    notify(News::Warning(format!("{:.1024}", printable(&text))))
                 }
                 ToHost::Welcome { .. } | ToHost::Ready { .. } | ToHost::Superseded { .. } => {
                     return Err(malformed());

@@ -1,6 +1,7 @@
 //! One running Holdover: how it starts and closes, and the work that it does for all its scopes.
 //! It chooses the engine, and knows nothing of the public handles.
 
+pub mod held;
 pub mod life;
 pub mod maintenance;
 mod membership;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use holdover_actors::machine::Needs;
 use holdover_actors::{Registry, Scope};
 use tokio::sync::Notify;
+use tracing::Instrument;
 
 use crate::instance::life::Launch;
 use crate::model::Result;
@@ -55,23 +57,24 @@ impl Core {
         let paired = paired.await;
         store.reserve = catalog.reserve.clone();
         let engine = engine(&settings, &mut catalog);
+        let metrics = Metrics::new();
         let core = Self {
             settings: CurrentSettings::new(settings),
             io,
             engine,
             catalog,
             store: Arc::new(store),
-            pool: Pool::default(),
+            pool: Pool::new(metrics.pooled.clone()),
             ports: Ports::default(),
             events: Publisher::new(),
-            metrics: Metrics::new(),
+            metrics,
             catalog_went_back: Notify::new(),
             lacks_limits: false.into(),
         };
         let joined = async {
             if paired? {
                 reconcile::reconcile_all(&core).await?.iter().for_each(
-                    |skipped| tracing::error!(error = %skipped.error, "a scope could not be recovered from the store"),
+                    |skipped| tracing::error!(scope = skipped.scope.as_ref().map(display), error = %skipped.error, "a scope could not be recovered from the store"),
                 );
             }
             if core.catalog.is_shared() { membership::join(&core).await } else { Ok(()) }
@@ -124,7 +127,7 @@ impl Instance {
             }
             work(owner).await
         });
-        self.registry.maintain(scope.clone(), needs, job, wait).await?;
+        self.registry.maintain(scope.clone(), needs, job, wait).instrument(scope.span()).await?;
         value.await
     }
 }

@@ -11,7 +11,7 @@ use crate::model::Result;
 use crate::scope::{Container, Core, discard_container, discard_unused};
 use crate::settings::Template;
 use crate::store::catalog::ContainerState;
-use crate::support::runtime::{lock, random_id};
+use crate::support::runtime::random_id;
 
 /// Making a container takes processor time that the turn which has just begun needs more.
 const REFILL_DELAY: Duration = Duration::from_millis(100);
@@ -58,7 +58,7 @@ pub async fn keep_full(core: Arc<Core>, closing: CancellationToken) -> Result<()
         };
         closing.run_until_cancelled(pause).await;
     }
-    let left = lock(&core.pool.ready).drain().flat_map(|(_, containers)| containers).collect();
+    let left = core.pool.with(std::mem::take).into_values().flatten().collect();
     if held.is_some() { keeper.discard(left).await } else { Ok(()) }
 }
 
@@ -87,14 +87,12 @@ impl Keeper {
         let image = self.closing.run_until_cancelled(core.engine.template_image(template, &|_| {}));
         let Some(image) = image.await.transpose()? else { return Ok(()) };
         let is_stale = |container: &mut Container| !container.can_serve(&image, &fingerprint);
-        let stale = lock(&core.pool.ready)
-            .entry(name.to_owned())
-            .or_default()
-            .extract_if(.., is_stale)
-            .collect();
+        let stale = core.pool.with(|ready| {
+            ready.entry(name.to_owned()).or_default().extract_if(.., is_stale).collect()
+        });
         self.discard(stale).await?;
         while !self.closing.is_cancelled()
-            && lock(&core.pool.ready).get(name).map(Vec::len) < template.pool
+            && core.pool.with(|ready| ready.get(name).map(Vec::len)) < template.pool
         {
             let mut container = Container::planned(&core, image.clone(), template).await?;
             container.state = ContainerState::Pooled { holder: self.holder.clone() };
@@ -107,7 +105,7 @@ impl Keeper {
             if let Err(error) = made.await {
                 return self.discard(vec![container]).await.and(Err(error));
             }
-            lock(&core.pool.ready).entry(name.to_owned()).or_default().push(container);
+            core.pool.with(|ready| ready.entry(name.to_owned()).or_default().push(container));
         }
         Ok(())
     }

@@ -5,14 +5,13 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, Weak};
 
 use futures_util::FutureExt;
-use holdover_actors::PermitGuard;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::held::Held;
 use crate::model::{Error, Result};
-use crate::scope::Sandboxes;
 use crate::support::runtime::{Io, lock};
 
 tokio::task_local! {
@@ -21,15 +20,15 @@ tokio::task_local! {
 
 /// The task that is running.
 struct Current {
-    hold: Weak<PermitGuard<Sandboxes>>,
+    hold: Weak<Held>,
     /// The hold, from when the task drops it until the task next yields or ends.
-    dropped: Mutex<Option<Arc<PermitGuard<Sandboxes>>>>,
+    dropped: Mutex<Option<Arc<Held>>>,
     /// Given up when the task itself closes Holdover, which must then not wait for it.
     joined: Mutex<Option<TaskTrackerToken>>,
 }
 
 /// A task drops its hold as it returns, a moment before anybody can know whether it succeeded.
-pub(crate) fn keep_until_outcome(permit: &Arc<PermitGuard<Sandboxes>>) {
+pub(crate) fn keep_until_outcome(permit: &Arc<Held>) {
     if let Ok(current) = CURRENT.try_with(Arc::clone)
         && current.hold.as_ptr() == Arc::as_ptr(permit)
     {
@@ -76,7 +75,7 @@ impl Tasks {
         &self,
         Place { joined, counted }: Place,
         label: String,
-        hold: Weak<PermitGuard<Sandboxes>>,
+        hold: Weak<Held>,
         work: impl FnOnce() -> F,
     ) -> JoinHandle<Result<Result<T, E>>> {
         let current =

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use super::addresses::is_public;
 use crate::model::Error;
@@ -104,6 +105,15 @@ impl Allowed {
         }
     }
 
+    fn allows(&self, host: &Host, port: u16) -> bool {
+        self.has_port(port)
+            && match (&self.hosts, host) {
+                (Hosts::Any, _) => true,
+                (Hosts::Under(suffix), Host::Name(name)) => name.ends_with(suffix),
+                _ => self.names(host),
+            }
+    }
+
     pub(crate) fn names(&self, host: &Host) -> bool {
         matches!(&self.hosts, Hosts::One(one) if one == host)
     }
@@ -111,11 +121,7 @@ impl Allowed {
 
 /// Checked before a name is resolved, since even a DNS lookup can carry data out.
 pub fn allows_host(list: &[Allowed], host: &Host, port: u16) -> bool {
-    list.iter().filter(|entry| entry.has_port(port)).any(|entry| match (&entry.hosts, host) {
-        (Hosts::Any, _) => true,
-        (Hosts::Under(suffix), Host::Name(name)) => name.ends_with(suffix),
-        _ => entry.names(host),
-    })
+    list.iter().any(|entry| entry.allows(host, port))
 }
 
 /// Checked for each address that an allowed host resolves to.
@@ -123,6 +129,29 @@ pub fn allows_address(list: &[Allowed], address: SocketAddr) -> bool {
     let itself = Host::Address(address.ip().to_canonical());
     is_public(address.ip())
         || list.iter().any(|entry| entry.has_port(address.port()) && entry.names(&itself))
+}
+
+/// The most entries that one lease may give.
+const MAX_NARROWING: usize = 1024;
+
+/// Reads the `allow` of a lease.
+pub fn parse_narrowing(entries: &[String]) -> Result<Arc<[Allowed]>, Error> {
+    if entries.len() > MAX_NARROWING {
+        return Err(Error::InvalidRequest(format!(
+            "`allow` takes at most {MAX_NARROWING} entries"
+        )));
+    }
+    let parsed = entries.iter().map(|entry| entry.parse()).collect::<Result<_, Error>>();
+    parsed.map_err(|error| Error::InvalidRequest(error.to_string()))
+}
+
+/// Whether a lease's list keeps a connection that the template's allows. It need not repeat the
+/// address of a host that it names, but its `*` still means only public hosts.
+pub fn keeps(list: &[Allowed], host: &Host, address: SocketAddr) -> bool {
+    let is_named =
+        |entry: &Allowed| entry.hosts != Hosts::Any && entry.allows(host, address.port());
+    list.iter().any(is_named)
+        || (allows_host(list, host, address.port()) && allows_address(list, address))
 }
 
 #[cfg(test)]
@@ -174,6 +203,25 @@ mod tests {
             ["127.0.0.1:80", "10.0.0.5:22", "10.0.0.6:5432", "169.254.169.254:80", "[::1]:22"]
         {
             assert!(!allows(address), "{address}");
+        }
+    }
+
+    #[test]
+    fn a_leases_list_keeps_an_inner_host_only_by_name() {
+        let git = Host::parse("git.internal").unwrap();
+        for (entries, address, expected) in [
+            ("git.internal", "10.0.0.5:443", true),
+            ("*.internal", "10.0.0.5:443", true),
+            ("git.internal:22", "10.0.0.5:443", false),
+            ("10.0.0.5", "10.0.0.5:443", false),
+            ("*", "10.0.0.5:443", false),
+            ("*", "1.1.1.1:443", true),
+        ] {
+            assert_eq!(
+                keeps(&list(entries), &git, address.parse().unwrap()),
+                expected,
+                "{entries} {address}"
+            );
         }
     }
 

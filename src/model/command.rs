@@ -31,6 +31,7 @@ pub struct Command {
     env: Vec<(String, String)>,
     user: Option<String>,
     terminal: Option<TerminalSize>,
+    child: Option<u32>,
     pub(crate) input: Option<Input>,
     /// `None` is the template's, and `Some(None)` is no limit.
     pub(crate) timeout: Option<Option<Duration>>,
@@ -63,6 +64,7 @@ impl Command {
             env: Vec::new(),
             user: None,
             terminal: None,
+            child: None,
             input: None,
             timeout: None,
             max_output: None,
@@ -121,10 +123,10 @@ impl Command {
         self
     }
 
-    /// Adds variables that its own override.
-    pub(crate) fn under(mut self, env: &[(String, String)]) -> Self {
+    /// Adds variables that its own override, and names the child that it ends with.
+    pub(crate) fn under(mut self, env: &[(String, String)], child: Option<u32>) -> Self {
         self.env.splice(..0, env.iter().cloned());
-        self
+        Self { child, ..self }
     }
 
     /// Fails if it could not be run, so that no sandbox need be started to find that out.
@@ -154,25 +156,33 @@ impl Command {
             }
             _ => {}
         }
-        if let Some((name, _)) =
-            self.env.iter().find(|(name, value)| !is_valid_variable(name, value))
-        {
-            return invalid(format!(
-                "the variable {name:.64?} needs a name without `=`, and no NUL bytes"
-            ));
-        }
+        check_variables(&self.env)?;
         let command = protocol::Command {
             program: self.program.clone(),
             cwd: bytes_of(&self.cwd)?,
             env: self.env.clone(),
             user: self.user.clone(),
         };
-        Ok(Launch { command, stdin: self.input.is_some(), terminal: self.terminal.map(Into::into) })
+        Ok(Launch {
+            command,
+            stdin: self.input.is_some(),
+            terminal: self.terminal.map(Into::into),
+            child: self.child,
+        })
     }
 }
 
 pub(crate) fn is_valid_variable(name: &str, value: &str) -> bool {
     !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
+}
+
+pub(crate) fn check_variables(env: &[(String, String)]) -> Result<()> {
+    match env.iter().find(|(name, value)| !is_valid_variable(name, value)) {
+        Some((name, _)) => Err(Error::InvalidRequest(format!(
+            "the variable {name:.64?} needs a name without `=`, and no NUL bytes"
+        ))),
+        None => Ok(()),
+    }
 }
 
 impl fmt::Debug for Command {

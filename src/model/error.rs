@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdover_actors::{Ending, Failure, FailureKind, InvalidScope, Refusal};
+use holdover_actors::{Ending, Failure, FailureKind, Holder, InvalidScope, Refusal, ScopeState};
 use holdover_guest::protocol::{Fault, FaultKind};
 
 /// A result whose error is Holdover's.
@@ -48,9 +48,13 @@ pub enum Error {
         asked: String,
     },
 
-    /// The wait for the scope ran out.
-    #[error("the scope is still in use; wait longer, or end a stuck lease with `holdover release`")]
-    ScopeBusy,
+    /// The lease asks for an allowlist, and its sandbox has a network that Holdover does not relay.
+    #[error("`allow` cannot narrow {0}; use a template with `network = \"allowlist\"`")]
+    CannotNarrow(&'static str),
+
+    /// The wait for the scope ran out. It says who had the scope, if that is known.
+    #[error("the scope is in use{}", busy(.0.as_deref()))]
+    ScopeBusy(Option<Box<Holder>>),
 
     /// The wait for a free sandbox ran out.
     #[error("every sandbox is in use; wait longer, or raise `max_sandboxes`")]
@@ -287,6 +291,25 @@ pub enum Error {
     Internal(String),
 }
 
+/// The rest of the message of [`Error::ScopeBusy`].
+fn busy(holder: Option<&Holder>) -> String {
+    const HOLDS_SHOWN: usize = 5;
+    let Some(Holder { who, since, state, holds, .. }) = holder else {
+        return "; wait longer".into();
+    };
+    let since = since.map(|time| format!(" since {}", humantime::format_rfc3339_seconds(time)));
+    let advice = match state {
+        ScopeState::Leased => "; for work within that lease, such as a subagent's, take a `child` of it; otherwise wait longer".into(),
+        ScopeState::Draining => format!(
+            ", which is released and waits for its holds {:?}; wait longer, or have them finish when they are `wanted`",
+            &holds[..holds.len().min(HOLDS_SHOWN)]
+        ),
+        ScopeState::Detached => "; wait longer".into(),
+        state => format!(", and is {state}; wait longer"),
+    };
+    format!(" by {who}{}{advice}", since.unwrap_or_default())
+}
+
 /// What went wrong underneath an [`Error`], in words. It dereferences to that text, and its
 /// [`source`](std::error::Error::source) is the original error of the database, the store, the
 /// engine or the system, if there was one.
@@ -367,10 +390,10 @@ impl Error {
         match self {
             Self::Settings(_) => "invalid_settings",
             Self::InvalidScope(_) => "invalid_scope",
-            Self::InvalidRequest(_) => "invalid_request",
+            Self::InvalidRequest(_) | Self::CannotNarrow(_) => "invalid_request",
             Self::UnknownTemplate(_) | Self::TemplateRemoved(_) => "unknown_template",
             Self::TemplateMismatch { .. } => "template_mismatch",
-            Self::ScopeBusy | Self::NoRoom => "scope_busy",
+            Self::ScopeBusy(_) | Self::NoRoom => "scope_busy",
             Self::QueueFull => "queue_full",
             Self::LeaseEnded(_) => "lease_ended",
             Self::Exhausted(_) => "exhausted",
@@ -472,7 +495,7 @@ pub(crate) fn root_cause(mut error: &(dyn StdError + 'static)) -> String {
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::ScopeBusy => Self::ScopeBusy,
+            Refusal::ScopeBusy(holder) => Self::ScopeBusy(holder),
             Refusal::NoRoom => Self::NoRoom,
             Refusal::QueueFull => Self::QueueFull,
             Refusal::LeaseEnded(reason) => Self::LeaseEnded(reason),
@@ -522,9 +545,10 @@ impl Failure for Error {
     fn failure_kind(&self) -> FailureKind {
         match self {
             Self::SandboxLost { removed: true, .. } => FailureKind::Lost,
-            Self::TemplateMismatch { .. } | Self::UnknownTemplate(_) | Self::TemplateRemoved(_) => {
-                FailureKind::Declined
-            }
+            Self::TemplateMismatch { .. }
+            | Self::UnknownTemplate(_)
+            | Self::TemplateRemoved(_)
+            | Self::CannotNarrow(_) => FailureKind::Declined,
             _ => FailureKind::Other,
         }
     }

@@ -7,6 +7,7 @@ mod command;
 mod error;
 mod events;
 mod files;
+pub(crate) mod glob;
 mod history;
 mod image;
 pub(crate) mod json;
@@ -15,7 +16,7 @@ mod status;
 
 pub use allowlist::Allowed;
 pub use command::{Command, ExitStatus, Output, TerminalSize};
-pub(crate) use command::{Input, is_valid_variable};
+pub(crate) use command::{Input, check_variables, is_valid_variable};
 pub use error::{Cause, Error, FileErrorKind, Result};
 pub(crate) use error::{printable, root_cause};
 pub use events::{Event, EventKind, Work};

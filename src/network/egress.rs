@@ -15,10 +15,12 @@ use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
+use tracing::Instrument;
 
+use super::narrowing::{Narrowing, Permission};
 use super::{Tunnel, is_hop_by_hop};
 use crate::guest::{Connection, Share};
 use crate::model::allowlist::{self, Allowed, Host};
@@ -47,8 +49,12 @@ pub fn proxy_variables(list: &[Allowed]) -> impl Iterator<Item = (String, String
         .chain([("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned())])
 }
 
+/// A connection out of the host, and the right to it.
+type Outside = (TcpStream, Permission);
+
 struct Proxy {
     list: Vec<Allowed>,
+    narrowing: watch::Receiver<Narrowing>,
     publish: Arc<dyn Fn(EventKind) + Send + Sync>,
 }
 
@@ -56,12 +62,13 @@ struct Proxy {
 pub async fn offer_proxy(
     connection: Arc<Connection>,
     list: Vec<Allowed>,
+    narrowing: watch::Receiver<Narrowing>,
     publish: Arc<dyn Fn(EventKind) + Send + Sync>,
 ) {
-    let (proxy, mut serving) = (Arc::new(Proxy { list, publish }), JoinSet::new());
+    let (proxy, mut serving) = (Arc::new(Proxy { list, narrowing, publish }), JoinSet::new());
     while connection.is_open() {
         match accept(&connection).await {
-            Ok(tunnel) => drop(serving.spawn(proxy.clone().serve(tunnel))),
+            Ok(tunnel) => drop(serving.spawn(proxy.clone().serve(tunnel).in_current_span())),
             // The sandbox may have no thread to spare just now.
             Err(error) => {
                 tracing::debug!(%error, "the proxy could not take a connection");
@@ -96,8 +103,9 @@ impl Proxy {
             .await;
         let relayed = async {
             served.map_err(std::io::Error::other)?;
-            let Ok((inside, outside)) = upgrades.try_recv() else { return Ok(()) };
-            relay(TokioIo::new(inside.await.map_err(std::io::Error::other)?), outside).await
+            let Ok((inside, (outside, permission))) = upgrades.try_recv() else { return Ok(()) };
+            let inside = TokioIo::new(inside.await.map_err(std::io::Error::other)?);
+            permission.guard(relay(inside, outside)).await.unwrap_or(Ok(()))
         };
         // The command sees its connection close, which is the only way to tell it.
         if let Err(error) = relayed.await {
@@ -108,7 +116,7 @@ impl Proxy {
     async fn answer(
         &self,
         mut request: Request<Incoming>,
-        upgrade: mpsc::Sender<(hyper::upgrade::OnUpgrade, TcpStream)>,
+        upgrade: mpsc::Sender<(hyper::upgrade::OnUpgrade, Outside)>,
     ) -> Result<Answer, Refusal> {
         let (target, is_tunnel) = (request.uri().clone(), request.method() == Method::CONNECT);
         let port = match target.scheme_str() {
@@ -133,7 +141,7 @@ impl Proxy {
     }
 
     /// Connects to the very address that was checked, so that DNS rebinding cannot swap it.
-    async fn dial(&self, name: &str, port: u16) -> Result<TcpStream, Refusal> {
+    async fn dial(&self, name: &str, port: u16) -> Result<Outside, Refusal> {
         let refuse = |why: &str| {
             let host = format!("{name:.253}");
             let message = format!("{host}:{port} {why}");
@@ -144,32 +152,38 @@ impl Proxy {
             Refusal(StatusCode::BAD_GATEWAY, format!("cannot reach {name}:{port}: {error}"))
         };
         let host = Host::parse(name).filter(|host| allowlist::allows_host(&self.list, host, port));
-        let mut addresses: Vec<SocketAddr> = match host {
-            None => {
-                return Err(refuse(
-                    "is not on this sandbox's allowlist; its operator can add it to `allow`",
-                ));
-            }
-            Some(Host::Address(address)) => vec![(address, port).into()],
-            Some(Host::Name(name)) => {
-                timed(tokio::net::lookup_host((name, port))).await.map_err(failed)?.collect()
-            }
+        let host = host.ok_or_else(|| {
+            refuse("is not on this sandbox's allowlist; its operator can add it to `allow`")
+        })?;
+        let mut narrowing = self.narrowing.clone();
+        let known = narrowing.wait_for(|now| *now != Narrowing::Unknown).await;
+        let lease = known.map_or(Narrowing::Unknown, |known| known.clone());
+        let narrowed = || refuse("is not in the `allow` of the lease that has this sandbox now");
+        let mut addresses: Vec<SocketAddr> = match &host {
+            _ if !lease.keeps_host(&host, port) => return Err(narrowed()),
+            Host::Address(address) => vec![(*address, port).into()],
+            Host::Name(name) => timed(tokio::net::lookup_host((name.as_str(), port)))
+                .await
+                .map_err(failed)?
+                .collect(),
         };
         addresses.retain(|address| allowlist::allows_address(&self.list, *address));
-        let mut outcome = Err(None);
-        for address in addresses {
-            outcome = timed(TcpStream::connect(address)).await.map_err(Some);
-            if outcome.is_ok() {
-                break;
+        if addresses.is_empty() {
+            return Err(refuse(
+                "has a private, loopback or link-local address, which the allowlist must name itself",
+            ));
+        }
+        let mut failure = None;
+        for address in addresses.into_iter().filter(|address| lease.keeps(&host, *address)) {
+            match timed(TcpStream::connect(address)).await {
+                Ok(socket) => {
+                    socket.set_nodelay(true).map_err(failed)?;
+                    return Ok((socket, Permission { narrowing, host, address }));
+                }
+                Err(error) => failure = Some(error),
             }
         }
-        match outcome {
-            Ok(socket) => socket.set_nodelay(true).map(|()| socket).map_err(failed),
-            Err(Some(error)) => Err(failed(error)),
-            Err(None) => Err(refuse(
-                "has a private, loopback or link-local address, which the allowlist must name itself",
-            )),
-        }
+        Err(failure.map_or_else(narrowed, failed))
     }
 }
 
@@ -200,7 +214,7 @@ async fn timed<T>(work: impl Future<Output = std::io::Result<T>>) -> std::io::Re
 async fn forward(
     mut request: Request<Incoming>,
     target: &Uri,
-    outside: TcpStream,
+    (outside, permission): Outside,
 ) -> Result<Answer, Box<dyn std::error::Error + Send + Sync>> {
     *request.uri_mut() = target.path_and_query().map_or("/", |path| path.as_str()).parse()?;
     drop_hop_by_hop(request.headers_mut());
@@ -210,7 +224,7 @@ async fn forward(
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(outside)).await?;
     // The task ends with the response's body, which reports its errors.
-    tokio::spawn(connection);
+    tokio::spawn(permission.guard(connection));
     let mut answer = sender.send_request(request).await?;
     drop_hop_by_hop(answer.headers_mut());
     Ok(answer.map(Either::Left))

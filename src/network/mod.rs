@@ -2,10 +2,12 @@
 //! network interface.
 
 mod egress;
+mod narrowing;
 mod ports;
 mod tunnel;
 
 pub(crate) use egress::{offer_proxy, proxy_variables};
+pub(crate) use narrowing::Narrowing;
 pub(crate) use ports::Ports;
 pub use tunnel::Tunnel;
 

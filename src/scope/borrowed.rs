@@ -52,6 +52,12 @@ fn link_to(core: &Core, Borrowed { id, user, env, .. }: Borrowed) -> Arc<Link> {
     })
 }
 
+fn no_snapshots() -> Step<()> {
+    let refusal =
+        "a container of your own has no snapshots and no services; acquire a scope for those";
+    ready(Err(Error::InvalidRequest(refusal.into()))).boxed()
+}
+
 impl Driver<Sandboxes> for BorrowedDriver {
     fn claim(&self, _: Instant) -> Step<Claimed> {
         ready(Ok(Claimed {
@@ -73,9 +79,9 @@ impl Driver<Sandboxes> for BorrowedDriver {
             }
         });
         lock(&self.link).replace(link.clone()).inspect(|earlier| earlier.close());
-        let template = self.core.settings.get().sandbox.clone();
-        let lease_ttl = request.ttl.unwrap_or(template.lease_ttl);
-        let timers = Timers { lease_ttl, idle_timeout: Duration::ZERO, ..template.timers() };
+        let mut template = self.core.settings.get().sandbox.clone();
+        request.adjust(&mut template);
+        let timers = Timers { idle_timeout: Duration::ZERO, ..template.timers() };
         let started = async move {
             link.connect().await?;
             let (client, tenure) = (Client::new(link).ephemeral(), Default::default());
@@ -120,6 +126,10 @@ impl Driver<Sandboxes> for BorrowedDriver {
             .boxed()
     }
 
+    fn discard(&self, _: bool) -> Step<()> {
+        no_snapshots()
+    }
+
     /// The guest exits when its input ends.
     fn remove(&self) -> Step<()> {
         lock(&self.link).take().inspect(|link| link.close());
@@ -131,9 +141,7 @@ impl Driver<Sandboxes> for BorrowedDriver {
     }
 
     fn maintain(&self, _: Job) -> Step<()> {
-        let refusal =
-            "a container of your own has no snapshots and no services; acquire a scope for those";
-        ready(Err(Error::InvalidRequest(refusal.into()))).boxed()
+        no_snapshots()
     }
 
     fn disown(&self) -> Step<()> {

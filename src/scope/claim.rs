@@ -57,9 +57,10 @@ impl Claim {
     /// Waits for the scope, and fences off its earlier owners. Gives the latest revision that the
     /// store has.
     pub async fn take(&mut self, deadline: Instant) -> Result<u64> {
-        let owned =
-            self.core.catalog.ownership.claim(&ownership_key(&self.scope), deadline).await?;
-        let owned = owned.ok_or(Error::ScopeBusy)?;
+        let (ownership, key) = (&self.core.catalog.ownership, ownership_key(&self.scope));
+        let Some(owned) = ownership.claim(&key, deadline).await? else {
+            return Err(Error::ScopeBusy(ownership.holder(&key).await?.map(Box::new)));
+        };
         let (wanted, lost, notices) = (owned.wanted(), owned.lost(), self.notices.clone());
         let watcher = self.core.io.spawn(async move {
             tokio::join!(

@@ -56,7 +56,7 @@ impl Survey {
         strays.retain(|(name, _)| !known.contains(name) && records::revision_of(name).is_none());
         // After the listing, since a rescue pins the scope before it writes what would seem a stray.
         if core.catalog.is_pinned(&space.scope_id).await? {
-            return Err(Error::ScopeBusy);
+            return Err(Error::ScopeBusy(None));
         }
         let (kept, old) = retention.split(snapshots);
         let head = kept.iter().find(|snapshot| !snapshot.is_side()).map(|head| head.content.root);
@@ -148,7 +148,7 @@ impl Owner {
         match core.catalog.standing(&fence.scope_id).await? {
             Some(now) if now.fence.epoch != fence.epoch => return Err(Error::OwnershipLost),
             Some(now) if now.fence.revision == fence.revision => {}
-            _ => return Err(Error::ScopeBusy),
+            _ => return Err(Error::ScopeBusy(None)),
         }
         for (name, _) in &survey.strays {
             space.delete_file(name).await?;
@@ -203,7 +203,7 @@ impl Owner {
             .collect(fence, Collection { snapshots_removed, packs_removed, packs_added })
             .await?
         {
-            return Err(Error::ScopeBusy);
+            return Err(Error::ScopeBusy(None));
         }
         self.claim.set_revision(fence.revision + 1);
         // The collection and its record are a revision each.

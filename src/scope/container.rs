@@ -6,6 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use futures_util::future::OptionFuture;
 use holdover_actors::Scope;
 use holdover_guest::protocol::{Output, Reply, Request, Setup};
+use tokio::sync::watch;
 
 use super::claim::Claim;
 use super::image_cache::{self, Cached};
@@ -13,6 +14,7 @@ use super::{Core, isolation, reconcile};
 use crate::engine::{Blueprint, Engine, Stop};
 use crate::guest::{Incoming, Link, NotConnected};
 use crate::model::{Error, Image, Result};
+use crate::network::Narrowing;
 use crate::settings::{Coverage, Network, Template};
 use crate::store::catalog::{Boot, ContainerFacts, ContainerRecord, ContainerState};
 
@@ -41,6 +43,8 @@ pub struct Container {
     pub last_stop: Option<Stop>,
     /// Whether it has been started again, and its services have not.
     pub was_restarted: bool,
+    /// It lasts until the lease's processes have been stopped.
+    pub narrowing: watch::Sender<Narrowing>,
 }
 
 impl Drop for Container {
@@ -109,6 +113,7 @@ impl Container {
             seen_boot: None,
             last_stop: None,
             was_restarted: false,
+            narrowing: watch::Sender::default(),
         }
     }
 
@@ -237,7 +242,13 @@ impl Container {
     /// Ends the sandbox's processes. With a `service_grace`, its services end too.
     pub async fn stop_processes(&self, service_grace: Option<Duration>) -> Result<()> {
         let service_grace_ms = service_grace.map(|grace| grace.as_millis() as u64);
-        self.link.open(Request::Stop { service_grace_ms }).await?.done().await
+        self.link.open(Request::Stop { service_grace_ms }).await?.done().await?;
+        self.narrow(Narrowing::None);
+        Ok(())
+    }
+
+    pub fn narrow(&self, new: Narrowing) {
+        self.narrowing.send_if_modified(|now| std::mem::replace(now, new.clone()) != new);
     }
 
     /// Stops the container. Where that would lose its root, only its processes end.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use holdover_actors::machine::{Claimed, Saved, Services, Started};
-use holdover_actors::{Backend, Driver, Happening, Notices, Pending, Scope};
+use holdover_actors::{Backend, Driver, Happening, Load, Notices, Pending, Scope};
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -15,7 +15,7 @@ use super::borrowed::BorrowedDriver;
 use super::{Core, Owner};
 use crate::engine::Borrowed;
 use crate::guest::{Client, Link};
-use crate::model::{Error, Result, Start};
+use crate::model::{Allowed, Error, Result, Start};
 use crate::settings::Template;
 use crate::support::runtime::lock;
 use crate::support::tenure::Tenure;
@@ -23,9 +23,21 @@ use crate::support::tenure::Tenure;
 /// What a caller asks of a lease.
 #[derive(Clone, Default)]
 pub struct Request {
+    pub id: String,
+    pub label: Option<String>,
     pub template: Option<String>,
     pub ttl: Option<Duration>,
+    pub max_defer: Option<Duration>,
+    pub allow: Option<Arc<[Allowed]>>,
     pub borrowed: Option<Borrowed>,
+}
+
+impl Request {
+    /// Puts the lease's own times into its copy of the template.
+    pub(super) fn adjust(&self, template: &mut Template) {
+        template.lease_ttl = self.ttl.unwrap_or(template.lease_ttl);
+        template.max_defer = template.max_defer.min(self.max_defer.unwrap_or(Duration::MAX));
+    }
 }
 
 /// What a lease works with.
@@ -73,8 +85,23 @@ impl Backend for Sandboxes {
         self.0.settings.get().tenants.get(tenant)?.max_sandboxes
     }
 
+    /// With only the start of its id, since over HTTP that is a part of the key to the lease.
+    fn describe(Request { id, label, .. }: &Request) -> String {
+        match label {
+            Some(label) => format!("the lease {label:?} ({id:.8})"),
+            None => format!("the lease {id:.8}"),
+        }
+    }
+
     fn observe(&self, scope: &Scope, happening: Happening<Error>) {
         self.0.observe(scope, happening);
+    }
+
+    fn measure(&self, Load { sandboxes, unsaved, waiting }: Load) {
+        let metrics = &self.0.metrics;
+        metrics.sandboxes.set(sandboxes as i64);
+        metrics.unsaved.set(unsaved as i64);
+        metrics.waiting.set(waiting as i64);
     }
 }
 
@@ -121,13 +148,12 @@ impl Driver<Sandboxes> for ScopeDriver {
     fn start(&self, request: &Request, unsaved: bool) -> Step<(Started, Option<Ready>)> {
         let (request, leased) = (request.clone(), self.leased.clone());
         self.step(async move |mut owner| {
-            let Some(ready) = owner.start(&request, unsaved).await? else {
+            let Some(mut ready) = owner.start(&request, unsaved).await? else {
                 return Ok((Started::Outdated, None));
             };
             *lock(&leased) = Some(ready.client.link().clone());
-            let mut timers = ready.template.timers();
-            timers.lease_ttl = request.ttl.unwrap_or(timers.lease_ttl);
-            Ok((Started::Ready(timers), Some(ready)))
+            request.adjust(&mut ready.template);
+            Ok((Started::Ready(ready.template.timers()), Some(ready)))
         })
     }
 
@@ -145,6 +171,10 @@ impl Driver<Sandboxes> for ScopeDriver {
 
     fn save(&self) -> Step<Saved> {
         self.step(async |mut owner| owner.save().await)
+    }
+
+    fn discard(&self, unsaved: bool) -> Step<()> {
+        self.step(async move |mut owner| owner.discard_lease(unsaved).await)
     }
 
     fn confirm(&self) -> Step<()> {

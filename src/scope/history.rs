@@ -5,7 +5,7 @@ use holdover_guest::protocol::WORKSPACE_ROOT;
 
 use super::Owner;
 use super::pinned::Pinned;
-use crate::model::{Error, Origin, Result, SnapshotRef};
+use crate::model::{Error, Origin, Result};
 use crate::store::catalog::{NewSnapshot, SnapshotRecord};
 use crate::store::snapshot::{self, Reached, Reader, Root, Writer};
 use crate::support::runtime::{Bridge, ByteStream, within};
@@ -24,12 +24,6 @@ impl Owner {
             snapshot::verify(reader, &mut Reached::default(), root).and_then(|()| reader.root(root))
         })
         .await
-    }
-
-    /// Pins a snapshot as the source of a fork.
-    pub async fn pin(&self, snapshot: &SnapshotRef) -> Result<Pinned> {
-        self.slot.spare_unsaved_elsewhere(&self.claim).await?;
-        Pinned::open(&self.core, &self.claim.scope, snapshot).await
     }
 
     pub async fn fork_from(&mut self, source: &Pinned) -> Result<SnapshotRecord> {

@@ -3,7 +3,7 @@
 //!
 //! An [`Owner`] has four parts, each with its own state: its `Claim` on the scope, what is `Stored`,
 //! the `Slot` for its container, and its `Services`. The steps that use several of them are in
-//! `start`, `save`, `restart`, `audit`, `commit` and `history`. Only the actor reaches an owner,
+//! `start`, `save`, `discard`, `restart`, `audit`, `commit` and `history`. Only the actor reaches an owner,
 //! through the [`driver`].
 
 mod audit;
@@ -14,6 +14,7 @@ pub mod collect;
 mod commit;
 mod container;
 mod core;
+mod discard;
 mod driver;
 mod history;
 pub mod image_cache;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Notify;
 
 use super::Container;
@@ -10,10 +11,12 @@ use crate::model::Image;
 use crate::store::catalog::ContainerState;
 use crate::support::runtime::lock;
 
-#[derive(Default)]
+/// By template.
+type Ready = HashMap<String, Vec<Container>>;
+
 pub struct Pool {
-    /// By template.
-    pub ready: Mutex<HashMap<String, Vec<Container>>>,
+    ready: Mutex<Ready>,
+    size: Gauge,
     pub taken: Notify,
 }
 
@@ -26,25 +29,33 @@ impl Container {
 }
 
 impl Pool {
+    pub fn new(size: Gauge) -> Self {
+        Self { ready: Mutex::default(), size, taken: Notify::new() }
+    }
+
+    /// Looks at or changes the containers that are ready.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Ready) -> T) -> T {
+        let mut ready = lock(&self.ready);
+        let value = work(&mut ready);
+        self.size.set(ready.values().map(Vec::len).sum::<usize>() as i64);
+        value
+    }
+
     pub(super) fn take(
         &self,
         template: &str,
         image: &Image,
         fingerprint: &str,
     ) -> Option<Container> {
-        let mut ready = lock(&self.ready);
-        let containers = ready.get_mut(template)?;
-        self.taken.notify_one();
-        let found =
-            containers.iter().position(|container| container.can_serve(image, fingerprint))?;
-        let mut container = containers.swap_remove(found);
+        let mut container = self.with(|ready| {
+            let containers = ready.get_mut(template)?;
+            self.taken.notify_one();
+            let found =
+                containers.iter().position(|container| container.can_serve(image, fingerprint))?;
+            Some(containers.swap_remove(found))
+        })?;
         // The scope may know the same image by another name.
         (container.facts.image, container.state) = (image.clone(), ContainerState::Empty);
         Some(container)
-    }
-
-    /// How many containers are ready.
-    pub fn size(&self) -> usize {
-        lock(&self.ready).values().map(Vec::len).sum()
     }
 }

@@ -126,10 +126,13 @@ pub async fn reconcile_all(core: &Core) -> Result<Vec<Skipped>> {
     core.store.require_marker().await?;
     let mut scope_ids = BTreeSet::from_iter(core.catalog.scope_ids().await?);
     scope_ids.extend(records::scope_ids(&core.store).await?);
-    let each = stream::iter(scope_ids).map(|scope_id| reconcile_and_publish(core, scope_id));
-    let outcomes: Vec<_> = each.buffer_unordered(PARALLEL_SCOPES).collect().await;
-    let failures = outcomes.into_iter().filter_map(Result::err);
-    Ok(failures.map(|error| Skipped { scope: None, error }).collect())
+    let each = stream::iter(scope_ids).map(async |scope_id| {
+        let error = reconcile_and_publish(core, scope_id.clone()).await.err()?;
+        // The error is what matters, and the catalog may be its cause.
+        let record = core.catalog.describe(&scope_id).await.unwrap_or_default();
+        Some(Skipped { scope: record.map(|record| record.scope()), error })
+    });
+    Ok(each.buffer_unordered(PARALLEL_SCOPES).filter_map(std::future::ready).collect().await)
 }
 
 pub async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> {

@@ -23,11 +23,12 @@ pub async fn rescue(core: &Arc<Core>, record: &ContainerRecord) -> Result<Option
     let Some(scope) = &record.scope else { return Ok(None) };
     let key = format!("rescue\n{}", record.name);
     let _only_one =
-        core.catalog.ownership.claim(&key, Instant::now()).await?.ok_or(Error::ScopeBusy)?;
+        core.catalog.ownership.claim(&key, Instant::now()).await?.ok_or(Error::ScopeBusy(None))?;
     let pin = Pin::open(core, scope).await?;
     let settings = core.settings.get();
     let template = settings.template(&pin.scope.template).unwrap_or(&settings.sandbox);
     let mut container = Container::recorded(core, record.clone(), template);
+    container.link.log_under(scope.root_span());
     let saved = save_beside(core, record, &mut container, template, &pin).await;
     pin.close().await;
     match saved {

@@ -161,8 +161,23 @@ impl Owner {
 
     /// After a power cut, files that look whole may be empty, and files that had a receipt missing.
     async fn set_aside(&mut self) -> Result<()> {
-        let (core, name) = (&self.core, self.slot.link()?.name.clone());
+        let name = self.slot.link()?.name.clone();
         tracing::warn!(scope = %self.claim.scope, "the machine went down under this container, so its last snapshot stands");
+        Err(Error::sandbox_removed(match self.strand_and_rescue().await? {
+            Ok(Some(number)) => {
+                format!("its machine went down, and what was left is the snapshot rescued-{number}")
+            }
+            Ok(None) => "its machine went down".into(),
+            Err(error) => {
+                format!("its machine went down, and what was left is still in {name} ({error})")
+            }
+        }))
+    }
+
+    /// Goes on without the container, and then tries to keep its files as a side snapshot. If only
+    /// that fails, it is tried again at each collection.
+    pub(super) async fn strand_and_rescue(&mut self) -> Result<Result<Option<u64>>> {
+        let (core, name) = (&self.core, self.slot.link()?.name.clone());
         core.catalog.strand_container(self.claim.fence()?).await?;
         core.ports.close(&self.claim.scope);
         self.slot.container = None;
@@ -173,15 +188,7 @@ impl Owner {
             };
             super::rescue(core, record).await
         };
-        Err(Error::sandbox_removed(match rescue.await {
-            Ok(Some(number)) => {
-                format!("its machine went down, and what was left is the snapshot rescued-{number}")
-            }
-            Ok(None) => "its machine went down".into(),
-            Err(error) => {
-                format!("its machine went down, and what was left is still in {name} ({error})")
-            }
-        }))
+        Ok(rescue.await)
     }
 
     /// Saves the filesystems that survived into `boot`, with the head's in place of the `new_roots`.

@@ -50,13 +50,15 @@ impl From<Service> for Launch {
         let program = shell
             .map_or(Program::Argv { argv }, |text| Program::Shell { text, shell: interpreter });
         let terminal = terminal.map(|(columns, rows)| TerminalSize { columns, rows });
-        Self { command: Command { program, cwd, env, user }, stdin: true, terminal }
+        Self { command: Command { program, cwd, env, user }, stdin: true, terminal, child: None }
     }
 }
 
 #[derive(Default)]
 pub struct Services {
     recorded: BTreeMap<String, Service>,
+    /// What each service that has changed since the last save was then.
+    before: BTreeMap<String, Option<Service>>,
     /// Whether the last stop ended them too.
     pub were_ended: bool,
 }
@@ -64,7 +66,7 @@ pub struct Services {
 impl Services {
     pub async fn load(claim: &Claim) -> Result<Self> {
         let recorded = claim.core.catalog.services(claim.scope_id()?).await?.into_iter().collect();
-        Ok(Self { recorded, were_ended: false })
+        Ok(Self { recorded, ..Self::default() })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,11 +75,28 @@ impl Services {
 
     /// Records a service, or with `None` forgets it.
     pub async fn set(&mut self, claim: &Claim, name: &str, launch: Option<Launch>) -> Result<()> {
-        let service = launch.map(Service::from);
-        if service.is_some() || self.recorded.contains_key(name) {
-            claim.core.catalog.set_service(claim.fence()?, name, service.as_ref()).await?;
-            self.recorded.remove(name);
-            self.recorded.extend(service.map(|service| (name.to_owned(), service)));
+        if launch.is_some() || self.recorded.contains_key(name) {
+            self.before.entry(name.to_owned()).or_insert_with(|| self.recorded.get(name).cloned());
+            self.record(claim, name, launch.map(Service::from)).await?;
+        }
+        Ok(())
+    }
+
+    async fn record(&mut self, claim: &Claim, name: &str, service: Option<Service>) -> Result<()> {
+        claim.core.catalog.set_service(claim.fence()?, name, service.as_ref()).await?;
+        self.recorded.remove(name);
+        self.recorded.extend(service.map(|service| (name.to_owned(), service)));
+        Ok(())
+    }
+
+    pub fn note_saved(&mut self) {
+        self.before.clear();
+    }
+
+    /// Undoes every change since the last save.
+    pub async fn revert(&mut self, claim: &Claim) -> Result<()> {
+        for (name, service) in std::mem::take(&mut self.before) {
+            self.record(claim, &name, service).await?;
         }
         Ok(())
     }

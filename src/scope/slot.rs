@@ -10,7 +10,7 @@ use super::claim::Claim;
 use super::{Container, discard_container, discard_unused};
 use crate::guest::{Link, LinkEvent};
 use crate::model::{Error, EventKind, Result};
-use crate::network;
+use crate::network::{self, Narrowing};
 use crate::settings::Network;
 use crate::store::catalog::{ContainerRecord, ContainerState};
 use crate::support::runtime::within;
@@ -65,7 +65,9 @@ impl Slot {
                 self.is_elsewhere = true
             }
             Some(record) => {
-                self.adopt(claim, Container::recorded(&claim.core, record, claim.template()))?
+                let container = Container::recorded(&claim.core, record, claim.template());
+                container.narrow(Narrowing::Unknown);
+                self.adopt(claim, container)?
             }
             None => {}
         }
@@ -79,12 +81,19 @@ impl Slot {
         let (io, notices) = (claim.core.io.clone(), claim.notices.clone());
         let template = claim.template();
         let allowed = (template.network == Network::Allowlist).then(|| template.allow.clone());
+        let narrowing = container.narrowing.subscribe();
+        container.link.log_under(claim.scope.root_span());
         container.link.bind_to(claim.tenure());
         container.link.set_epoch(claim.fence()?.epoch);
         container.link.listen(move |event| match event {
             LinkEvent::Connected(connection) => {
                 let Some(allowed) = allowed.clone() else { return };
-                io.detach(network::offer_proxy(connection, allowed, Arc::new(report.clone())));
+                io.detach(network::offer_proxy(
+                    connection,
+                    allowed,
+                    narrowing.clone(),
+                    Arc::new(report.clone()),
+                ));
             }
             LinkEvent::Died(error) => {
                 report(EventKind::ContainerDied(error));

@@ -7,7 +7,8 @@ use super::peers::Peers;
 use super::{Container, Owner, Ready, Request, seed, setup};
 use crate::guest::Client;
 use crate::model::{Error, EventKind, Image, ImageRef, Origin, Result, Start};
-use crate::settings::{Coverage, ImageChange, Template};
+use crate::network::Narrowing;
+use crate::settings::{Coverage, ImageChange, Network, Template};
 use crate::store::catalog::{Boot, ContainerState, SnapshotRecord};
 
 impl Owner {
@@ -18,6 +19,9 @@ impl Owner {
         unsaved: bool,
     ) -> Result<Option<Ready>> {
         let (name, template) = self.claim.choose_template(request.template.as_deref())?;
+        if request.allow.is_some() && template.network == Network::Open {
+            return Err(Error::CannotNarrow("a sandbox whose network is `open`"));
+        }
         // If the catalog had gone back, another replica may have taken this container's place.
         if self.claim.is_unreconciled && self.claim.can_lapse() {
             self.require_current().await?;
@@ -40,10 +44,13 @@ impl Owner {
         let (link, core) = (self.slot.link()?, &self.core);
         let client = Client::new(link.clone());
         // The client notices only the restarts that come after it is made.
-        require_same_boot(
-            self.slot.get()?.seen_boot.as_deref(),
-            &link.connection().await?.identity.boot,
-        )?;
+        let guest = &link.connection().await?.identity;
+        require_same_boot(self.slot.get()?.seen_boot.as_deref(), &guest.boot)?;
+        if request.allow.is_some() && unsaved && guest.confinement.has_network {
+            return Err(Error::CannotNarrow(
+                "this unsaved sandbox, which was made with an `open` network",
+            ));
+        }
         match seed::sync(&client, &template, start != Start::New).await {
             // The user must be able to go in and free some space, whatever else is wrong.
             Err(error) if unsaved => {
@@ -51,11 +58,15 @@ impl Owner {
             }
             synced => synced?,
         }
-        self.services.start(&self.claim, link.clone()).await?;
-        core.ports.open(&self.claim.scope, &link, &self.claim.notices);
         let snapshot = self.stored.head(&self.claim).await?.map(|head| head.number);
+        let container = self.slot.get()?;
+        let before = container.narrowing.borrow().clone();
+        container.narrow(request.allow.clone().map_or(Narrowing::None, Narrowing::To));
+        let started = self.services.start(&self.claim, link.clone()).await;
+        started.inspect_err(|_| container.narrow(before))?;
+        core.ports.open(&self.claim.scope, &link, &self.claim.notices);
         self.claim.was_used = true;
-        tracing::info!(%start, "leased");
+        tracing::info!(scope = %self.claim.scope, %start, "leased");
         core.metrics.leases_started.get_or_create(&[("start", start.to_string())]).inc();
         core.events.publish(&self.claim.scope, EventKind::LeaseStarted { start });
         Ok(Some(Ready {

@@ -90,6 +90,7 @@ impl ResponseError for Error {
         match self {
             Self::InvalidScope(_)
             | Self::InvalidRequest(_)
+            | Self::CannotNarrow(_)
             | Self::InvalidPattern(_)
             | Self::UnknownTemplate(_)
             | Self::TemplateRemoved(_)
@@ -99,7 +100,7 @@ impl ResponseError for Error {
             | Self::ProcessNotFound(_)
             | Self::ScopeNotFound(_)
             | Self::SnapshotNotFound(_) => StatusCode::NOT_FOUND,
-            Self::ScopeBusy
+            Self::ScopeBusy(_)
             | Self::NoRoom
             | Self::UnsavedElsewhere(_)
             | Self::TemplateMismatch { .. }

@@ -14,16 +14,17 @@ type Labelled<const N: usize> = Family<[(&'static str, String); N], Counter>;
 macro_rules! metrics {
     ($($field:ident: $type:ty = $new:expr, $name:literal, $help:literal;)*) => {
         pub struct Metrics {
-            registry: Registry,
             $(pub $field: $type,)*
         }
 
         impl Metrics {
             pub fn new() -> Self {
-                let registry = Registry::with_prefix("holdover");
-                let mut all = Self { registry, $($field: $new,)* };
-                $(all.registry.register($name, $help, all.$field.clone());)*
-                all
+                Self { $($field: $new,)* }
+            }
+
+            pub fn register(&self, registry: &mut Registry) {
+                let registry = registry.sub_registry_with_prefix("holdover");
+                $(registry.register($name, $help, self.$field.clone());)*
             }
         }
     };
@@ -64,8 +65,9 @@ impl Metrics {
     }
 
     pub fn encode(&self) -> Result<String> {
-        let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+        let (mut text, mut registry) = (String::new(), Registry::default());
+        self.register(&mut registry);
+        prometheus_client::encoding::text::encode(&mut text, &registry)
             .map_err(|error| Error::Internal(error.to_string()))?;
         Ok(text)
     }

@@ -50,6 +50,11 @@ impl Io {
         self.handle().spawn(work.in_current_span())
     }
 
+    /// The same, outside the caller's span, which work that lasts would keep open.
+    pub fn detach_alone(&self, work: impl Future<Output: Send + 'static> + Send + 'static) {
+        self.handle().spawn(work);
+    }
+
     /// Starts work that runs until it ends or the handle is dropped.
     pub fn spawn<T: Send + 'static>(
         &self,

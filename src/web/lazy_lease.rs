@@ -1,41 +1,108 @@
 //! The extractor that gives a handler its lease, on first use.
 
+use std::cell::OnceCell;
 use std::future::{Ready, ready};
 use std::rc::Rc;
 
 use actix_web::dev::Payload;
 use actix_web::{FromRequest, HttpMessage, HttpRequest};
 use holdover_actors::{Ending, Scope};
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::Sandboxes;
-use crate::api::{Acquire, Lease};
+use crate::api::{Acquire, Lease, Release};
 use crate::model::{Error, Result};
 
-/// One request's lease, if it has taken one.
+/// A request keeps each lease that it has lent out, so their number is bounded.
+const MAX_LEASES: usize = 256;
+
+/// One request's leases, of which only the last can be live.
 pub(super) struct Slot {
     sandboxes: Sandboxes,
-    lease: OnceCell<Lease>,
+    first: OnceCell<Taken>,
+    /// Locked while a lease is being taken.
+    renewal: Mutex<Renewal>,
     over: CancellationToken,
+}
+
+struct Taken {
+    lease: Lease,
+    next: OnceCell<Box<Taken>>,
+}
+
+#[derive(Default)]
+struct Renewal {
+    /// How the first lease was asked for.
+    acquire: Option<Acquire>,
+    /// The last lease's save, until the handler has been told how that went.
+    unreported: Option<Release>,
 }
 
 impl Slot {
     pub fn new(sandboxes: Sandboxes) -> Rc<Self> {
-        Rc::new(Self { sandboxes, lease: OnceCell::new(), over: CancellationToken::new() })
+        Rc::new(Self {
+            sandboxes,
+            first: OnceCell::new(),
+            renewal: Mutex::default(),
+            over: CancellationToken::new(),
+        })
+    }
+
+    fn taken(&self) -> impl Iterator<Item = &Taken> {
+        std::iter::successors(self.first.get(), |taken| taken.next.get().map(Box::as_ref))
+    }
+
+    fn release(&self) {
+        self.taken().last().map(|last| last.lease.release());
     }
 
     /// Releases the lease, even if some task still has a [`LazyLease`].
     pub fn end(&self) {
         self.over.cancel();
-        self.lease.get().map(Lease::release);
+        self.release();
+    }
+
+    async fn live_lease(&self, first_acquire: impl FnOnce() -> Acquire) -> Result<&Lease> {
+        let mut renewal = self.renewal.lock().await;
+        let last = self.taken().last();
+        if let Some(Taken { lease, .. }) = last {
+            // Renewing also keeps it from expiring just after it is handed out.
+            match lease.renew().await {
+                Ok(()) => return Ok(lease),
+                Err(error @ Error::Exhausted(_)) => return Err(error),
+                Err(_) => drop(lease.release()),
+            }
+        }
+        if let Some(save) = renewal.unreported.clone() {
+            let saved = save.await;
+            renewal.unreported = None;
+            match saved {
+                Ok(_) | Err(Error::LeaseEnded(Ending::Discarded)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if self.taken().count() == MAX_LEASES {
+            let advice =
+                format!("`get()` takes at most {MAX_LEASES} leases in one request; use `turn()`");
+            return Err(Error::InvalidRequest(advice));
+        }
+        let acquire = renewal.acquire.clone().unwrap_or_else(first_acquire);
+        let lease = acquire.clone().await?;
+        *renewal = Renewal { acquire: Some(acquire), unreported: Some(lease.outcome()) };
+        let taken = Taken { lease, next: OnceCell::new() };
+        Ok(match last {
+            Some(last) => &last.next.get_or_init(|| taken.into()).lease,
+            None => &self.first.get_or_init(|| taken).lease,
+        })
     }
 }
 
 /// The request's lease, which is taken on first use and released when the response body ends.
 ///
 /// Move a clone into a streamed body to use the sandbox while streaming. For work that outlives the
-/// response, take a [`hold`](crate::Sandbox::hold) or use [`spawn`](crate::Sandbox::spawn).
+/// response, take a [`hold`](crate::Sandbox::hold) or use [`spawn`](crate::Sandbox::spawn). On a
+/// WebSocket, take a [`turn`](Self::turn) for each message.
 #[derive(Clone)]
 pub struct LazyLease {
     slot: Rc<Slot>,
@@ -48,22 +115,36 @@ impl LazyLease {
         &self.scope
     }
 
-    /// The lease. The first call waits for the scope's turn, and starts its sandbox.
+    /// A lease that is live. The first call waits for the scope's turn, and starts its sandbox.
+    ///
+    /// If that lease has ended since, as by expiry, another is taken once it has been saved. If it
+    /// could not be saved, this fails once with the reason, so that no lost write goes unnoticed.
     pub async fn get(&self) -> Result<&Lease> {
         self.get_with(|acquire| acquire).await
     }
 
-    /// Like [`Self::get`], with options such as a template. They count only on the first call.
+    /// Like [`Self::get`], with options such as a template. Those of the request's first lease
+    /// count for all that follow it.
     pub async fn get_with(&self, options: impl FnOnce(Acquire) -> Acquire) -> Result<&Lease> {
-        let Slot { sandboxes, lease, over } = &*self.slot;
-        let acquire = lease.get_or_try_init(|| {
-            options(sandboxes.holdover.acquire(self.scope.clone())).into_future()
-        });
         tokio::select! {
             biased;
-            () = over.cancelled() => Err(Error::LeaseEnded(Ending::Released)),
-            acquired = acquire => acquired,
+            () = self.slot.over.cancelled() => Err(Error::LeaseEnded(Ending::Released)),
+            lease = self.slot.live_lease(|| options(self.acquire())) => lease,
         }
+    }
+
+    /// A lease of its own, for one message of a WebSocket or another long response. Await it, or set
+    /// options first. Dropping that lease saves it, and lets the user's other requests in.
+    ///
+    /// It releases any lease from [`Self::get`], which it would otherwise wait for. It also works
+    /// after the client has gone, so that a last message can be dealt with.
+    pub fn turn(&self) -> Acquire {
+        self.slot.release();
+        self.acquire()
+    }
+
+    fn acquire(&self) -> Acquire {
+        self.slot.sandboxes.holdover.acquire(self.scope.clone())
     }
 }
 

@@ -31,7 +31,6 @@ impl Lease {
             id,
             timers,
             permits: BTreeMap::new(),
-
             unfinished_holds: Vec::new(),
             last_used: now,
             released: None,
@@ -106,6 +105,14 @@ impl Lease {
         self.limits.get_or_insert((limit.min(now + self.timers.max_defer), limit));
     }
 
+    /// When its holds are abandoned at the latest, if it has been released or Holdover is closing.
+    pub fn holds_deadline(&self) -> Option<Instant> {
+        match self.released {
+            Some(_) => self.deadline(),
+            None => self.limits.map(|(lease, holds)| holds.min(lease + self.timers.max_defer)),
+        }
+    }
+
     /// When it next expires or is cut off, if nothing else happens.
     pub fn deadline(&self) -> Option<Instant> {
         let (own, limit) = match self.released {
@@ -136,12 +143,13 @@ impl Lease {
     }
 
     /// Why it ends, how long its holds kept it after the release, and its part of the receipt.
-    pub fn end(&self, lost: bool, now: Instant) -> (Ending, Duration, Receipt) {
+    /// A `cause` overrules the reason for its release.
+    pub fn end(&self, cause: Option<Ending>, now: Instant) -> (Ending, Duration, Receipt) {
         let (released_at, reason) = self.released.unwrap_or((now, Ending::Forced));
         let forced = !self.permits.is_empty() || reason == Ending::Forced;
         let reason = if forced { Ending::Forced } else { reason };
         let (abandoned_holds, unfinished_holds) = (self.labels(), self.unfinished_holds.clone());
         let receipt = Receipt { forced, abandoned_holds, unfinished_holds, ..Receipt::default() };
-        (if lost { Ending::Lost } else { reason }, now - released_at, receipt)
+        (cause.unwrap_or(reason), now - released_at, receipt)
     }
 }

@@ -28,8 +28,8 @@ use crate::{Ending, Failure, Happening, Notice, Receipt, Refusal, ScopeState};
 pub use lease::MAX_PERMITS;
 use state::*;
 pub use types::{
-    Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Permit, PermitId, Saved, Services,
-    Started, Step, StepId, Timers, Turn,
+    Changes, Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Outlook, Permit, PermitId,
+    Queue, Saved, Services, Started, Step, StepId, Timers, Turn,
 };
 
 /// How long a save may take while a discard or a delete waits. A quick one still gives its receipt.
@@ -61,7 +61,7 @@ pub struct Machine<E> {
     container: Option<Container<E>>,
     activity: Activity,
     turn: Option<CurrentTurn<E>>,
-    disposal: Disposal,
+    queue: Queue,
     /// When leases and holds must have ended, once Holdover is closing.
     closing: Option<Instant>,
     /// How the last lease ended, for calls that come too late.
@@ -79,7 +79,7 @@ impl<E> Default for Machine<E> {
             container: None,
             activity: Activity::Nothing,
             turn: None,
-            disposal: Disposal::None,
+            queue: Queue::Empty,
             closing: None,
             last_ending: None,
             timers: Timers::default(),
@@ -96,7 +96,7 @@ impl<E: Failure> Machine<E> {
             (Event::Admit { turn, deadline }, _) => self.admit(turn, deadline),
             // Past its claim a turn runs on without its caller, so nothing is left half done.
             (Event::Withdraw, Activity::Step(Running { step: Step::Claim(_), .. })) => {
-                self.abort(Refusal::ScopeBusy, now)
+                self.abort(Refusal::ScopeBusy(None), now)
             }
             (Event::Release(id), Activity::Lease(lease)) if lease.id == id => {
                 let first = lease.release(Ending::Released, now);
@@ -106,20 +106,25 @@ impl<E: Failure> Machine<E> {
                 self.effects.extend(lease.revoke(now).then_some(Effect::Released));
                 self.effects.push(Effect::Revoked);
             }
+            (Event::CutOff(id, changes), Activity::Lease(lease)) if lease.id == id => {
+                self.effects.extend(lease.release(Ending::Forced, now).then_some(Effect::Released));
+                self.end_lease((changes == Changes::Discard).then_some(Ending::Discarded), now);
+            }
             (Event::WriteDone(permit, how), Activity::Lease(lease)) => {
                 lease.remove(permit, how, now)
             }
             (Event::StepEnded(id, result), Activity::Step(running)) if running.id == id => {
                 self.step_ended(result, now)
             }
-            (Event::Doomed(true), _) => self.disposal = Disposal::Queued,
-            (Event::Doomed(false), _) => self.disposal = Disposal::None,
+            (Event::Queued(queue), _) => self.queue = queue,
             (Event::Noticed(Notice::Wanted), _) => self.rival = self.rival.max(Rival::Waiting),
             (Event::Noticed(Notice::Deposed), _) => self.rival = Rival::TookOver,
             (Event::Noticed(Notice::Traffic), _) => {
                 self.update(|it| it.idle_since = it.idle_since.map(|_| now))
             }
-            (Event::Noticed(Notice::Died), Activity::Lease(_)) => self.end_lease(true, now),
+            (Event::Noticed(Notice::Died), Activity::Lease(_)) => {
+                self.end_lease(Some(Ending::Lost), now)
+            }
             (Event::Noticed(Notice::Died), Activity::Nothing) => {
                 self.update(|it| match &mut it.contents {
                     Contents::Saved => it.retiring = Some(Ending::Lost),
@@ -133,7 +138,7 @@ impl<E: Failure> Machine<E> {
                 Event::Tick | Event::Noticed(Notice::Died) | Event::Withdraw | Event::StepEnded(..),
                 _,
             ) => {}
-            (Event::Release(_) | Event::Revoke | Event::WriteDone(..), _) => {}
+            (Event::Release(_) | Event::Revoke | Event::CutOff(..) | Event::WriteDone(..), _) => {}
         }
         self.check_deadlines(now);
         self.plan(now);
@@ -182,7 +187,7 @@ impl<E: Failure> Machine<E> {
                 Step::Stop(_) => ScopeState::Stopping,
                 Step::Save => ScopeState::Snapshotting,
                 Step::Maintain => ScopeState::Maintaining,
-                Step::Confirm | Step::Remove | Step::Halt | Step::Disown => {
+                Step::Discard { .. } | Step::Confirm | Step::Remove | Step::Halt | Step::Disown => {
                     ScopeState::ShuttingDown
                 }
             },
@@ -207,6 +212,14 @@ impl<E: Failure> Machine<E> {
             idle_since: self.container.as_ref().and_then(|container| container.idle_since),
             save_error: self.failed_save().map(|failed| failed.error.to_string()),
         }
+    }
+
+    /// What the holds of the current lease can expect.
+    pub fn outlook(&self) -> Option<Outlook> {
+        let Activity::Lease(lease) = &self.activity else { return None };
+        let is_wanted =
+            self.queue != Queue::Empty || self.rival != Rival::None || self.closing.is_some();
+        Some(Outlook { is_wanted, deadline: lease.holds_deadline() })
     }
 
     /// Whether a lease is waiting for nothing but the removal of a container.
@@ -252,7 +265,7 @@ impl<E: Failure> Machine<E> {
     fn save_cutoff(&self) -> Option<Instant> {
         let Activity::Step(Running { step, began, .. }) = self.activity else { return None };
         let is_saving = matches!(step, Step::Stop(_) | Step::Save | Step::Confirm);
-        let is_doomed = self.disposal == Disposal::Queued || self.turn() == Some(DISPOSAL);
+        let is_doomed = self.queue == Queue::Disposal || self.turn() == Some(DISPOSAL);
         (is_saving && is_doomed).then(|| began + DOOMED_SAVE)
     }
 
@@ -316,12 +329,12 @@ impl<E: Failure> Machine<E> {
             self.abort(Refusal::SaveCancelled, now);
         }
         if self.rival == Rival::TookOver {
-            self.end_lease(true, now);
+            self.end_lease(Some(Ending::Lost), now);
         }
         if let Activity::Lease(lease) = &mut self.activity {
             self.effects.extend(lease.expire(now).then_some(Effect::Released));
             if lease.is_drained(now) {
-                self.end_lease(false, now);
+                self.end_lease(None, now);
             }
         }
     }
@@ -330,14 +343,19 @@ impl<E: Failure> Machine<E> {
         self.step_ended(Err(refusal.into()), now);
     }
 
-    fn end_lease(&mut self, lost: bool, now: Instant) {
+    fn end_lease(&mut self, cause: Option<Ending>, now: Instant) {
         let Activity::Lease(lease) = &self.activity else { return };
-        let (reason, deferred, receipt) = lease.end(lost, now);
+        let (reason, deferred, receipt) = lease.end(cause, now);
         self.last_ending = Some((lease.id, reason));
         self.effects.push(Effect::Seal(reason));
         let Receipt { abandoned_holds, unfinished_holds, .. } = receipt.clone();
         self.observe(Happening::LeaseEnded { reason, deferred, abandoned_holds, unfinished_holds });
-        self.set_stage(Stage::Settling(receipt));
-        self.begin_save(Services::Keep, now);
+        if reason == Ending::Discarded {
+            self.set_stage(Stage::Discarding);
+            self.run(Step::Discard { unsaved: self.failed_save().is_some() }, now);
+        } else {
+            self.set_stage(Stage::Settling(receipt));
+            self.begin_save(Services::Keep, now);
+        }
     }
 }

@@ -19,6 +19,7 @@ impl Step {
             Self::Start { .. } => ("starting the sandbox", 120),
             Self::Stop(_) => ("stopping the sandbox's processes", 30),
             Self::Save => ("saving the sandbox", 120),
+            Self::Discard { .. } => ("discarding the lease", 120),
             Self::Confirm => ("checking the last snapshot", 120),
             Self::Remove => ("removing the container", 10),
             Self::Halt => ("stopping the container", 10),

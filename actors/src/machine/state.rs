@@ -103,11 +103,6 @@ pub enum Stage<E> {
     Failed(E),
     /// The lease is over. The running save will complete this receipt.
     Settling(Receipt),
-}
-
-/// Whether a discard or a delete is waiting in the scope's queue.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Disposal {
-    None,
-    Queued,
+    /// The lease is over, and its container is being given up.
+    Discarding,
 }

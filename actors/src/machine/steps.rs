@@ -9,7 +9,7 @@ use super::state::*;
 use super::{
     Claimed, DISPOSAL, Done, Effect, LeaseId, Machine, Needs, Saved, Services, Started, Step, Turn,
 };
-use crate::{Ending, Failure, FailureKind, Happening, Left, Receipt};
+use crate::{Ending, Failure, FailureKind, Happening, Left, Receipt, Refusal};
 
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
@@ -38,7 +38,14 @@ impl<E: Failure> Machine<E> {
             (Step::Start { .. }, Err(error)) => self.start_failed(error),
             (Step::Stop(_), Ok(_)) => self.run_since(began, Step::Save, now),
             (Step::Save, Ok(Done::Saved(saved))) => self.saved(saved, now - began, now),
-            (Step::Stop(_) | Step::Save, Err(error)) => self.save_failed(error, now),
+            // A container that could not be given up is kept, like any other that is unsaved.
+            (Step::Stop(_) | Step::Save | Step::Discard { .. }, Err(error)) => {
+                self.save_failed(error, now)
+            }
+            (Step::Discard { .. }, Ok(_)) => {
+                self.container_gone(Ending::Discarded);
+                self.settle(Err(Refusal::LeaseEnded(Ending::Discarded).into()), now);
+            }
             (Step::Confirm, Ok(_)) => self.run(Step::Remove, now),
             (Step::Confirm, Err(error)) => {
                 // Confirming saves again if the store has lost something, so this is a failed save.
@@ -140,9 +147,13 @@ impl<E: Failure> Machine<E> {
         self.settle(Err(error), now);
     }
 
+    fn is_settling(&self) -> bool {
+        matches!(self.stage(), Some(Stage::Settling(_) | Stage::Discarding))
+    }
+
     /// Gives the save's result to the lease that waits for it, if one does.
     fn settle(&mut self, result: Result<Receipt, E>, now: Instant) {
-        if let Some(Stage::Settling(_)) = self.stage() {
+        if self.is_settling() {
             self.update(|container| container.idle_since = Some(now));
             self.effects.push(Effect::Settle(result));
             self.end_turn(Ok(()));
@@ -179,7 +190,7 @@ impl<E: Failure> Machine<E> {
     fn container_gone(&mut self, reason: Ending) {
         // Observers are not told of a container that never served a lease or held any work.
         let was_used = self.container.take().is_some_and(|gone| gone.idle_since.is_some());
-        if was_used || matches!(self.stage(), Some(Stage::Settling(_))) {
+        if was_used || self.is_settling() {
             self.observe(Happening::SandboxEnded(reason));
         }
     }

@@ -23,7 +23,8 @@ enum Action {
     },
     WriteDone(usize, Completion),
     Revoke,
-    Doomed(bool),
+    Queued(Queue),
+    CutOff(usize, Changes),
     Release(usize),
     Succeed {
         flag: bool,
@@ -57,7 +58,8 @@ fn action() -> impl Strategy<Value = Action> {
         10 => any::<usize>().prop_map(|pick| Action::WriteDone(pick, Completion::Finished)),
         10 => any::<usize>().prop_map(|pick| Action::WriteDone(pick, Completion::Dropped)),
         3 => Just(Action::Revoke),
-        3 => any::<bool>().prop_map(Action::Doomed),
+        3 => prop::sample::select(&[Queue::Empty, Queue::Caller, Queue::Disposal]).prop_map(Action::Queued),
+        5 => (any::<usize>(), prop::sample::select(&[Changes::Save, Changes::Discard])).prop_map(|(pick, changes)| Action::CutOff(pick, changes)),
         20 => any::<usize>().prop_map(Action::Release),
         90 => prop::bool::weighted(0.25).prop_map(|flag| Action::Succeed { flag }),
         15 => error.prop_map(Action::Fail),
@@ -79,6 +81,7 @@ struct LeaseModel {
     own_calls: Vec<PermitId>,
     unfinished: Vec<String>,
     sealed: bool,
+    cut_off: Option<Changes>,
     stops: u32,
 }
 
@@ -165,7 +168,24 @@ impl World {
                     "a revoked lease waits for its own calls"
                 );
             }
-            Action::Doomed(doomed) => self.feed(Event::Doomed(doomed)),
+            Action::Queued(queue) => {
+                self.feed(Event::Queued(queue));
+                assert!(
+                    self.machine
+                        .outlook()
+                        .is_none_or(|outlook| outlook.is_wanted || queue == Queue::Empty)
+                );
+            }
+            Action::CutOff(index, changes) => {
+                let Some(id) = pick(&self.old_leases, index) else { return };
+                if let Some(lease) =
+                    self.lease.as_mut().filter(|lease| lease.id == id && !lease.sealed)
+                {
+                    lease.cut_off = Some(changes);
+                }
+                self.feed(Event::CutOff(id, changes));
+                assert!(self.lease.as_ref().is_none_or(|lease| lease.id != id || lease.sealed));
+            }
             Action::Release(index) => pick(&self.old_leases, index)
                 .into_iter()
                 .for_each(|id| self.feed(Event::Release(id))),
@@ -274,6 +294,10 @@ impl World {
                 self.container = false;
                 Done::Finished
             }
+            Step::Discard { .. } => {
+                (self.container, self.dirty) = (false, false);
+                Done::Finished
+            }
             Step::Maintain if self.turn == Some(Turn::Job(Needs::Nothing)) => {
                 (self.container, self.dirty) = (false, false);
                 Done::Finished
@@ -287,7 +311,14 @@ impl World {
     fn fail(&mut self, error: TestError) {
         let Some((id, step)) = self.step.take() else { return };
         if error == TestError::Lost
-            && matches!(step, Step::Start { .. } | Step::Stop(_) | Step::Save | Step::Confirm)
+            && matches!(
+                step,
+                Step::Start { .. }
+                    | Step::Stop(_)
+                    | Step::Save
+                    | Step::Discard { .. }
+                    | Step::Confirm
+            )
         {
             (self.container, self.dirty) = (false, false);
         }
@@ -338,6 +369,7 @@ impl World {
                     own_calls: Vec::new(),
                     unfinished: Vec::new(),
                     sealed: false,
+                    cut_off: None,
                     stops: 0,
                 });
             }
@@ -349,7 +381,9 @@ impl World {
                 assert!(!std::mem::replace(&mut lease.sealed, true), "a lease ended twice");
                 let had_its_time =
                     lease.released_at.is_some_and(|at| self.now >= at + self.timers.max_defer);
-                let excused = reason == Ending::Lost || self.machine.closing.is_some();
+                let excused = reason == Ending::Lost
+                    || self.machine.closing.is_some()
+                    || lease.cut_off.is_some();
                 assert!(
                     lease.holds.is_empty() || had_its_time || excused,
                     "a hold was cut off early"
@@ -358,7 +392,11 @@ impl World {
             }
             Effect::Settle(result) => {
                 let lease = self.lease.take().expect("a receipt for no lease");
-                assert_eq!(lease.stops, 1, "a release stops and saves exactly once");
+                if lease.cut_off == Some(Changes::Discard) {
+                    assert!(lease.stops == 0 && result.is_err(), "a discarded lease was saved");
+                } else {
+                    assert_eq!(lease.stops, 1, "a release stops and saves exactly once");
+                }
                 if let Ok(receipt) = result {
                     assert_eq!(receipt.snapshot, self.snapshots);
                     assert_eq!(receipt.unfinished_holds, lease.unfinished);
@@ -398,6 +436,9 @@ impl World {
             }
             Step::Save => {
                 assert!(self.stopped.is_some(), "saving before the processes were stopped")
+            }
+            Step::Discard { .. } => {
+                assert_eq!(self.lease.as_ref().unwrap().cut_off, Some(Changes::Discard))
             }
             Step::Confirm | Step::Remove => {
                 assert!(!self.dirty, "removing a container with unsaved changes")

@@ -99,6 +99,11 @@ pub enum Step {
     Stop(Services),
     /// See [`Driver::save`](crate::Driver::save).
     Save,
+    /// See [`Driver::discard`](crate::Driver::discard).
+    Discard {
+        /// Whether the container has changes from before the lease that could not be saved.
+        unsaved: bool,
+    },
     /// See [`Driver::confirm`](crate::Driver::confirm).
     Confirm,
     /// See [`Driver::remove`](crate::Driver::remove).
@@ -136,6 +141,13 @@ pub struct LeaseId(pub(super) u64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PermitId(pub(super) u64);
 
+impl PermitId {
+    /// A number that no other permit of the same lease has.
+    pub fn number(self) -> u32 {
+        self.0 as u32
+    }
+}
+
 /// A reason to keep the sandbox writable.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Permit {
@@ -154,6 +166,35 @@ pub enum Completion {
     Dropped,
 }
 
+/// What becomes of the changes of a lease that is cut off.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Changes {
+    /// They are saved, as if `max_defer` had passed.
+    Save,
+    /// They go with the container.
+    Discard,
+}
+
+/// The most pressing kind of turn that waits in a scope's queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Queue {
+    /// None that a hold should hurry for.
+    Empty,
+    /// A lease, or a job that somebody has asked for.
+    Caller,
+    /// A discard or a delete.
+    Disposal,
+}
+
+/// What a lease's holds may want to know.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Outlook {
+    /// Whether a caller, another process or a shutdown waits for the scope.
+    pub is_wanted: bool,
+    /// When they are abandoned, once that is known.
+    pub deadline: Option<Instant>,
+}
+
 /// Something that happened to a scope.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Event<E> {
@@ -170,10 +211,12 @@ pub enum Event<E> {
     Release(LeaseId),
     /// The lease was released for its holder, so its own calls get no time to finish.
     Revoke,
+    /// A lease is to end now, without waiting for its holds and calls.
+    CutOff(LeaseId, Changes),
     /// A hold or a call ended.
     WriteDone(PermitId, Completion),
-    /// Whether a turn that will dispose of the container is in the queue.
-    Doomed(bool),
+    /// The scope's queue has changed.
+    Queued(Queue),
     /// A step ended.
     StepEnded(StepId, Result<Done, E>),
     /// Time has passed.

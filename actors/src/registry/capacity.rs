@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use tokio::time::Instant;
-use tracing::Span;
 
 use super::{ScopeRegistry, Ticket};
 use crate::machine::Turn;
@@ -57,7 +56,7 @@ impl<B: Backend> ScopeRegistry<B> {
     fn evict(&mut self, scope: &Scope) {
         self.begin_turn(
             scope,
-            Admit { work: Work::Evict, deadline: Instant::now(), span: Span::none() },
+            Admit { work: Work::Evict, deadline: Instant::now(), span: scope.root_span() },
         );
     }
 

@@ -10,8 +10,8 @@ use tracing::Span;
 
 use super::{CloseReply, Entry, ScopeRegistry, ScopeView, UPKEEP, Waiter};
 use crate::machine::Status;
-use crate::sandbox::{CallerGone, Close, ErrorOf, Release, Work};
-use crate::{Backend, Left, Refusal, Scope, ScopeState};
+use crate::sandbox::{CallerGone, Close, ErrorOf, FindLease, Release, Work};
+use crate::{Backend, LeaseRef, Left, Refusal, Scope, ScopeState};
 
 pub(crate) struct Enqueue<B: Backend> {
     pub scope: Scope,
@@ -50,6 +50,13 @@ pub(crate) struct Inspect<B: Backend> {
     pub reply: oneshot::Sender<Vec<ScopeView<ErrorOf<B>>>>,
 }
 
+pub(crate) struct Flush(pub oneshot::Sender<()>);
+
+pub(crate) struct LeaseOf<B: Backend> {
+    pub scope: Scope,
+    pub reply: oneshot::Sender<LeaseRef<B>>,
+}
+
 pub(crate) struct ReleaseScope {
     pub scope: Scope,
     pub reply: oneshot::Sender<bool>,
@@ -61,7 +68,7 @@ pub(crate) struct CloseAll<B: Backend> {
     pub reply: CloseReply<B>,
 }
 
-crate::messages!(Withdraw, Report, ActorEnded, ReleaseScope; Enqueue, Disowned, Inspect, CloseAll);
+crate::messages!(Withdraw, Report, ActorEnded, Flush, ReleaseScope; Enqueue, Disowned, Inspect, LeaseOf, CloseAll);
 
 /// Longer waits are cut to this, which keeps them within what a timer can express.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -110,7 +117,7 @@ impl<B: Backend> Handler<Withdraw> for ScopeRegistry<B> {
     fn handle(&mut self, Withdraw { scope, call }: Withdraw, context: &mut Context<Self>) {
         let Some(entry) = self.entries.get(&scope) else { return };
         match entry.queue.iter().find(|(_, waiter)| waiter.call == call) {
-            Some((&ticket, _)) => self.refuse(&scope, ticket, Refusal::ScopeBusy, context),
+            Some((&ticket, _)) => self.refuse(&scope, ticket, Refusal::ScopeBusy(None), context),
             None => entry.actor.do_send(CallerGone),
         }
     }
@@ -144,9 +151,10 @@ impl<B: Backend> Handler<Disowned<B>> for ScopeRegistry<B> {
 
     fn handle(&mut self, Disowned { scope, left }: Disowned<B>, _: &mut Context<Self>) {
         match left {
-            Some(left) => self.left.insert(scope, left),
+            Some(left) => self.left.insert(scope.clone(), left),
             None => self.left.remove(&scope),
         };
+        self.measure(&scope);
     }
 }
 
@@ -197,6 +205,22 @@ impl<B: Backend> Handler<Inspect<B>> for ScopeRegistry<B> {
     }
 }
 
+impl<B: Backend> Handler<Flush> for ScopeRegistry<B> {
+    type Result = ();
+
+    fn handle(&mut self, Flush(reply): Flush, _: &mut Context<Self>) {
+        let _ = reply.send(());
+    }
+}
+
+impl<B: Backend> Handler<LeaseOf<B>> for ScopeRegistry<B> {
+    type Result = ();
+
+    fn handle(&mut self, LeaseOf { scope, reply }: LeaseOf<B>, _: &mut Context<Self>) {
+        self.entries.get(&scope).inspect(|entry| entry.actor.do_send(FindLease(reply)));
+    }
+}
+
 impl<B: Backend> Handler<ReleaseScope> for ScopeRegistry<B> {
     type Result = ();
 
@@ -229,6 +253,7 @@ impl<B: Backend> Handler<CloseAll<B>> for ScopeRegistry<B> {
         }
         for scope in self.entries.keys().cloned().collect::<Vec<_>>() {
             self.forget_if_done(&scope);
+            self.measure(&scope);
         }
         self.settle(context);
     }

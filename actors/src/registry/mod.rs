@@ -7,6 +7,7 @@ mod tests;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use actix::{Actor, Addr, AsyncContext, Context};
 use tokio::sync::oneshot;
@@ -14,11 +15,12 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use crate::alarm::Alarm;
-use crate::machine::{Needs, Status, Turn};
-use crate::sandbox::{Admit, Dismiss, Doomed, ErrorOf, SandboxActor, Work};
-use crate::{Backend, Happening, Left, Refusal, Scope, ScopeState};
+use crate::machine::{Needs, Queue, Status, Turn};
+use crate::sandbox::{Admit, Dismiss, ErrorOf, Queued, SandboxActor, Work};
+use crate::{Backend, Happening, Holder, Left, Refusal, Scope, ScopeState};
 pub(crate) use messages::{
-    ActorEnded, CloseAll, Disowned, Enqueue, Inspect, ReleaseScope, Report, Withdraw,
+    ActorEnded, CloseAll, Disowned, Enqueue, Flush, Inspect, LeaseOf, ReleaseScope, Report,
+    Withdraw,
 };
 
 /// How many tenants can use the whole of their share of something at once.
@@ -33,6 +35,17 @@ pub struct Bounds {
     pub waiters_per_scope: usize,
     /// The most callers that may wait for all of one tenant's scopes.
     pub waiters: usize,
+}
+
+/// How busy a registry is.
+#[derive(Debug, Clone, Copy)]
+pub struct Load {
+    /// The sandboxes that count against the bound.
+    pub sandboxes: usize,
+    /// The scopes whose last save failed.
+    pub unsaved: usize,
+    /// The callers in all queues.
+    pub waiting: usize,
 }
 
 /// What a registry knows of a scope.
@@ -59,6 +72,17 @@ struct Waiter<B: Backend> {
     span: Span,
 }
 
+impl<B: Backend> Waiter<B> {
+    fn urgency(&self) -> Queue {
+        match self.work.turn() {
+            Turn::Job(Needs::Nothing) => Queue::Disposal,
+            // One that only tries its luck is about to leave.
+            turn if turn == UPKEEP || self.deadline == self.arrived => Queue::Empty,
+            _ => Queue::Caller,
+        }
+    }
+}
+
 /// A scope that has a sandbox, a turn or a waiter.
 struct Entry<B: Backend> {
     actor: Addr<SandboxActor<B>>,
@@ -66,11 +90,28 @@ struct Entry<B: Backend> {
     queue: BTreeMap<Ticket, Waiter<B>>,
     /// The turn that the actor has not finished, if any.
     current: Option<Turn>,
+    /// Who got the latest turn, and when.
+    latest: Option<(String, SystemTime)>,
     turns_admitted: u64,
     status: Status,
     unsaved: bool,
-    /// What the actor was last told: whether a discard or a delete is in the queue.
-    doomed: bool,
+    /// What the actor was last told of the queue.
+    told: Queue,
+}
+
+impl<B: Backend> Entry<B> {
+    fn holder(&self) -> Option<Box<Holder>> {
+        let (who, since) = self.latest.clone().filter(|_| self.current.is_some())?;
+        let (state, holds) = (self.status.phase, self.status.holds.clone());
+        Some(Box::new(Holder { who, since: Some(since), state, holds }))
+    }
+
+    fn tell_of_queue(&mut self) {
+        let queue = self.queue.values().map(Waiter::urgency).max().unwrap_or(Queue::Empty);
+        if std::mem::replace(&mut self.told, queue) != queue {
+            self.actor.do_send(Queued(queue));
+        }
+    }
 }
 
 /// Collection and repair, which go first, so that a scope that is never idle still gets them.
@@ -90,6 +131,8 @@ pub struct ScopeRegistry<B: Backend> {
     /// Every waiter, by when it gives up.
     deadlines: BTreeMap<(Instant, Ticket), Scope>,
     left: HashMap<Scope, Left<ErrorOf<B>>>,
+    /// The scopes whose last save failed.
+    failing: HashSet<Scope>,
     tickets: u64,
     /// The deadline for closing, and the callers that wait for it to finish.
     closing: Option<(Instant, Vec<CloseReply<B>>)>,
@@ -110,6 +153,7 @@ impl<B: Backend> ScopeRegistry<B> {
             starved: BTreeMap::new(),
             deadlines: BTreeMap::new(),
             left: HashMap::new(),
+            failing: HashSet::new(),
             tickets: 0,
             closing: None,
             alarm: Alarm::default(),
@@ -133,10 +177,11 @@ impl<B: Backend> ScopeRegistry<B> {
             generation,
             queue: BTreeMap::new(),
             current: None,
+            latest: None,
             turns_admitted: 0,
             status: Status::default(),
             unsaved: false,
-            doomed: false,
+            told: Queue::Empty,
         }
     }
 
@@ -172,14 +217,24 @@ impl<B: Backend> ScopeRegistry<B> {
             Some(_) => {}
             None => self.forget_if_done(scope),
         }
-        if let Some(entry) = self.entries.get_mut(scope) {
-            let disposal = Turn::Job(Needs::Nothing);
-            let doomed = entry.queue.values().any(|waiter| waiter.work.turn() == disposal);
-            if std::mem::replace(&mut entry.doomed, doomed) != doomed {
-                entry.actor.do_send(Doomed(doomed));
-            }
-        }
+        self.entries.get_mut(scope).into_iter().for_each(Entry::tell_of_queue);
+        self.measure(scope);
         self.settle(context);
+    }
+
+    /// Tells the backend the load, after a change to `scope`.
+    fn measure(&mut self, scope: &Scope) {
+        let is_failing = match self.entries.get(scope).filter(|entry| entry.status.live) {
+            Some(entry) => entry.status.save_error.is_some(),
+            None => matches!(self.left.get(scope), Some(Left::Unsaved(_))),
+        };
+        if is_failing {
+            self.failing.insert(scope.clone());
+        } else {
+            self.failing.remove(scope);
+        }
+        let (sandboxes, unsaved) = (self.live.len(), self.failing.len());
+        self.backend.measure(Load { sandboxes, unsaved, waiting: self.deadlines.len() });
     }
 
     /// Answers the callers of `close` if it is done, and sets the alarm for the next deadline.
@@ -209,8 +264,15 @@ impl<B: Backend> ScopeRegistry<B> {
 
     fn begin_turn(&mut self, scope: &Scope, admit: Admit<B>) {
         if let Some(entry) = self.entries.get_mut(scope) {
-            entry.current = Some(admit.work.turn());
+            let who = match &admit.work {
+                Work::Lease(request, _) => B::describe(request),
+                Work::Job(..) | Work::Evict => "a maintenance job".into(),
+            };
+            (entry.current, entry.latest) =
+                (Some(admit.work.turn()), Some((who, SystemTime::now())));
             entry.turns_admitted += 1;
+            // First, so that the new lease is not taken to be wanted by its own caller.
+            entry.tell_of_queue();
             entry.actor.do_send(admit);
         }
     }
@@ -236,7 +298,7 @@ impl<B: Backend> ScopeRegistry<B> {
             let refusal = if self.starved.contains_key(&ticket) {
                 Refusal::NoRoom
             } else {
-                Refusal::ScopeBusy
+                Refusal::ScopeBusy(self.entries.get(&scope).and_then(Entry::holder))
             };
             self.refuse(&scope, ticket, refusal, context);
         }

@@ -101,7 +101,7 @@ fn queues_are_bounded_and_waits_run_out() {
         let starved = [rig.queue("b").await, rig.queue("c").await];
         assert_eq!(rig.queue("d").await.await.unwrap().err(), Some(Refusal::QueueFull.into()));
         for waiter in queued {
-            assert_eq!(waiter.await.unwrap().err(), Some(Refusal::ScopeBusy.into()));
+            assert_eq!(waiter.await.unwrap().err(), Some(Refusal::ScopeBusy(None).into()));
         }
         for waiter in starved {
             assert_eq!(waiter.await.unwrap().err(), Some(Refusal::NoRoom.into()));

@@ -1,5 +1,7 @@
 //! Makes new snapshots out of old ones. Each takes its turn in the scope's queue.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
@@ -10,7 +12,7 @@ use tokio::sync::OwnedMutexGuard;
 use crate::api::Holdover;
 use crate::model::{Error, Result, Snapshot, SnapshotRef};
 use crate::scope::Owner;
-use crate::scope::pinned::Pinned;
+use crate::scope::pinned::{Pinned, existing};
 use crate::support::runtime::relay;
 
 impl Holdover {
@@ -33,12 +35,17 @@ impl Holdover {
     }
 
     async fn pin(&self, scope: &Scope, snapshot: SnapshotRef) -> Result<Pinned> {
-        let scope = scope.clone();
-        self.with_core(async move |core| Pinned::open(&core, &scope, &snapshot).await).await
+        self.with_scope(scope, async move |core, scope| {
+            Pinned::open(&core, &scope, &snapshot).await
+        })
+        .await
     }
 
     /// Copies a snapshot into a new scope of the same tenant, named `to`. The copy shares nothing
     /// with its source, and outlives it. Services are not copied.
+    ///
+    /// It waits for no lease or hold of the source. So the latest snapshot has a lease's writes only
+    /// after a checkpoint, or once that lease and its holds are over.
     pub async fn fork(
         &self,
         scope: &Scope,
@@ -46,13 +53,36 @@ impl Holdover {
         to: &str,
     ) -> Result<Snapshot> {
         let (to, snapshot) = (to.parse::<Scope>()?.in_tenant(scope.tenant()), snapshot.into());
-        let pinned = self
-            .maintain(scope, Needs::Saved, async move |owner| owner.pin(&snapshot).await)
-            .await?;
+        if snapshot == SnapshotRef::Latest {
+            self.save_unless_leased(scope).await?;
+        }
+        let pinned = self.pin(scope, snapshot).await?;
         self.maintain(&to, Needs::Saved, async move |mut owner| {
             let forked = owner.fork_from(&pinned).await;
             pinned.pin.close().await;
             forked.map(Into::into)
+        })
+        .await
+    }
+
+    /// Fails if the scope has work that no lease is at, and that cannot be saved.
+    async fn save_unless_leased(&self, scope: &Scope) -> Result<()> {
+        self.check_open()?;
+        if let Some(lease) = self.instance.registry.lease_of(scope.clone()).await {
+            if lease.status().ending().is_none() {
+                return Ok(());
+            }
+            // A save that fails is tried again below.
+            drop(lease.receipt().await);
+        }
+        match self.instance.maintain(scope, Needs::Saved, Duration::ZERO, async |_| Ok(())).await {
+            Ok(()) | Err(Error::ScopeBusy(_)) => {}
+            Err(error) => return Err(error),
+        }
+        self.with_scope(scope, async |core, scope| {
+            let replica =
+                core.catalog.replica_with_unsaved(&existing(&core, &scope).await?.id).await?;
+            replica.map_or(Ok(()), |replica| Err(Error::UnsavedElsewhere(replica)))
         })
         .await
     }

@@ -5,26 +5,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use holdover_actors::Scope;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::api::Holdover;
 use crate::model::{Error, FileErrorKind, FileInfo, Result, Snapshot, SnapshotRef, check_name};
+use crate::scope::Core;
 use crate::scope::pinned::{Pinned, existing};
-use crate::scope::{Core, image_cache};
 use crate::store::catalog::SnapshotRecord;
 use crate::store::records;
-use crate::store::snapshot::{self, Access, Change, ImagePaths, Node, Reader, Root, Side};
+use crate::store::snapshot::{self, Access, Node, Reader, Root};
 use crate::support::runtime::{Bridge, ByteStream};
 
-async fn image_paths(core: &Core, snapshot: &SnapshotRecord) -> Result<Vec<u8>> {
-    match &snapshot.content.image {
-        Some(image) => image_cache::read_paths(core, &image.id).await,
-        None => Ok(Vec::new()),
-    }
-}
-
 /// Runs `read` on a pinned snapshot.
-async fn reading<T: Send + 'static>(
+pub(super) async fn reading<T: Send + 'static>(
     core: &Core,
     pinned: Pinned,
     access: Access,
@@ -48,9 +41,8 @@ async fn reading<T: Send + 'static>(
 impl Holdover {
     /// A scope's snapshots, newest first.
     pub async fn snapshots(&self, scope: &Scope) -> Result<Vec<Snapshot>> {
-        let scope = scope.clone();
         let records = self
-            .with_core(async move |core| {
+            .with_scope(scope, async |core, scope| {
                 core.catalog.snapshots(&existing(&core, &scope).await?.id).await
             })
             .await?;
@@ -65,8 +57,8 @@ impl Holdover {
         name: &str,
     ) -> Result<u64> {
         check_name(name)?;
-        let (scope, snapshot, name) = (scope.clone(), snapshot.into(), name.to_owned());
-        self.with_core(async move |core| {
+        let (snapshot, name) = (snapshot.into(), name.to_owned());
+        self.with_scope(scope, async move |core, scope| {
             let id = existing(&core, &scope).await?.id;
             let number =
                 SnapshotRecord::pick(core.catalog.snapshots(&id).await?, &snapshot)?.number;
@@ -80,58 +72,12 @@ impl Holdover {
     /// Takes a name off its snapshot.
     pub async fn remove_snapshot_name(&self, scope: &Scope, name: &str) -> Result<()> {
         check_name(name)?;
-        let (scope, name) = (scope.clone(), name.to_owned());
-        self.with_core(async move |core| {
+        let name = name.to_owned();
+        self.with_scope(scope, async move |core, scope| {
             let id = existing(&core, &scope).await?.id;
             let removed = core.catalog.remove_snapshot_name(&id, &name).await?;
             records::publish(&core.catalog, &core.store.space(&id)).await?;
             removed.then_some(()).ok_or_else(|| Error::SnapshotNotFound(format!("{name:?}")))
-        })
-        .await
-    }
-
-    /// The paths that differ between two snapshots. Without `from`, it is the one before `to`.
-    pub async fn diff(
-        &self,
-        scope: &Scope,
-        from: Option<SnapshotRef>,
-        to: impl Into<SnapshotRef>,
-    ) -> Result<Vec<Change>> {
-        let (scope, to) = (scope.clone(), to.into());
-        self.with_core(async move |core| {
-            let pinned = Pinned::open(&core, &scope, &to).await?;
-            let from = pinned.pin.snapshots().await.and_then(|mut snapshots| match from {
-                Some(from) => SnapshotRecord::pick(snapshots, &from).map(Some),
-                None => {
-                    snapshots.retain(|snapshot| snapshot.number < pinned.snapshot.number);
-                    let sides = snapshots.iter().take_while(|snapshot| snapshot.is_side());
-                    let before = pinned.snapshot.number - 1 - sides.count() as u64;
-                    // The first snapshot differs from nothing.
-                    (before > 0)
-                        .then(|| SnapshotRecord::pick(snapshots, &before.into()))
-                        .transpose()
-                }
-            });
-            let images = async {
-                let earlier =
-                    from.as_ref().ok().and_then(Option::as_ref).unwrap_or(&pinned.snapshot);
-                Ok::<_, Error>([
-                    image_paths(&core, earlier).await?,
-                    image_paths(&core, &pinned.snapshot).await?,
-                ])
-            };
-            let images = images.await;
-            reading(&core, pinned, Access::Sparse, move |_, reader, to| {
-                let from =
-                    from?.map_or(Ok(Root::default()), |from| reader.root(from.content.root))?;
-                let (mut changes, [before, after]) =
-                    (Vec::new(), images?.map(|list| ImagePaths::parse(&list)));
-                let (from, to) =
-                    (Side { root: &from, image: &before }, Side { root: &to, image: &after });
-                snapshot::diff(reader, from, to, &mut |change| changes.push(change))?;
-                Ok(changes)
-            })
-            .await
         })
         .await
     }
@@ -143,8 +89,8 @@ impl Holdover {
         snapshot: impl Into<SnapshotRef>,
         path: impl AsRef<Path>,
     ) -> Result<Vec<FileInfo>> {
-        let (scope, snapshot, path) = (scope.clone(), snapshot.into(), path.as_ref().to_owned());
-        self.with_core(async move |core| {
+        let (snapshot, path) = (snapshot.into(), path.as_ref().to_owned());
+        self.with_scope(scope, async move |core, scope| {
             let pinned = Pinned::open(&core, &scope, &snapshot).await?;
             reading(&core, pinned, Access::Sparse, move |_, reader, root| {
                 snapshot::list(reader, &root, &path)
@@ -183,15 +129,12 @@ impl Holdover {
         path: PathBuf,
         form: Form,
     ) -> Result<ByteStream> {
-        let (core, scope): (Arc<Core>, _) = (self.instance.core.clone(), scope.clone());
-        let (found, is_found) = oneshot::channel();
-        let mut stream = self.io().stream(|out| async move {
+        self.stream_checked(scope, async move |core, scope, outlet| {
             let pinned = Pinned::open(&core, &scope, &snapshot).await?;
             reading(&core, pinned, Access::Bulk, move |bridge, reader, root| {
                 let (path, node) = snapshot::find(reader, &root, &path)?;
                 form.check(&path, &node)?;
-                found.send(()).map_err(|()| Error::Closed)?;
-                let mut out = bridge.writer(out);
+                let mut out = outlet.open(bridge)?;
                 match form {
                     Form::File => snapshot::read_file(reader, &node, &mut out)
                         .and_then(|()| out.flush().map_err(Error::from_io)),
@@ -199,11 +142,35 @@ impl Holdover {
                 }
             })
             .await
-        });
-        if is_found.await.is_err() {
+        })
+        .await
+    }
+
+    /// The bytes that `produce` writes. If it fails before it opens its outlet, there is no stream.
+    pub(super) async fn stream_checked<F: Future<Output = Result<()>> + Send + 'static>(
+        &self,
+        scope: &Scope,
+        produce: impl FnOnce(Arc<Core>, Scope, Outlet) -> F,
+    ) -> Result<ByteStream> {
+        let (core, (opened, is_opened)) = (self.instance.core.clone(), oneshot::channel());
+        let produce = |chunks| produce(core, scope.clone(), Outlet { opened, chunks });
+        let mut stream = scope.span().in_scope(|| self.io().stream(produce));
+        if is_opened.await.is_err() {
             futures_util::TryStreamExt::try_next(&mut stream).await?;
         }
         Ok(stream)
+    }
+}
+
+pub(super) struct Outlet {
+    opened: oneshot::Sender<()>,
+    chunks: mpsc::Sender<bytes::Bytes>,
+}
+
+impl Outlet {
+    pub fn open(self, bridge: &Bridge) -> Result<impl Write> {
+        self.opened.send(()).map_err(|()| Error::Closed)?;
+        Ok(bridge.writer(self.chunks))
     }
 }
 

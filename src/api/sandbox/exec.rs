@@ -18,12 +18,12 @@ impl Sandbox {
     /// It returns when the command itself ends. Whatever that leaves running lives until the
     /// release. Dropping the future kills the command.
     pub async fn exec(&self, command: impl Into<Command>) -> Result<Output> {
-        self.call(self.client.exec(command.into().under(&self.lease.env), &self.lease.terms)).await
+        self.call(self.client.exec(self.own(command), &self.lease.terms)).await
     }
 
     /// Starts a command whose output is streamed. It runs no faster than you read.
     pub async fn stream(&self, command: impl Into<Command>) -> Result<Execution> {
-        let command = command.into().under(&self.lease.env);
+        let command = self.own(command);
         let (call, permit) = self.begin(self.client.run(&command, &self.lease.terms)).await?;
         let (input, mut stdin, mut feeder) = (call.input(), None, None);
         match command.input {

@@ -19,9 +19,9 @@ use holdover_actors::{Ending, LeaseRef, PermitGuard, Receipt, Scope};
 use tokio::sync::OwnedMutexGuard;
 use tracing::{Instrument, Span};
 
-use crate::api::{Hold, Holdover};
+use crate::api::Holdover;
 use crate::guest::Client;
-use crate::model::{Error, Result};
+use crate::model::{Command, Error, Result};
 use crate::scope::{Owner, Sandboxes, job};
 use crate::settings::Template;
 pub use exec::{ExecEvent, Execution, Signaller, Stdin};
@@ -37,7 +37,7 @@ const MAX_LABEL_BYTES: usize = 256;
 
 /// A scope's sandbox, as one lease or hold sees it.
 ///
-/// [`Lease`](crate::Lease) and [`Hold`] dereference to this. A clone of this keeps neither of them:
+/// [`Lease`](crate::Lease) and [`Hold`](crate::Hold) dereference to this. A clone of this keeps neither of them:
 /// once that has ended, its calls fail with [`Error::LeaseEnded`].
 ///
 /// Paths are absolute, or relative to `/workspace`. A call in flight counts as a hold.
@@ -47,6 +47,9 @@ pub struct Sandbox {
     pub(crate) client: Client,
     /// The hold that calls go through, if not the lease itself.
     pub(crate) via: Option<PermitId>,
+    /// The child that its processes end with, if any.
+    pub(crate) child: Option<u32>,
+    pub(crate) env: Arc<[(String, String)]>,
 }
 
 /// What all the handles of one lease share.
@@ -60,7 +63,6 @@ pub(crate) struct Leased {
     pub terms: Template,
     /// Whether the container is the caller's own.
     pub is_borrowed: bool,
-    pub env: Vec<(String, String)>,
     pub link: LeaseRef<Sandboxes>,
     pub tenure: crate::support::tenure::Tenure,
     pub span: Span,
@@ -83,19 +85,9 @@ impl Sandbox {
         &self.lease.scope
     }
 
-    /// Keeps the sandbox writable after the lease is released, until the hold is done or
-    /// dropped, or `max_defer` has passed. The label names it in the receipt unless it was done.
-    ///
-    /// A task of your own ends with its runtime. [`Self::spawn`] runs one that does not.
-    pub async fn hold(&self, label: impl Into<String>) -> Result<Hold> {
-        let label = checked_name("a hold's label", label.into())?;
-        let permit = self.lease.link.permit(self.via, Permit::Hold(label.clone())).await;
-        let permit = permit.map_err(|refusal| self.explain(refusal.into()))?;
-        Ok(Hold::new(
-            Self { via: Some(permit.id()), client: self.client.for_hold(), ..self.clone() },
-            permit,
-            label,
-        ))
+    /// Gives a command the variables of the lease or the child that runs it.
+    fn own(&self, command: impl Into<Command>) -> Command {
+        command.into().under(&self.env, self.child)
     }
 
     /// The same sandbox, with file calls allowed on paths that no snapshot covers.
@@ -185,7 +177,7 @@ impl Sandbox {
 }
 
 /// Names go into receipts, events and listings.
-fn checked_name(what: &str, name: String) -> Result<String> {
+pub(super) fn checked_name(what: &str, name: String) -> Result<String> {
     if name.is_empty() || name.len() > MAX_LABEL_BYTES || name.contains(char::is_control) {
         return Err(Error::InvalidRequest(format!(
             "{what} needs 1 to {MAX_LABEL_BYTES} bytes, with no control characters"

@@ -126,7 +126,7 @@ impl Sandbox {
     ) -> Result<ProcessInfo> {
         let name = checked_name("a process's name", name.into())?;
         let service = lifetime == Lifetime::Workspace;
-        let command = if service { command.into() } else { command.into().under(&self.lease.env) };
+        let command = if service { command.into() } else { self.own(command) };
         let launch = Launch { stdin: true, ..command.launch()? };
         let process = self.process(&name);
         let info = match self.lease.is_borrowed && !service {

@@ -1,7 +1,5 @@
 //! Finds files by name and by content. The host does the matching, so the image needs no tools.
 
-mod glob;
-
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -11,12 +9,11 @@ use regex::bytes::{Regex, RegexBuilder};
 
 use super::{Client, Sandbox};
 use crate::guest::Incoming;
-use crate::model::{Error, FileErrorKind, Result, bytes_of, printable};
+use crate::model::glob::{Glob, check_length, invalid};
+use crate::model::{Error, FileErrorKind, Result, bytes_of};
 use crate::support::runtime::Bridge;
-use glob::Glob;
 
 const MAX_RESULTS: usize = 10_000;
-const MAX_PATTERN: usize = 4096;
 /// A longer line is searched in pieces of this size.
 const MAX_LINE: usize = 1 << 20;
 /// How much of a matching line is given.
@@ -108,17 +105,9 @@ impl Search {
     }
 }
 
-fn invalid(pattern: &str, why: impl std::fmt::Display) -> Error {
-    // The regex crate draws the pattern first, and gives the reason last.
-    let why = why.to_string();
-    let why = why.lines().next_back().unwrap_or_default().trim_start_matches("error: ");
-    Error::InvalidPattern(format!("the pattern {pattern:.200?} is invalid: {}", printable(why)))
-}
-
 fn check(pattern: &str, limit: usize) -> Result<()> {
-    if pattern.is_empty() || pattern.len() > MAX_PATTERN {
-        Err(invalid(pattern, format_args!("it needs 1 to {MAX_PATTERN} bytes")))
-    } else if !(1..=MAX_RESULTS).contains(&limit) {
+    check_length(pattern)?;
+    if !(1..=MAX_RESULTS).contains(&limit) {
         Err(Error::InvalidRequest(format!("`limit` must be between 1 and {MAX_RESULTS}")))
     } else {
         Ok(())

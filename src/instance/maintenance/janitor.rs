@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::engine::Sweep;
 use super::{Mode, scopes};
 use crate::instance::Instance;
-use crate::model::{Error, GcReport, Result};
+use crate::model::{Error, GcReport, Result, Skipped};
 use crate::scope::{Core, reconcile};
 use crate::store::catalog::ContainerRecord;
 
@@ -24,11 +26,13 @@ pub(crate) async fn keep_current(core: Arc<Core>, closing: CancellationToken) ->
     let passes = async {
         tokio::time::sleep(FIRST_RECONCILIATION).await;
         loop {
-            let warn = |error: &Error| tracing::warn!(%error, "could not compare the catalog with the store");
+            let warn = |scope: Option<&Scope>, error: &Error| tracing::warn!(scope = scope.map(display), %error, "could not compare the catalog with the store");
             match reconcile::reconcile_all(&core).await {
-                Ok(failures) => failures.iter().for_each(|skipped| warn(&skipped.error)),
+                Ok(failures) => {
+                    failures.iter().for_each(|skipped| warn(skipped.scope.as_ref(), &skipped.error))
+                }
                 Err(error) => {
-                    warn(&error);
+                    warn(None, &error);
                     tokio::time::sleep(RECONCILIATION_RETRY).await;
                     continue;
                 }
@@ -96,10 +100,13 @@ async fn recover(
                         .maintain(&scope, Needs::SaveTried, Duration::ZERO, async |_| Ok(()))
                         .await
                 }
-                false => crate::scope::rescue(&instance_of_turn.core, &record).await.map(drop),
+                false => crate::scope::rescue(&instance_of_turn.core, &record)
+                    .instrument(scope.span())
+                    .await
+                    .map(drop),
             };
             match recovered {
-                Ok(()) | Err(Error::ScopeBusy | Error::Closed | Error::ScopeNotFound(_)) => {}
+                Ok(()) | Err(Error::ScopeBusy(_) | Error::Closed | Error::ScopeNotFound(_)) => {}
                 Err(error) => tracing::warn!(%scope, %error, "could not recover a container"),
             }
         });
@@ -115,13 +122,17 @@ async fn recover(
 
 pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToken) -> Result<()> {
     let core = &instance.core;
-    let failed = |error: &Error| {
+    let failed_on = |scope: Option<&Scope>, error: &Error| {
         core.metrics.failed("gc", error);
-        tracing::warn!(%error, "collection failed, and will be tried again");
+        tracing::warn!(scope = scope.map(display), %error, "collection failed, and will be tried again");
     };
+    let failed = |error: &Error| failed_on(None, error);
     let note = |report: GcReport| {
-        let errors = report.skipped.iter().map(|skipped| &skipped.error);
-        errors.filter(|error| !matches!(error, Error::ScopeBusy | Error::Closed)).for_each(failed);
+        for Skipped { scope, error } in &report.skipped {
+            if !matches!(error, Error::ScopeBusy(_) | Error::Closed) {
+                failed_on(scope.as_ref(), error);
+            }
+        }
         tracing::debug!(removed = report.removed.len(), "collected");
     };
     let first_sweep = async {

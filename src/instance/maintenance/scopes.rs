@@ -99,7 +99,7 @@ async fn queue_collection(
     wait: Duration,
 ) -> Result<Vec<Garbage>> {
     if !lock(&instance.collecting).insert(scope.clone()) {
-        return Err(Error::ScopeBusy);
+        return Err(Error::ScopeBusy(None));
     }
     let (begin, begun) = tokio::sync::oneshot::channel::<()>();
     let (io, instance, scope) = (&instance.core.io, instance.clone(), scope.clone());
@@ -113,7 +113,7 @@ async fn queue_collection(
         collected
     });
     if !wait.is_zero() && tokio::time::timeout(PATIENCE, begun).await.is_err() {
-        return Err(Error::ScopeBusy);
+        return Err(Error::ScopeBusy(None));
     }
     turn.await?
 }

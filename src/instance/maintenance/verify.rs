@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
+use tracing::Instrument;
 
 use super::AllScopes;
 use crate::instance::Instance;
@@ -30,10 +31,12 @@ pub async fn verify(instance: Arc<Instance>, scope: Option<Scope>) -> Result<Ver
 
 impl VerifyReport {
     async fn check(&mut self, instance: &Instance, scope: &Scope) -> Result<()> {
-        let pin = Pin::open(&instance.core, scope).await?;
+        let pin = Pin::open(&instance.core, scope).instrument(scope.span()).await?;
         let head = pin.scope.head;
-        let (has_container, checked) =
-            (pin.scope.container.is_some(), problems(&instance.core, &pin).await);
+        let (has_container, checked) = (
+            pin.scope.container.is_some(),
+            problems(&instance.core, &pin).instrument(scope.span()).await,
+        );
         let scope_id = pin.scope.id.clone();
         pin.close().await;
         let checked = checked?;

@@ -39,6 +39,8 @@ pub fn all() -> Vec<Operation> {
         route!(POST "/v1/leases", leases::acquire, "Take a scope's sandbox").idempotent().body::<AcquireRequest>().gives::<Lease>(201),
         route!(POST "/v1/leases/{lease}/renew", leases::renew, "Put off a lease's expiry").gives::<Id>(200),
         route!(POST "/v1/leases/{lease}/release", leases::release, "Release a lease").query::<ReleaseQuery>().gives::<Receipt>(200).gives::<Id>(202),
+        route!(POST "/v1/leases/{lease}/discard", leases::discard, "End a lease, and save nothing").gives_nothing(),
+        route!(GET "/v1/holds/{hold}", leases::watch_hold, "Get a hold's state, or wait until it is wanted or ends").query::<HoldQuery>().gives::<HoldStatus>(200),
         route!(DELETE "/v1/holds/{hold}", leases::write_done, "End a hold").gives_nothing(),
         route!(POST "/v1/commands/{command}/stdin", exec::stdin, "Feed a streamed command").query::<StdinQuery>().raw_body().gives_nothing(),
         route!(POST "/v1/commands/{command}/signal", exec::signal, "Signal a streamed command").body::<SignalRequest>().gives_nothing(),
@@ -58,6 +60,7 @@ pub fn all() -> Vec<Operation> {
         route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/files/list", history::list, "List a snapshot's folder").limited(Resource::History).query::<FolderQuery>().gives_list::<FileInfo>(),
         route!(GET "/v1/scopes/{scope}/snapshots/{snapshot}/tar", history::export, "Export a snapshot's folder").limited(Resource::Export).query::<FolderQuery>().gives_tar(),
         route!(GET "/v1/scopes/{scope}/diff", history::diff, "List what differs between two snapshots").limited(Resource::History).query::<DiffQuery>().gives_list::<Change>(),
+        route!(GET "/v1/scopes/{scope}/patch", history::patch, "Get what differs as a patch for git").limited(Resource::Export).query::<DiffQuery>().gives_bytes(),
         route!(PUT "/v1/scopes/{scope}/names/{name}", history::name, "Name a snapshot, which keeps it").body::<SnapshotRequest>().gives::<SnapshotName>(200),
         route!(DELETE "/v1/scopes/{scope}/names/{name}", history::remove_name, "Take a name off its snapshot").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/rollback", history::rollback, "Make an old snapshot current, as a new one").limited(Resource::Rewrite).body::<SnapshotRequest>().gives::<Snapshot>(200),
@@ -83,6 +86,7 @@ fn through(handle: &str) -> Vec<Operation> {
     let at = |rest: &str| format!("{handle}/{rest}");
     vec![
         route!(POST at("holds"), leases::hold, "Keep the sandbox writable after the release").body::<HoldRequest>().gives::<Id>(201),
+        route!(POST at("children"), leases::child, "Take a hold with its own variables, whose processes end with it").body::<ChildRequest>().gives::<Id>(201),
         route!(POST at("checkpoint"), leases::checkpoint, "Save now, and go on").gives::<Receipt>(200),
         route!(POST at("exec"), exec::exec, "Run a command").idempotent().body::<ExecRequest>().gives::<ExecAnswer>(200).streams::<Chunk>(),
         route!(GET at("files"), files::read, "Read a file").limited(Resource::File).query::<ReadQuery>().gives_bytes(),

@@ -52,6 +52,13 @@ impl Request {
         web::Query::from_query(text).map(web::Query::into_inner).map_err(bad)
     }
 
+    /// A query in which a parameter may be given several times.
+    pub fn query_with_lists<T: DeserializeOwned>(&self) -> Answer<T> {
+        let text = self.http.query_string();
+        let bad = |error| invalid(format!("bad query {text:.200?}: {}", root_cause(&error)));
+        serde_html_form::from_str(text).map_err(bad)
+    }
+
     pub async fn body(
         &self,
         payload: impl Stream<Item = Result<Bytes, PayloadError>> + Unpin,

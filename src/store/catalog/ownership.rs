@@ -2,12 +2,13 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use holdover_actors::Holder;
 use tokio::time::{Instant, sleep};
 
 use crate::model::Result;
@@ -23,6 +24,11 @@ pub trait Ownership: Send + Sync {
         key: &'a str,
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Option<Box<dyn Owned>>>>;
+
+    /// Who has `key`, if that is known.
+    fn holder<'a>(&'a self, _key: &'a str) -> BoxFuture<'a, Result<Option<Holder>>> {
+        std::future::ready(Ok(None)).boxed()
+    }
 }
 
 /// Ownership, which lasts until this is dropped.
@@ -56,8 +62,12 @@ impl FileLocks {
         Self { folder }
     }
 
+    fn path_of(&self, key: &str) -> PathBuf {
+        self.folder.join(&blake3::hash(key.as_bytes()).to_hex()[..32])
+    }
+
     async fn wait_for(&self, key: &str, deadline: Instant) -> io::Result<Option<LockedFile>> {
-        let path = self.folder.join(&blake3::hash(key.as_bytes()).to_hex()[..32]);
+        let path = self.path_of(key);
         let turnstile = turnstile_of(&path);
         if !is_locked(&turnstile)
             && let Some(owned) = LockedFile::try_lock(&path)?
@@ -91,9 +101,21 @@ impl Ownership for FileLocks {
                 .wait_for(key, deadline)
                 .await
                 .map_err(|error| data_dir::unusable(&self.folder, error))?;
-            Ok(owned.map(|owned| Box::new(owned) as Box<dyn Owned>))
+            Ok(owned.inspect(LockedFile::sign).map(|owned| Box::new(owned) as Box<dyn Owned>))
         }
         .boxed()
+    }
+
+    fn holder<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Result<Option<Holder>>> {
+        // The owner may have left since, or found no room to sign.
+        let read = |path: PathBuf| {
+            let id: u32 = fs::read_to_string(&path).ok()?.trim().parse().ok()?;
+            Some(Holder::elsewhere(
+                format!("the process {id}"),
+                path.metadata().ok()?.modified().ok(),
+            ))
+        };
+        std::future::ready(Ok(read(self.path_of(key)))).boxed()
     }
 }
 
@@ -113,6 +135,15 @@ struct LockedFile {
 }
 
 impl LockedFile {
+    /// Tells waiters who has the lock. A full disk must not keep anybody from taking it.
+    fn sign(&self) {
+        if let Err(error) =
+            self.file.write_all_at(format!("{:<10}\n", std::process::id()).as_bytes(), 0)
+        {
+            tracing::debug!(path = ?self.path, %error, "could not write this process's id into a lock file");
+        }
+    }
+
     fn try_lock(path: &Path) -> io::Result<Option<Self>> {
         loop {
             let file = data_dir::private_file(path)?;

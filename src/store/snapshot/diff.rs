@@ -9,7 +9,8 @@ use holdover_guest::protocol::WORKSPACE;
 
 use super::Reader;
 use super::tree::{Directory, Entries, Node, Root};
-use crate::model::Result;
+use crate::model::glob::{PathFilter, Verdict};
+use crate::model::{Error, FileErrorKind, Result};
 
 /// One path that differs between two snapshots.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -76,7 +77,7 @@ impl ImagePaths {
         names.map(|name| self.files(&path.join(OsStr::from_bytes(name)))).sum()
     }
 
-    pub(super) fn is_directory(&self, path: &Path) -> bool {
+    pub fn is_directory(&self, path: &Path) -> bool {
         let found = || self.0.get(path.parent()?)?.get(path.file_name()?.as_bytes());
         found() == Some(&true)
     }
@@ -107,21 +108,51 @@ impl Side<'_> {
     }
 }
 
+/// Hears of a change, with what each snapshot has at its path.
+pub type Found<'f> = dyn FnMut(Change, [Option<&Node>; 2]) + 'f;
+
+/// Reads nothing under a directory that `filter` drops.
 pub fn diff(
     reader: &mut Reader,
     from: Side,
     to: Side,
-    found: &mut impl FnMut(Change),
+    filter: &PathFilter,
+    found: &mut Found,
 ) -> Result<()> {
+    let (top, workspace) = (Path::new("/"), Path::new(WORKSPACE));
     let [old, new] = [from, to].map(|side| side.root.system().or(Some(&Node::Inherited)));
-    children(reader, Path::new("/"), (from, old), (to, new), found)?;
+    let verdict = filter.judge(top, Verdict::LookInside);
+    children(reader, top, (from, old), (to, new), (filter, verdict), found)?;
+    let [old, new] = [from, to].map(|side| side.root.workspace());
     children(
         reader,
-        Path::new(WORKSPACE),
-        (from, from.root.workspace()),
-        (to, to.root.workspace()),
+        workspace,
+        (from, old),
+        (to, new),
+        (filter, filter.judge(workspace, verdict)),
         found,
     )
+}
+
+/// Fails unless a side has a directory at this absolute path, with no symlink on the way.
+pub fn require_folder(reader: &mut Reader, sides: [Side; 2], folder: &Path) -> Result<()> {
+    for side in sides {
+        let (mut path, mut node) = match folder.starts_with(WORKSPACE) {
+            true => (PathBuf::from(WORKSPACE), side.root.workspace().cloned()),
+            false => (PathBuf::from("/"), side.root.system().cloned().or(Some(Node::Inherited))),
+        };
+        for name in folder.iter().skip(path.iter().count()) {
+            node = side.entries(reader, &path, node.as_ref())?.remove(name.as_bytes());
+            path.push(name);
+        }
+        if side.is_directory(&path, node.as_ref()) || folder == Path::new("/") {
+            return Ok(());
+        }
+    }
+    let message = format!(
+        "{folder:?} is a folder in neither snapshot; give its real path, with no `..` or symlink"
+    );
+    Err(Error::File { kind: FileErrorKind::NotFound, message })
 }
 
 /// How many files differ, on an image with these paths.
@@ -131,8 +162,8 @@ pub fn count_changes(
     to: &Root,
     image: &ImagePaths,
 ) -> Result<u64> {
-    let mut count = 0;
-    diff(reader, Side { root: from, image }, Side { root: to, image }, &mut |change| {
+    let (mut count, [from, to]) = (0, [from, to].map(|root| Side { root, image }));
+    diff(reader, from, to, &PathFilter::default(), &mut |change, _| {
         count += u64::from(!change.is_directory)
     })?;
     Ok(count)
@@ -145,8 +176,12 @@ fn children(
     path: &Path,
     (from, was): Position,
     (to, is): Position,
-    found: &mut impl FnMut(Change),
+    (filter, folder): (&PathFilter, Verdict),
+    found: &mut Found,
 ) -> Result<()> {
+    if folder == Verdict::Drop {
+        return Ok(());
+    }
     let (before, after) = (from.entries(reader, path, was)?, to.entries(reader, path, is)?);
     for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
         let (old, new) = (before.get(name), after.get(name));
@@ -165,14 +200,12 @@ fn children(
             }
             _ => (!was_directory || !is_directory).then_some(ChangeKind::Modified),
         };
-        if let Some(kind) = kind {
-            found(Change {
-                path: path.clone(),
-                kind,
-                is_directory: if new.is_some() { is_directory } else { was_directory },
-            });
+        let verdict = filter.judge(&path, folder);
+        if let Some(kind) = kind.filter(|_| filter.picks(&path, verdict)) {
+            let is_directory = if new.is_some() { is_directory } else { was_directory };
+            found(Change { path: path.clone(), kind, is_directory }, [old, new]);
         }
-        children(reader, &path, (from, old), (to, new), found)?;
+        children(reader, &path, (from, old), (to, new), (filter, verdict), found)?;
     }
     Ok(())
 }

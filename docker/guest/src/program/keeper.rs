@@ -37,6 +37,7 @@ pub fn run(guest: &Guest, queue: mpsc::Receiver<(Arc<Call>, Request)>) -> io::Re
                     guest.identity.mark(guest);
                     return identity::identify(guest).map(|identity| Reply::Identity { identity });
                 }
+                Request::EndChild { child } => process::end_child(guest, child),
                 Request::Prepare => snapshot::prepare(guest, &call),
                 _ => unreachable!("the other requests get their own threads"),
             }
@@ -60,6 +61,7 @@ fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
     }
     guest.spawner.forget_spare();
     guest.background.forget_leased();
+    guest.ended_children.forget();
     guest.identity.renew_marks(guest);
     Ok(())
 }

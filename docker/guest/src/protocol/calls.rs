@@ -122,6 +122,8 @@ wire_enum! {
         8 => Accept,
         /// Marks the saved filesystems as filled, and says who the guest is.
         9 => Mark,
+        /// Kills every process of a child hold, verifies it, and refuses more until the next `Stop`.
+        10 => EndChild { child: u32 },
     }
 }
 

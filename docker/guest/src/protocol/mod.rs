@@ -6,6 +6,7 @@
 
 mod calls;
 mod capabilities;
+pub mod edit;
 mod files;
 pub mod frame;
 mod identity;
@@ -30,7 +31,7 @@ pub use snapshots::{
 pub use wire::{MAX_LIST, Malformed, Wire};
 
 /// Changes whenever an encoding or a meaning does. `Hello` and `Welcome` never change.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The bytes that a sender may have unacknowledged on one call.
 pub const WINDOW: i64 = 1024 * 1024;

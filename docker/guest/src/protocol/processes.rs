@@ -36,6 +36,8 @@ wire_struct! {
         stdin: bool,
         /// The size of its terminal, if it is to have one. Only a background process can.
         terminal: Option<TerminalSize>,
+        /// The child hold that it ends with, if any.
+        child: Option<u32>,
     }
 }
 

@@ -5,7 +5,7 @@ use actix_web::web;
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 
-use super::leases::acquiring;
+use super::leases::Terms;
 use super::no_content;
 use crate::api::{ExecEvent, Sandbox};
 use crate::model::{Command, Error, Output};
@@ -45,8 +45,10 @@ pub async fn turn(request: Request, payload: web::Payload) -> Answer {
     let (body, is_streamed) = (request.body(payload).await?, request.wants_stream());
     let mut asked: wire::TurnRequest = parse_json(&body)?;
     let ((command, encoding), scope) = (asked.take_exec(is_streamed)?, request.scope()?);
-    let template = request.template_for(&scope, asked.template).await?;
-    let acquire = acquiring(request.holdover().acquire(scope.clone()), template, asked.wait_ms)?;
+    let wire::TurnRequest { template, wait_ms, label, allow, max_defer_ms, .. } = asked;
+    let template = request.template_for(&scope, template).await?;
+    let terms = Terms { template, wait_ms, label, allow, max_defer_ms };
+    let acquire = terms.apply(request.holdover().acquire(scope.clone()))?;
     let mut ticket = match request.admit(scope.name(), &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,

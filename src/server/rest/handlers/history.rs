@@ -3,6 +3,7 @@
 use actix_web::{HttpResponse, web};
 
 use super::{download, no_content, ok};
+use crate::api::Diff;
 use crate::model::SnapshotRef;
 use crate::server::rest::extract::upload;
 use crate::server::rest::wire;
@@ -12,11 +13,21 @@ pub async fn log(request: Request) -> Answer {
     ok(request.holdover().snapshots(&request.scope()?).await?)
 }
 
-pub async fn diff(request: Request) -> Answer {
-    let wire::DiffQuery { from, to } = request.query()?;
+fn comparison(request: &Request) -> Answer<Diff> {
+    let wire::DiffQuery { from, to, folder, include, exclude } = request.query_with_lists()?;
     let parse = |text: Option<String>| text.map(|text| text.parse::<SnapshotRef>()).transpose();
-    let scope = request.scope()?;
-    ok(request.holdover().diff(&scope, parse(from)?, parse(to)?.unwrap_or_default()).await?)
+    let diff =
+        request.holdover().diff(&request.scope()?, parse(from)?, parse(to)?.unwrap_or_default());
+    let diff = include.into_iter().fold(folder.into_iter().fold(diff, Diff::folder), Diff::include);
+    Ok(exclude.into_iter().fold(diff, Diff::exclude))
+}
+
+pub async fn diff(request: Request) -> Answer {
+    ok(comparison(&request)?.await?)
+}
+
+pub async fn patch(request: Request) -> Answer {
+    Ok(download("application/octet-stream").streaming(comparison(&request)?.stream_patch().await?))
 }
 
 pub async fn name(request: Request, payload: web::Payload) -> Answer {

@@ -1,28 +1,53 @@
 //! Takes and ends leases and holds.
 
+use std::time::{Duration, Instant};
+
 use actix_web::http::StatusCode;
 use actix_web::{HttpResponse, ResponseError, web};
+use holdover_actors::Ending;
 
 use super::{no_content, ok};
 use crate::api::Acquire;
+use crate::model::Error;
 use crate::server::rest::extract::millis;
 use crate::server::rest::wire;
 use crate::server::sessions::idempotency::{self, Admission};
 use crate::server::sessions::{Answer, Request, invalid, parse_json, turn};
 
-pub fn acquiring(
-    acquire: Acquire,
-    template: Option<String>,
-    wait_ms: Option<u64>,
-) -> Answer<Acquire> {
-    let acquire = template.into_iter().fold(acquire, Acquire::template);
-    Ok(millis("wait_ms", wait_ms, 0)?.into_iter().fold(acquire, Acquire::wait))
+/// The options that a lease and a one-request turn both take.
+pub struct Terms {
+    pub template: Option<String>,
+    pub wait_ms: Option<u64>,
+    pub label: Option<String>,
+    pub allow: Option<Vec<String>>,
+    pub max_defer_ms: Option<u64>,
+}
+
+impl Terms {
+    pub fn apply(self, acquire: Acquire) -> Answer<Acquire> {
+        let acquire = self.template.into_iter().fold(acquire, Acquire::template);
+        let acquire = self.label.into_iter().fold(acquire, Acquire::label);
+        let acquire = self.allow.into_iter().fold(acquire, Acquire::allow);
+        let acquire = millis("wait_ms", self.wait_ms, 0)?.into_iter().fold(acquire, Acquire::wait);
+        Ok(millis("max_defer_ms", self.max_defer_ms, 0)?
+            .into_iter()
+            .fold(acquire, Acquire::max_defer))
+    }
 }
 
 pub async fn acquire(request: Request, payload: web::Payload) -> Answer {
     let body = request.body(payload).await?;
-    let wire::AcquireRequest { scope, container, template, wait_ms, ttl_ms, env } =
-        parse_json(&body)?;
+    let wire::AcquireRequest {
+        scope,
+        container,
+        template,
+        wait_ms,
+        ttl_ms,
+        env,
+        label,
+        allow,
+        max_defer_ms,
+    } = parse_json(&body)?;
     let (acquire, name, template) = match (scope, container) {
         (Some(name), None) => {
             let scope = request.named_scope(&name)?;
@@ -35,7 +60,7 @@ pub async fn acquire(request: Request, payload: web::Payload) -> Answer {
         }
         _ => return Err(invalid("give either `scope` or `container`")),
     };
-    let acquire = acquiring(acquire, template, wait_ms)?;
+    let acquire = Terms { template, wait_ms, label, allow, max_defer_ms }.apply(acquire)?;
     let acquire = millis("ttl_ms", ttl_ms, 1)?.into_iter().fold(acquire, Acquire::ttl);
     let acquire = env.into_iter().flatten().fold(acquire, |it, (name, value)| it.env(name, value));
     let mut ticket = match request.admit(&name, &body).await? {
@@ -67,6 +92,43 @@ pub async fn hold(request: Request, payload: web::Payload) -> Answer {
     Ok(HttpResponse::Created().json(wire::Id { id }))
 }
 
+pub async fn child(request: Request, payload: web::Payload) -> Answer {
+    let wire::ChildRequest { label, env } = request.json(payload).await?;
+    let child = request.sandbox()?.child(label);
+    let child =
+        env.into_iter().flatten().fold(child, |child, (name, value)| child.env(name, value));
+    Ok(HttpResponse::Created().json(wire::Id { id: request.add_hold(child.await?)? }))
+}
+
+pub async fn watch_hold(request: Request) -> Answer {
+    let (wire::HoldQuery { until, wait_ms }, hold) =
+        (request.query()?, request.hold(&request.segment("hold"))?);
+    let news = async {
+        match until {
+            Some(wire::HoldNews::Wanted) => hold.wanted().await,
+            Some(wire::HoldNews::Ended) => hold.ended().await,
+            None => {}
+        }
+    };
+    // When the time is up, the answer says that nothing has happened.
+    drop(tokio::time::timeout(millis("wait_ms", wait_ms, 0)?.unwrap_or(Duration::MAX), news).await);
+    hold.check()?;
+    let remaining = hold.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+    let remaining_ms = remaining.map(|time| time.as_millis() as u64);
+    ok(wire::HoldStatus { label: hold.label().into(), wanted: hold.is_wanted(), remaining_ms })
+}
+
+pub async fn discard(request: Request) -> Answer {
+    let id = request.segment("lease");
+    match request.lease(&id) {
+        Ok(lease) => no_content(lease.discard().await),
+        Err(refusal) => match request.receipt(&id) {
+            Ok(Err(Error::LeaseEnded(Ending::Discarded))) => no_content(Ok(())),
+            _ => Err(refusal),
+        },
+    }
+}
+
 pub async fn write_done(request: Request) -> Answer {
     no_content(request.remove_hold(&request.segment("hold"))?.done().await)
 }
@@ -80,6 +142,7 @@ pub async fn release(request: Request) -> Answer {
         Err(_) => Some(request.receipt(&id)?).filter(|_| wait),
     };
     match saved {
+        Some(Err(discarded @ Error::LeaseEnded(Ending::Discarded))) => Err(discarded.into()),
         Some(saved) => ok(saved.map_err(turn::unsaved)?),
         None => Ok(HttpResponse::Accepted().json(wire::Id { id })),
     }

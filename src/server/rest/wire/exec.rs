@@ -132,6 +132,15 @@ exec_request!(TurnRequest {
     /// How long to wait for the scope's turn.
     #[schema(maximum = 86_400_000)]
     pub wait_ms: Option<u64>,
+    /// Names the lease in logs, and to callers who time out waiting for it.
+    #[schema(min_length = 1, max_length = 256)]
+    pub label: Option<String>,
+    /// Narrows the template's allowlist until the lease and its holds are over, for services too.
+    #[schema(max_items = 1024, example = json!(["*.example.com"]))]
+    pub allow: Option<Vec<String>>,
+    /// How long holds may outlast the release, if that is less than the template's `max_defer`.
+    #[schema(maximum = 86_400_000)]
+    pub max_defer_ms: Option<u64>,
 });
 
 command_request!(ProcessRequest {

@@ -21,6 +21,23 @@ request! {
         pub ttl_ms: Option<u64>,
         /// Variables for this lease's commands. They are never stored or logged.
         pub env: Option<BTreeMap<String, String>>,
+        /// Names the lease in logs, and to callers who time out waiting for it.
+        #[schema(min_length = 1, max_length = 256)]
+        pub label: Option<String>,
+        /// Narrows the template's allowlist until the lease and its holds are over, for services too.
+        #[schema(max_items = 1024, example = json!(["*.example.com"]))]
+        pub allow: Option<Vec<String>>,
+        /// How long holds may outlast the release, if that is less than the template's `max_defer`.
+        #[schema(maximum = 86_400_000)]
+        pub max_defer_ms: Option<u64>,
+    }
+
+    pub struct ChildRequest {
+        /// Names the child in the receipt, should it be abandoned.
+        #[schema(min_length = 1, max_length = 256, example = "reviewer")]
+        pub label: String,
+        /// Variables for its commands, which get none of the lease's. They are never stored or logged.
+        pub env: Option<BTreeMap<String, String>>,
     }
 
     pub struct HoldRequest {
@@ -36,6 +53,15 @@ query! {
         #[serde(default)]
         pub wait: bool,
     }
+
+    pub struct HoldQuery {
+        /// Answer only once the hold is `wanted` or has `ended`. One that has ended is a 410.
+        #[param(inline)]
+        pub until: Option<HoldNews>,
+        /// With `until`, answer after this long at the latest.
+        #[param(maximum = 86_400_000)]
+        pub wait_ms: Option<u64>,
+    }
 }
 
 answer! {
@@ -50,6 +76,20 @@ answer! {
         pub unsaved: bool,
         /// Whether it starts from the last snapshot because the replica with its container is out of touch.
         pub took_over: bool,
+    }
+
+    #[serde(rename_all = "snake_case")]
+    pub enum HoldNews {
+        Wanted,
+        Ended,
+    }
+
+    pub struct HoldStatus {
+        pub label: String,
+        /// Whether a caller, another process or a shutdown waits for the scope.
+        pub wanted: bool,
+        /// How long it has until it is abandoned. There is no limit until the lease is released.
+        pub remaining_ms: Option<u64>,
     }
 
     pub struct Id {

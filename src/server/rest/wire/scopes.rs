@@ -66,6 +66,16 @@ query! {
         pub from: Option<String>,
         /// A number or a name. By default, the latest.
         pub to: Option<String>,
+        /// Only what is under this folder. Globs and the paths of a patch are relative to it.
+        pub folder: Option<String>,
+        /// Only the paths that match one of these globs. One with no `/` matches names.
+        #[serde(default)]
+        #[param(required = false)]
+        pub include: Vec<String>,
+        /// None of the paths that match one of these.
+        #[serde(default)]
+        #[param(required = false)]
+        pub exclude: Vec<String>,
     }
 
     pub struct TemplateQuery {

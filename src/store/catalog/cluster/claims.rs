@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use holdover_actors::Holder;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{Cluster, Session};
 use crate::model::Result;
-use crate::store::catalog::database::sql;
-use crate::store::catalog::{Owned, Ownership};
+use crate::store::catalog::database::{Row, sql};
+use crate::store::catalog::{Owned, Ownership, from_millis};
 use crate::support::runtime::lock;
 use crate::support::tenure::Tenure;
 
@@ -132,7 +133,7 @@ impl Claim {
         let (pool, name, session) = (&self.cluster.pool, &self.name, &self.session.id);
         loop {
             let take = sql!(
-                "INSERT INTO owners SELECT $1, id FROM sessions WHERE id = $2 AND NOT EXISTS (
+                "INSERT INTO owners (key, session) SELECT $1, id FROM sessions WHERE id = $2 AND NOT EXISTS (
                     SELECT 1 FROM waiters w JOIN sessions s ON s.id = w.session WHERE w.key = $1 AND s.expires_at > now_ms()
                     AND w.place < ALL (SELECT place FROM waiters WHERE key = $1 AND session = $2))
                  ON CONFLICT (key) DO UPDATE SET session = $2 WHERE owners.session = $2 RETURNING 1",
@@ -214,6 +215,15 @@ impl Ownership for Arc<Cluster> {
         deadline: Instant,
     ) -> BoxFuture<'a, Result<Option<Box<dyn Owned>>>> {
         self.wait_for(key, deadline).boxed()
+    }
+
+    fn holder<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Result<Option<Holder>>> {
+        let text = "SELECT s.replica, o.since FROM owners o JOIN sessions s ON s.id = o.session WHERE o.key = $1";
+        let holder = |row: &Row| {
+            let who = format!("the replica {:?}", row.text("replica")?);
+            Ok(Holder::elsewhere(who, Some(from_millis(row.number("since")?))))
+        };
+        sql!(text, key).first(&self.pool, holder).boxed()
     }
 }
 

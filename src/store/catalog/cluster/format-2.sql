@@ -11,3 +11,5 @@ CREATE TABLE members (
 INSERT INTO idempotency_keys (key, process, repeated, expires_at)
     SELECT key, process, repeated, expires_at FROM requests;
 DROP TABLE requests;
+
+ALTER TABLE owners ADD COLUMN since BIGINT NOT NULL DEFAULT now_ms();

@@ -1,7 +1,6 @@
 //! File calls, done as the sandbox's user, so that the kernel allows what it allows their shell.
 
 mod attributes;
-mod edit;
 pub mod items;
 mod paths;
 mod read;
@@ -13,6 +12,7 @@ mod walk;
 mod write;
 
 use std::fs;
+use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
@@ -22,6 +22,7 @@ use super::coverage::Coverage;
 use super::disk_watch::{self, Allowance};
 use super::fault::{Context, Result};
 use super::users::User;
+use crate::protocol::edit::{MAX_EDITED, edited};
 use crate::protocol::{Fault, FaultKind, FileInfo, FileRequest, Reply, Setup, WORKSPACE};
 use attributes::{Attributes, open_directory};
 pub use paths::absolute;
@@ -91,7 +92,15 @@ impl FileCall<'_> {
                 let allowance = disk_watch::admit_write(guest);
                 allowance.check(&path, new.len().saturating_sub(old.len()) as u64)?;
                 let upload = self.upload(&path, Attributes::default(), allowance);
-                upload.rewrite(|| edit::edited(&path, &old, &new))?;
+                upload.rewrite(|| {
+                    let mut text = Vec::new();
+                    read::open(&path)?
+                        .0
+                        .take(MAX_EDITED as u64 + 1)
+                        .read_to_end(&mut text)
+                        .at(&path)?;
+                    edited(&path, text, &old, &new, super::sys::find)
+                })?;
             }
             FileRequest::Write { path, .. } if paths::names_directory(&path) => {
                 return Err(not_a_file(&self.absolute(&path)));

@@ -111,6 +111,7 @@ impl Launched {
 
         let (_changing, spawner) = (guest.changing(), &guest.spawner);
         guest.tenure.check()?;
+        guest.ended_children.check(launch.child)?;
         let prepare_spare = || spawner.prepare_spare(streams, &user);
         if let Some(spare) = spawner.take_spare(streams, &user).context(STARTING)?
             && let Some(started) = Self::order(spare, &orders, prepare_spare)?
@@ -268,7 +269,7 @@ fn cannot_start(error: io::Error) -> Fault {
 }
 
 fn orders_for(
-    Launch { command, terminal, .. }: &Launch,
+    Launch { command, terminal, child, .. }: &Launch,
     setup: &Setup,
     user: &User,
 ) -> Result<Orders> {
@@ -295,5 +296,6 @@ fn orders_for(
         sudo: setup.sudo,
         capabilities: setup.capabilities.clone(),
         max_file_size: None,
+        child: *child,
     })
 }

@@ -2,6 +2,7 @@
 
 mod attach;
 mod background;
+mod children;
 pub mod feeder;
 mod foreground;
 mod freeze;
@@ -16,6 +17,7 @@ mod tail;
 mod watched;
 
 pub use background::{Background, serve};
+pub use children::{EndedChildren, end_child};
 pub use foreground::{Leftovers, run};
 pub use freeze::{Frozen, begin_standstill, end_standstill};
 pub use ids::skip_used_ids;

@@ -13,6 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::process;
 use std::sync::Arc;
 
+use super::children::supervisor_name;
 use crate::program::{borrowed, sys};
 use crate::protocol::wire::wire_struct;
 use crate::protocol::{Capabilities, Command, Program, Wire};
@@ -32,6 +33,7 @@ wire_struct! {
         capabilities: Vec<String>,
         /// The bound on its files, in a sandbox that is over its disk limit.
         max_file_size: Option<u64>,
+        child: Option<u32>,
     }
 }
 
@@ -64,6 +66,7 @@ pub fn supervise(control: RawFd) -> io::Result<()> {
     (&*control).read_to_end(&mut orders)?;
     let orders = Orders::decode(&orders).map_err(|_| io::Error::other("malformed orders"))?;
 
+    orders.child.map_or(Ok(()), |child| sys::set_name(&supervisor_name(child)))?;
     let (program, mut command, script) = prepare(orders, control.clone())?;
     let pid = match command.spawn() {
         Ok(child) => child.id() as i32,
@@ -135,6 +138,7 @@ fn prepare(
         sudo,
         capabilities,
         max_file_size,
+        child: _,
     } = orders;
     let (argv, script) = match program {
         Program::Argv { argv } => (argv, None),

@@ -13,6 +13,8 @@ pub struct Process {
     pub parent: i32,
     pub group: i32,
     pub session: i32,
+    /// The child hold that its name says it supervises a command of.
+    pub child: Option<u32>,
     state: u8,
     threads: u32,
 }
@@ -26,6 +28,9 @@ impl Process {
             str::from_utf8(&stat[name_end + 1..]).ok()?.split_whitespace().take(18).collect();
         Some(Self {
             pid,
+            child: super::children::child_named(
+                stat[..name_end].splitn(2, |byte| *byte == b'(').nth(1)?,
+            ),
             state: *fields.first()?.as_bytes().first()?,
             parent: fields.get(1)?.parse().ok()?,
             group: fields.get(2)?.parse().ok()?,
@@ -215,8 +220,15 @@ mod tests {
     #[test]
     fn a_name_cannot_pose_as_a_zombie() {
         let stat = b"42 (a) Z 1 \xff) S 7 8 9 0 -1 0 0 0 0 0 0 0 0 0 20 0 3 0 1";
-        let expected =
-            Process { pid: 42, parent: 7, group: 8, session: 9, state: b'S', threads: 3 };
+        let expected = Process {
+            pid: 42,
+            parent: 7,
+            group: 8,
+            session: 9,
+            child: None,
+            state: b'S',
+            threads: 3,
+        };
         assert_eq!(Process::parse(stat), Some(expected));
     }
 }

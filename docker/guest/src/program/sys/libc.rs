@@ -76,6 +76,7 @@ pub const PTRACE_SEIZE: i64 = 0x4206;
 pub const CLD_EXITED: c_int = 1;
 pub const PR_SET_DUMPABLE: c_int = 4;
 pub const PR_SET_KEEPCAPS: c_int = 8;
+pub const PR_SET_NAME: c_int = 15;
 pub const PR_CAPBSET_DROP: c_int = 24;
 pub const PR_SET_CHILD_SUBREAPER: c_int = 36;
 pub const PR_SET_NO_NEW_PRIVS: c_int = 38;

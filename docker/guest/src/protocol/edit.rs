@@ -1,34 +1,40 @@
-//! Replaces one piece of a file's text.
+//! What [`FileRequest::Edit`](super::FileRequest::Edit) does to a file's content.
 
-use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::program::fault::{Context, Result};
-use crate::program::sys;
-use crate::protocol::{Fault, FaultKind};
+use super::{Fault, FaultKind};
 
-const MAX_EDITED: u64 = 16 << 20;
+/// The largest file that can be edited.
+pub const MAX_EDITED: usize = 16 << 20;
+
 const MISSING: &str = "does not have the text to replace; read it again, and copy the text exactly";
 const REPEATED: &str = "has the text to replace more than once; include more of what surrounds it";
 
-/// The content that the file has after the edit.
-pub fn edited(path: &Path, old: &[u8], new: &[u8]) -> Result<Vec<u8>> {
+/// Gives where its second argument first is in its first. `std` has this only for UTF-8.
+pub type Find = fn(&[u8], &[u8]) -> Option<usize>;
+
+/// The content that the file at `path` has after the edit.
+pub fn edited(
+    path: &Path,
+    mut text: Vec<u8>,
+    old: &[u8],
+    new: &[u8],
+    find: Find,
+) -> Result<Vec<u8>, Fault> {
     let refuse = |kind, why: &str| Fault::new(kind, format!("{path:?} {why}"));
-    let mut text = Vec::new();
-    super::read::open(path)?.0.take(MAX_EDITED + 1).read_to_end(&mut text).at(path)?;
-    if text.len() as u64 > MAX_EDITED {
+    if text.len() > MAX_EDITED {
         return Err(refuse(FaultKind::Invalid, "is larger than 16 MiB; change it with a command"));
     }
-    replace(&mut text, old, new).map_err(|why| refuse(FaultKind::EditMismatch, why))?;
+    replace(&mut text, old, new, find).map_err(|why| refuse(FaultKind::EditMismatch, why))?;
     Ok(text)
 }
 
 /// LF and CRLF match each other, and new lines end as the one that they replace does. Binary files,
 /// and callers who spell out a CR that is there, get exactly the bytes that they gave.
-fn replace(text: &mut Vec<u8>, old: &[u8], new: &[u8]) -> Result<(), &'static str> {
+fn replace(text: &mut Vec<u8>, old: &[u8], new: &[u8], find: Find) -> Result<(), &'static str> {
     let is_binary = text.contains(&0);
-    let (place, new) = match only_place(text, old) {
+    let (place, new) = match only_place(text, old, find) {
         Ok(place) if is_binary || old.contains(&b'\r') => (place, new.to_vec()),
         Ok(place) => {
             let splits_ending = place.start > 0 && is_cr_of_crlf(text, place.start - 1);
@@ -37,7 +43,7 @@ fn replace(text: &mut Vec<u8>, old: &[u8], new: &[u8]) -> Result<(), &'static st
             (start..place.end, new)
         }
         Err(MISSING) if !is_binary => {
-            let place = only_place(&with_lf(text), &with_lf(old))?;
+            let place = only_place(&with_lf(text), &with_lf(old), find)?;
             let offset = |index| lf_offsets(text).nth(index).unwrap_or(text.len());
             let (start, end) = (offset(place.start), offset(place.end));
             (start..end, if line_has_crlf(text, start) { with_crlf(new) } else { with_lf(new) })
@@ -48,9 +54,9 @@ fn replace(text: &mut Vec<u8>, old: &[u8], new: &[u8]) -> Result<(), &'static st
     Ok(())
 }
 
-fn only_place(text: &[u8], part: &[u8]) -> Result<Range<usize>, &'static str> {
-    let start = sys::find(text, part).ok_or(MISSING)?;
-    match text.get(start + 1..).and_then(|rest| sys::find(rest, part)) {
+fn only_place(text: &[u8], part: &[u8], find: Find) -> Result<Range<usize>, &'static str> {
+    let start = find(text, part).ok_or(MISSING)?;
+    match text.get(start + 1..).and_then(|rest| find(rest, part)) {
         Some(_) => Err(REPEATED),
         None => Ok(start..start + part.len()),
     }
@@ -85,6 +91,7 @@ mod tests {
 
     #[test]
     fn an_edit_keeps_the_line_endings_that_it_finds() {
+        let find: Find = |text, part| text.windows(part.len()).position(|window| window == part);
         for (text, old, new, expected) in [
             ("a\r\nb\r\nc\r\n", "a\nb", "x\ny\nz", Ok("x\r\ny\r\nz\r\nc\r\n")),
             ("a\r\nb\r\nc\r\n", "b\nc\n", "", Ok("a\r\n")),
@@ -99,7 +106,7 @@ mod tests {
             ("a\r\nb", "a\nc", "", Err(MISSING)),
         ] {
             let mut bytes = text.as_bytes().to_vec();
-            let result = replace(&mut bytes, old.as_bytes(), new.as_bytes());
+            let result = replace(&mut bytes, old.as_bytes(), new.as_bytes(), find);
             assert_eq!(
                 result.map(|()| str::from_utf8(&bytes).unwrap()),
                 expected,
