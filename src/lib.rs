@@ -34,6 +34,7 @@
 //! | `s3` | Snapshots in S3. |
 //! | `tls` | TLS to a Docker engine on another machine. |
 //! | `cli` (default) | The `holdover` binary, and all of the above. |
+//! | `testing` | `Holdover::fake` and the `testing` module, for tests without Docker. |
 
 mod api;
 #[cfg(feature = "cli")]
@@ -64,6 +65,8 @@ pub use holdover_actors::{
 /// The version whose registry [`Holdover::register_metrics`] takes.
 pub use prometheus_client;
 
+#[cfg(feature = "testing")]
+pub use crate::api::fake as testing;
 pub use crate::api::{
     Acquire, Builder, Child, Diff, Discard, ExecEvent, Execution, FileReader, Found, Hold,
     Holdover, Keyboard, Lease, Lifetime, Lines, Match, Process, ProcessInfo, ProcessOutput,
@@ -87,6 +90,6 @@ pub use crate::store::snapshot::{Change, ChangeKind};
 pub use crate::support::events::Events;
 pub use crate::support::runtime::ByteStream;
 
-#[cfg(all(doctest, feature = "actix-web"))]
+#[cfg(all(doctest, feature = "server"))]
 #[doc = include_str!("../docs/embedding.md")]
 struct EmbeddingExamplesCompile;

@@ -28,6 +28,9 @@ pub struct Holdover {
     started_with: Arc<Settings>,
     tasks: Tasks,
     life: Arc<Life>,
+    /// Where a fake's sandboxes are.
+    #[cfg(feature = "testing")]
+    pub(super) machine: Option<Arc<crate::instance::fake::Machine>>,
 }
 
 /// Starts a [`Holdover`] in an unusual way.
@@ -65,7 +68,14 @@ impl Builder {
 
 impl Holdover {
     pub(crate) fn new((life, instance, tasks): (Life, Arc<Instance>, Tasks)) -> Self {
-        Self { started_with: instance.core.settings.get(), instance, tasks, life: Arc::new(life) }
+        Self {
+            started_with: instance.core.settings.get(),
+            instance,
+            tasks,
+            life: Arc::new(life),
+            #[cfg(feature = "testing")]
+            machine: None,
+        }
     }
 
     /// Opens the data directory, checks the engine, and begins to recover any containers that an

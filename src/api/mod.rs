@@ -3,6 +3,8 @@
 //! They check arguments and pass requests to the actors. They know nothing of HTTP.
 
 mod acquire;
+#[cfg(feature = "testing")]
+pub mod fake;
 mod history;
 mod hold;
 mod holdover;

@@ -259,7 +259,8 @@ async fn a_capture_restores_and_the_next_has_only_what_changed(rig: &Rig) {
 }
 
 async fn run(is_real: bool, case: impl AsyncFn(&Rig)) {
-    let (folder, machine) = (tempfile::tempdir().unwrap(), Arc::new(Machine::new(false)));
+    let (folder, machine) =
+        (tempfile::tempdir().unwrap(), Arc::new(Machine::with_endless_commands(false)));
     let settings = Settings { data_dir: folder.path().into(), ..Settings::default() };
     let catalog =
         Catalog::open(&settings, &Io::new(tokio::runtime::Handle::current())).await.unwrap();

@@ -5,7 +5,7 @@
 #[cfg(test)]
 mod conformance;
 pub mod docker;
-#[cfg(test)]
+#[cfg(any(test, feature = "testing"))]
 pub mod simulated;
 
 use std::time::SystemTime;

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use holdover_actors::{Bounds, Left, Registry};
 use object_store::ObjectStore;
 use tokio::runtime::{self, Runtime};
@@ -20,6 +21,7 @@ use crate::scope::{Core, Sandboxes};
 use crate::settings::Settings;
 use crate::store::catalog::Catalog;
 use crate::store::records::Unpaired;
+use crate::support::data_dir;
 use crate::support::runtime::{Io, lock};
 
 /// Enough for recursion to the deepest tree that a snapshot may have, in a debug build too.
@@ -40,7 +42,10 @@ pub(crate) struct Launch {
     pub in_full: bool,
     pub unpaired: Unpaired,
     pub engine: MakeEngine,
+    pub catalog: OpenCatalog,
 }
+
+type OpenCatalog = for<'a> fn(&'a Settings, &'a Io) -> BoxFuture<'a, Result<Catalog>>;
 
 type MakeEngine = Box<dyn FnOnce(&Settings, &mut Catalog) -> Arc<dyn Engine> + Send + Sync>;
 
@@ -49,7 +54,13 @@ impl Launch {
         let engine: MakeEngine = Box::new(|settings, catalog| {
             Arc::new(DockerEngine::new(settings, catalog.label.clone(), catalog.ownership.clone()))
         });
-        Self { settings, objects: None, in_full: true, unpaired: Unpaired::Refuse, engine }
+        let catalog: OpenCatalog = |settings, io| {
+            Box::pin(async {
+                data_dir::prepare(&settings.data_dir)?;
+                Catalog::open(settings, io).await
+            })
+        };
+        Self { settings, objects: None, in_full: true, unpaired: Unpaired::Refuse, engine, catalog }
     }
 }
 

@@ -1,6 +1,8 @@
 //! One running Holdover: how it starts and closes, and the work that it does for all its scopes.
 //! It chooses the engine, and knows nothing of the public handles.
 
+#[cfg(feature = "testing")]
+pub mod fake;
 pub mod held;
 pub mod life;
 pub mod maintenance;
@@ -22,7 +24,6 @@ use crate::model::Result;
 use crate::network::Ports;
 use crate::scope::{Core, Owner, Pool, Sandboxes, job, reconcile};
 use crate::settings::CurrentSettings;
-use crate::store::catalog::Catalog;
 use crate::store::records::{self, Unpaired};
 use crate::store::snapshot::Store;
 use crate::support::data_dir;
@@ -34,16 +35,15 @@ const LEAVING: Duration = Duration::from_secs(1);
 
 impl Core {
     pub async fn open(launch: Launch, io: Io) -> Result<Self> {
-        let Launch { settings, objects, unpaired, engine, .. } = launch;
-        data_dir::prepare(&settings.data_dir)?;
+        let Launch { settings, objects, unpaired, engine, catalog, .. } = launch;
         let is_own_store = settings.store_url.is_none() && objects.is_none();
         let mut store = match objects {
             Some(objects) => Store::custom(objects, settings.store_timeout),
-            None => Store::open(&settings)?,
+            None => data_dir::prepare(&settings.data_dir).and_then(|()| Store::open(&settings))?,
         };
         // Neither is written to until both are known to be of a format that this version has.
         let has_format = store.check_format().await?;
-        let mut catalog = Catalog::open(&settings, &io).await?;
+        let mut catalog = catalog(&settings, &io).await?;
         let is_beside = is_own_store && settings.catalog_url.is_none();
         let unpaired =
             if is_beside && unpaired == Unpaired::Refuse { Unpaired::StandIn } else { unpaired };

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::support::testing::Boundary;
+use crate::support::faults::Boundary;
 
 const FAULTS_PER_EPISODE: usize = 100;
 

@@ -15,9 +15,9 @@ use super::plan::{Deployment, Fault};
 use super::world::World;
 use crate::model::{Error, Result};
 use crate::store::catalog::{Owned, Ownership};
+use crate::support::faults::{Boundary, Faults, Outcome};
 use crate::support::runtime::lock;
 use crate::support::tenure::Tenure;
-use crate::support::testing::{Boundary, Faults, Outcome};
 
 const OWNERSHIP_TTL: Duration = Duration::from_secs(3);
 

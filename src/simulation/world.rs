@@ -16,8 +16,9 @@ use super::process::{Locks, Process};
 use crate::engine::Stop;
 use crate::engine::simulated::Machine;
 use crate::store::snapshot::Store;
+use crate::support::faults::Boundary;
 use crate::support::runtime::lock;
-use crate::support::testing::{Boundary, STARTING};
+use crate::support::testing::STARTING;
 
 /// Marks the containers that faults can hit.
 pub const LABEL: &str = "simulated";
@@ -54,7 +55,7 @@ impl World {
         let world = Self {
             bucket: (!plan.store_is_folder).then(Arc::default),
             machines: (0..machines)
-                .map(|_| Arc::new(Machine::new(plan.has_guest_kernels)))
+                .map(|_| Arc::new(Machine::with_endless_commands(plan.has_guest_kernels)))
                 .collect(),
             random: fastrand::Rng::with_seed(!plan.seed).into(),
             locks: Locks::default(),

@@ -3,6 +3,8 @@
 pub mod data_dir;
 pub mod environment;
 pub mod events;
+#[cfg(any(test, feature = "testing"))]
+pub mod faults;
 pub mod metrics;
 pub mod reserve;
 pub mod runtime;

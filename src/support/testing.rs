@@ -9,35 +9,8 @@ use std::task::{Context, Wake, Waker};
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
+use super::faults::{Boundary, Hook, apply, delay};
 use super::runtime::lock;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Boundary {
-    Catalog,
-    Store,
-    Engine,
-    Guest,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
-    Works,
-    /// The call has no effect.
-    Fails,
-    /// The call has its effect, and then reports a failure.
-    LosesAnswer,
-}
-
-/// Decides what becomes of one process's calls.
-#[async_trait::async_trait]
-pub trait Faults: Send + Sync {
-    /// Holds a call up, perhaps for longer than its caller waits.
-    async fn delay(&self, boundary: Boundary);
-
-    fn outcome(&self, boundary: Boundary) -> Outcome;
-}
-
-pub type Hook = Option<Arc<dyn Faults>>;
 
 thread_local! {
     /// The faults of the process that is starting, for the catalog and the store that it opens.
@@ -47,28 +20,14 @@ thread_local! {
     static WORKER: RefCell<Option<Arc<Worker>>> = const { RefCell::new(None) };
 }
 
-pub async fn delay(hook: &Hook, boundary: Boundary) {
-    if let Some(faults) = hook {
-        faults.delay(boundary).await;
-    }
-}
-
-/// Makes a call, unless a fault says otherwise. The clock stands still while the catalog works.
-pub async fn with_faults<T, E>(
+/// Makes a request to the catalog, unless a fault says otherwise. The clock stands still meanwhile.
+pub async fn catalog_request<T, E>(
     hook: &Hook,
-    boundary: Boundary,
-    call: impl Future<Output = Result<T, E>>,
+    request: impl Future<Output = Result<T, E>>,
     failure: impl FnOnce(io::Error) -> E,
 ) -> Result<T, E> {
-    let outcome = hook.as_ref().map_or(Outcome::Works, |faults| faults.outcome(boundary));
-    let _busy =
-        CLOCK.with_borrow(Clone::clone).filter(|_| boundary == Boundary::Catalog).map(Busy::new);
-    match outcome {
-        Outcome::Works => return call.await,
-        Outcome::LosesAnswer => drop(call.await),
-        Outcome::Fails => {}
-    }
-    Err(failure(io::Error::other("a simulated fault")))
+    let _busy = CLOCK.with_borrow(Clone::clone).map(Busy::new);
+    apply(hook, Boundary::Catalog, request, failure).await
 }
 
 pub async fn store_request<T>(
@@ -80,7 +39,7 @@ pub async fn store_request<T>(
         store: "simulated",
         source: error.into(),
     };
-    with_faults(hook, Boundary::Store, request, failure).await
+    apply(hook, Boundary::Store, request, failure).await
 }
 
 /// Tokio moves a paused clock whenever its own thread is idle, unless one of its blocking tasks

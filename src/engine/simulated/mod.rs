@@ -1,10 +1,19 @@
-//! An engine whose containers are in memory, for the simulation. Its guests speak the real protocol.
+//! An engine whose containers are in memory, for the simulation and the fake. Its guests speak the
+//! real protocol.
 //!
-//! It has what the lifecycle needs and no more: two flat filesystems in each container, and
-//! processes that are only names. The conformance suite keeps it from drifting from real engines.
+//! A container has a tree of files, and scripts in the place of programs. It has no users, limits or
+//! network. The conformance suite and the tests that also run on the fake keep it from drifting.
 
+#[cfg(test)]
+mod accidents;
+mod call;
+mod files;
 mod guest;
 mod machine;
+mod processes;
+mod script;
+mod snapshots;
+mod tree;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -16,9 +25,10 @@ use super::{Blueprint, Borrowed, Engine, Leftover, Limit, Status, Stop, Tell};
 use crate::guest::Streams;
 use crate::model::{Cause, EngineInfo, Error, Image, ImageRef, Result};
 use crate::settings::Template;
+use crate::support::faults::{self, Boundary, Hook};
 use crate::support::runtime::{random_id, within};
-use crate::support::testing::{self, Boundary, Hook};
 pub use machine::Machine;
+pub use script::Run;
 
 pub struct SimulatedEngine {
     pub machine: Arc<Machine>,
@@ -32,14 +42,9 @@ impl SimulatedEngine {
     async fn ask<T>(&self, request: impl FnOnce(&Machine) -> Result<T>) -> Result<T> {
         let failure = |error| Error::EngineUnavailable(Cause::of(error));
         within(self.timeout, "asking the engine", async {
-            testing::delay(&self.faults, Boundary::Engine).await;
-            testing::with_faults(
-                &self.faults,
-                Boundary::Engine,
-                async { request(&self.machine) },
-                failure,
-            )
-            .await
+            faults::delay(&self.faults, Boundary::Engine).await;
+            faults::apply(&self.faults, Boundary::Engine, async { request(&self.machine) }, failure)
+                .await
         })
         .await
     }
@@ -94,7 +99,7 @@ impl Engine for SimulatedEngine {
     }
 
     async fn create(&self, blueprint: Blueprint<'_>) -> Result<()> {
-        self.ask(|machine| machine.create(blueprint.name, &self.label)).await
+        self.ask(|machine| machine.create(blueprint, &self.label)).await
     }
 
     async fn enforces(&self, _: Limit, _: &Template, _: &Image) -> Result<bool> {

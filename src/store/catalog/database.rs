@@ -13,7 +13,7 @@ use sqlx::{AssertSqlSafe, Row as _, SqlitePool};
 use crate::model::{Cause, Error, Result, root_cause};
 use crate::support::reserve::Reserve;
 #[cfg(test)]
-use crate::support::testing;
+use crate::support::{faults, testing};
 
 #[cfg(feature = "postgres")]
 use super::cluster::Postgres;
@@ -37,7 +37,7 @@ pub struct Sqlite {
     /// The writer draws on this when the disk is full.
     reserve: Option<Arc<Reserve>>,
     #[cfg(test)]
-    faults: testing::Hook,
+    faults: faults::Hook,
 }
 
 impl Sqlite {
@@ -54,7 +54,7 @@ impl Sqlite {
     async fn ask<T>(&self, request: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
         self.reserve.iter().for_each(|reserve| reserve.release_if_needed());
         #[cfg(test)]
-        testing::delay(&self.faults, testing::Boundary::Catalog).await;
+        faults::delay(&self.faults, faults::Boundary::Catalog).await;
         self.ask_in_transaction(request).await
     }
 
@@ -63,12 +63,7 @@ impl Sqlite {
         request: impl Future<Output = sqlx::Result<T>>,
     ) -> Result<T> {
         #[cfg(test)]
-        let request = testing::with_faults(
-            &self.faults,
-            testing::Boundary::Catalog,
-            request,
-            sqlx::Error::Io,
-        );
+        let request = testing::catalog_request(&self.faults, request, sqlx::Error::Io);
         request.await.map_err(|error| match error {
             sqlx::Error::PoolClosed => Error::Closed,
             other => {
@@ -80,6 +75,14 @@ impl Sqlite {
             }
         })
     }
+}
+
+fn lasting_pool(size: u32, timeout: Duration, options: SqliteConnectOptions) -> SqlitePool {
+    let pool = SqlitePoolOptions::new()
+        .max_connections(size)
+        .acquire_timeout(timeout)
+        .test_before_acquire(false);
+    pool.idle_timeout(None).max_lifetime(None).connect_lazy_with(options)
 }
 
 impl Pool {
@@ -94,14 +97,7 @@ impl Pool {
             .pragma("fullfsync", "ON")
             .foreign_keys(true);
         let pool = |size, options, reserve| {
-            let pool = SqlitePoolOptions::new()
-                .max_connections(size)
-                .acquire_timeout(timeout)
-                .test_before_acquire(false);
-            Self::Sqlite(Sqlite::new(
-                pool.idle_timeout(None).max_lifetime(None).connect_lazy_with(options),
-                reserve,
-            ))
+            Self::Sqlite(Sqlite::new(lasting_pool(size, timeout, options), reserve))
         };
         // A short log keeps the data directory's size close to that of its data.
         let writing = options
@@ -109,6 +105,14 @@ impl Pool {
             .journal_mode(SqliteJournalMode::Wal)
             .pragma("wal_autocheckpoint", "128");
         (pool(1, writing, Some(reserve)), pool(2, options, None))
+    }
+
+    /// One connection, which is the database.
+    #[cfg(feature = "testing")]
+    pub fn sqlite_in_memory(timeout: Duration) -> Self {
+        let options =
+            SqliteConnectOptions::new().in_memory(true).filename(":memory:").foreign_keys(true);
+        Self::Sqlite(Sqlite::new(lasting_pool(1, timeout, options), None))
     }
 
     /// For a look at another catalog's file.

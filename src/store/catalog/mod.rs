@@ -13,6 +13,8 @@ mod home;
 #[cfg(feature = "server")]
 mod keys;
 mod members;
+#[cfg(feature = "testing")]
+mod memory;
 mod ownership;
 mod packs;
 mod records;
@@ -98,10 +100,19 @@ impl Catalog {
         }
         let file = home::FileId::of(path).map_err(|error| data_dir::unusable(path, error))?;
         let (writer, readers) = Pool::sqlite(path, timeout, reserve.clone());
+        let catalog = Self::on_one_machine(writer, readers, ownership).await?;
+        Ok(Self { file: Some((path.to_owned(), file)), reserve: Some(reserve), ..catalog })
+    }
+
+    async fn on_one_machine(
+        writer: Pool,
+        readers: Pool,
+        ownership: Arc<dyn Ownership>,
+    ) -> Result<Self> {
         let store_id = schema::migrate(&writer, &readers).await?;
         Ok(Self {
-            file: Some((path.to_owned(), file)),
-            reserve: Some(reserve),
+            file: None,
+            reserve: None,
             label: store_id.clone(),
             store_id,
             writer,

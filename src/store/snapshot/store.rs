@@ -34,7 +34,7 @@ pub struct Store {
     /// What must be in place before a save may use up more of the disk.
     pub reserve: Option<Arc<Reserve>>,
     #[cfg(test)]
-    faults: testing::Hook,
+    faults: crate::support::faults::Hook,
 }
 
 pub(super) fn failed(

@@ -1,5 +1,6 @@
 //! File calls. Paths are bytes, absolute, or relative to the workspace or to `~`.
 
+use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -7,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::wire::{wire_enum, wire_struct};
-use super::{Item, Leaf, Listing, Meta, Time};
+use super::{Fault, FaultKind, Item, Leaf, Listing, Meta, Time};
 
 wire_enum! {
     /// One operation on the sandbox's files, done as its user.
@@ -175,4 +176,21 @@ impl FileInfo {
         };
         is_alike && (self.mode, self.modified) == (meta.mode, meta.modified)
     }
+}
+
+/// Whether a path's spelling says that it is a directory. `Path` drops these endings.
+pub fn names_directory(path: &[u8]) -> bool {
+    matches!(path.rsplit(|byte| *byte == b'/').next(), Some(b"" | b"." | b".."))
+}
+
+/// Refuses `.` and `..`, as `rm` and `mv` do, and a `~` that may have been meant as a name.
+pub fn require_name(path: &[u8]) -> Result<(), Fault> {
+    let last = path.rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    let advice = match (path, last) {
+        (b"~" | b"~/", _) => "write out the home directory's path, or ./~ for a file of that name",
+        (_, Some(b"." | b"..")) => "give the directory's own name",
+        _ => return Ok(()),
+    };
+    let path = OsStr::from_bytes(path);
+    Err(Fault::new(FaultKind::Invalid, format!("{path:?} cannot be removed or moved; {advice}")))
 }

@@ -18,7 +18,9 @@ pub(crate) mod wire;
 
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use capabilities::{Capabilities, capability_number};
-pub use files::{FileInfo, FileKind, FileRequest, TreeSource, WriteMode};
+pub use files::{
+    FileInfo, FileKind, FileRequest, TreeSource, WriteMode, names_directory, require_name,
+};
 pub use identity::{Confinement, EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, is_mark};
 pub use processes::{
     Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,

@@ -23,7 +23,9 @@ use super::disk_watch::{self, Allowance};
 use super::fault::{Context, Result};
 use super::users::User;
 use crate::protocol::edit::{MAX_EDITED, edited};
-use crate::protocol::{Fault, FaultKind, FileInfo, FileRequest, Reply, Setup, WORKSPACE};
+use crate::protocol::{
+    Fault, FaultKind, FileInfo, FileRequest, Reply, Setup, WORKSPACE, names_directory, require_name,
+};
 use attributes::{Attributes, open_directory};
 pub use paths::absolute;
 use paths::{Follow, resolve};
@@ -102,7 +104,7 @@ impl FileCall<'_> {
                     edited(&path, text, &old, &new, super::sys::find)
                 })?;
             }
-            FileRequest::Write { path, .. } if paths::names_directory(&path) => {
+            FileRequest::Write { path, .. } if names_directory(&path) => {
                 return Err(not_a_file(&self.absolute(&path)));
             }
             FileRequest::Write { path, how, mode, modified } => {
@@ -141,7 +143,7 @@ impl FileCall<'_> {
 
     /// The real path of something that is about to be removed or moved.
     fn entry(&self, path: &[u8]) -> Result<PathBuf> {
-        paths::require_name(path)?;
+        require_name(path)?;
         let real = self.target(&self.absolute(path), Follow::No)?;
         let metadata = fs::symlink_metadata(&real).at(&real)?;
         if path.ends_with(b"/") && !metadata.is_dir() {
@@ -174,7 +176,7 @@ impl FileCall<'_> {
 
     fn rename(&self, from: &[u8], to: &[u8]) -> Result<()> {
         let _locked = self.guest.changing_files();
-        let wants_directory = paths::names_directory(to);
+        let wants_directory = names_directory(to);
         let (from, to) = (self.entry(from)?, self.target(&self.absolute(to), Follow::No)?);
         if wants_directory && !fs::symlink_metadata(&from).at(&from)?.is_dir() {
             return Err(not_a_file(&to));

@@ -38,23 +38,6 @@ pub fn absolute(path: &[u8], setup: &Setup, user: &User) -> PathBuf {
     borrowed::home().join(OsStr::from_bytes(expanded.as_deref().unwrap_or(path)))
 }
 
-/// Whether a path's spelling says that it is a directory. `Path` drops these endings.
-pub fn names_directory(path: &[u8]) -> bool {
-    matches!(path.rsplit(|byte| *byte == b'/').next(), Some(b"" | b"." | b".."))
-}
-
-/// Refuses `.` and `..`, as `rm` and `mv` do, and a `~` that may have been meant as a name.
-pub fn require_name(path: &[u8]) -> Result<()> {
-    let last = path.rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
-    let advice = match (path, last) {
-        (b"~" | b"~/", _) => "write out the home directory's path, or ./~ for a file of that name",
-        (_, Some(b"." | b"..")) => "give the directory's own name",
-        _ => return Ok(()),
-    };
-    let path = OsStr::from_bytes(path);
-    Err(Fault::new(FaultKind::Invalid, format!("{path:?} cannot be removed or moved; {advice}")))
-}
-
 /// The path of an entry of the tree at `root`. The root itself has an empty name.
 pub fn under(root: &Path, name: &[u8]) -> PathBuf {
     if name.is_empty() { root.to_owned() } else { root.join(OsStr::from_bytes(name)) }
