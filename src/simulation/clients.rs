@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::episode::{Episode, MAX_DEFER, SCOPES};
 use super::model::{FILES, Model, Stored, Writes, parse};
+use super::plan::Fault;
 use super::process::Process;
 use crate::api::{Holdover, Lease, Lifetime, Sandbox};
 use crate::model::{Error, Result};
@@ -75,7 +76,7 @@ impl Client<'_> {
             }
             _ => {
                 let _shared = gate.read().await;
-                drop(self.turn().await);
+                drop(self.turn(true).await);
             }
         }
     }
@@ -96,7 +97,6 @@ impl Client<'_> {
                 self.note("delete", &deleted);
                 self.model().reset_to(&Writes::new(), deleted.is_ok());
                 self.model().receipts.clear();
-                self.model().is_half_deleted = deleted.is_err();
             }
             (_, Some((number, writes))) => {
                 let rolled_back = self.holdover.rollback(&scope, number).await;
@@ -112,9 +112,7 @@ impl Client<'_> {
 
     /// Promise 5: what cannot be read is an error, and only if nothing could have saved it.
     async fn check_damage<T>(&self, result: &Result<T>) {
-        if let Err(Error::Corrupt(_)) = result
-            && !self.model().is_half_deleted
-        {
+        if let Err(Error::Corrupt(_)) = result {
             assert!(
                 self.model().excuses_damage(&self.episode.world),
                 "{} is damaged, though its container could have mended it",
@@ -210,7 +208,6 @@ impl Client<'_> {
         let mut model = self.model();
         let found = model.check(&found, written, &place);
         model.durable.extend(&found);
-        model.is_half_deleted = false;
         model.unmended_since = model.unmended_since.filter(|_| model.losses != losses_before);
         model.receipts.push((receipt.snapshot, found));
         let old = model.receipts.len().saturating_sub(3);
@@ -219,10 +216,13 @@ impl Client<'_> {
     }
 
     /// Succeeds only if every step of it does.
-    pub async fn turn(&mut self) -> Result<()> {
+    pub async fn turn(&mut self, may_discard: bool) -> Result<()> {
         let lease = self.acquire().await?;
         let (mut written, job) = (Writes::new(), format!("job-{}", self.episode.next_number()));
         let worked = self.work(&lease, &job, &mut written).await;
+        if may_discard && worked.is_ok() && self.random.u8(..12) == 0 {
+            return self.discard(&lease, &written).await;
+        }
         let plan = [
             None,
             None,
@@ -299,6 +299,25 @@ impl Client<'_> {
         worked
     }
 
+    /// What the lease wrote is in no later one, and all that came before it is kept.
+    async fn discard(&mut self, lease: &Lease, written: &Writes) -> Result<()> {
+        let world = &self.episode.world;
+        // It gives up a container that could have mended a lost pack.
+        world.upheavals.fetch_add(1, SeqCst);
+        let own = written - &self.model().durable;
+        self.model().acknowledged.retain(|number| !own.contains(number));
+        let discarded = lease.discard().await;
+        self.note("discard of the lease", &discarded);
+        // A catalog that goes back may remember a container whose removal has failed.
+        if discarded.is_ok()
+            && !world.plan.schedule.iter().any(|next| next.2 == Fault::CatalogGoesBack)
+        {
+            self.model().forbidden.extend(own);
+            world.count("discards");
+        }
+        discarded
+    }
+
     async fn work(&mut self, lease: &Lease, job: &str, written: &mut Writes) -> Result<()> {
         written.extend(self.read_everything(lease).await?);
         // What an earlier lease left unsaved may be in a filesystem that an accident takes.
@@ -327,6 +346,17 @@ impl Client<'_> {
                     self.check_receipt(&receipt?, written, losses).await;
                 }
                 7 => sleep(Duration::from_millis(self.random.u64(..2000))).await,
+                8 => {
+                    let (child, name) = (lease.child("subagent").await?, format!("child-{job}"));
+                    drop(child.start_process(&name, "work", Lifetime::Lease).await);
+                    self.write(&child, written).await?;
+                    child.done().await?;
+                    let machines = &self.episode.world.machines;
+                    assert!(
+                        !machines.iter().any(|machine| machine.runs(&name)),
+                        "a child's process has outlived it"
+                    );
+                }
                 _ => self.write(lease, written).await?,
             }
         }

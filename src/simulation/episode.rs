@@ -413,14 +413,10 @@ impl Episode {
         for (index, name) in SCOPES.into_iter().enumerate() {
             for tries in 0.. {
                 let (holdover, process) = self.any_process(random).await;
-                if tries > 0 && self.models[index].borrow().is_half_deleted {
-                    drop(holdover.delete(&Scope::new(name)).await);
-                    self.models[index].borrow_mut().acknowledged.clear();
-                }
                 let mut client =
                     Client { episode: self, holdover: holdover.clone(), process, index, random };
                 let turn =
-                    async { client.turn().await.and(holdover.stop(&Scope::new(name)).await) };
+                    async { client.turn(false).await.and(holdover.stop(&Scope::new(name)).await) };
                 let Err(error) = turn.await else { break };
                 assert!(tries < 4, "{name} has not recovered: {error}");
             }

@@ -46,9 +46,6 @@ pub struct Model {
     pub upheavals_before_lease: u64,
     pub lost_packs: Vec<(object_store::path::Path, Bytes)>,
     pub losses: u64,
-    /// From a delete that failed until the next receipt. A catalog that goes back may then bring the
-    /// scope back with some of its packs erased, and it has to be deleted again.
-    pub is_half_deleted: bool,
     /// From a pack's loss until the next receipt: how many upheavals there had been before it.
     pub unmended_since: Option<u64>,
     /// Turns share this. A rollback or a delete has it alone, so that its outcome has one meaning.
