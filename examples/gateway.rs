@@ -5,6 +5,8 @@
 //! cargo run --example gateway
 //! curl -N -H 'X-User: alice' -d 'hello' http://127.0.0.1:7878/chat
 //! ```
+//!
+//! `cargo test --example gateway` runs its tests, which need no Docker.
 
 use std::time::Duration;
 
@@ -113,4 +115,90 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     server.run().await?;
     holdover.close().await?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use actix_web::dev::ServiceResponse;
+    use actix_web::test::{TestRequest, call_service, init_service, read_body, try_read_body};
+    use futures_util::StreamExt;
+    use holdover::testing::Fake;
+    use holdover::{EventKind, Events, Receipt};
+
+    use super::*;
+
+    /// Runs a case as a worker would, on a fake whose agent repeats what it is told.
+    fn on_a_fake(case: impl AsyncFnOnce(&Holdover, &Fake, &Scope)) {
+        actix_web::rt::System::new().block_on(async {
+            let holdover = Holdover::fake().await.unwrap();
+            let fake = Fake::of(&holdover).unwrap();
+            fake.script(AGENT, async |run| {
+                run.stdout(run.stdin().await);
+                run.stdout(run.read("MEMORY.md").unwrap_or_default());
+                0
+            });
+            case(&holdover, &fake, &Scope::new("agent:assistant/user:alice")).await;
+        });
+    }
+
+    async fn say(holdover: &Holdover, message: &'static str) -> ServiceResponse {
+        let sandboxes = Sandboxes::new(holdover.clone(), scope_of);
+        let app = init_service(App::new().wrap(sandboxes).route("/", web::post().to(chat))).await;
+        let request = TestRequest::post().insert_header(("x-user", "alice")).set_payload(message);
+        call_service(&app, request.to_request()).await.map_into_boxed_body()
+    }
+
+    async fn next_receipt(events: &mut Events) -> Receipt {
+        loop {
+            if let EventKind::Saved(receipt) = events.next().await.unwrap().unwrap().kind {
+                return receipt;
+            }
+        }
+    }
+
+    #[test]
+    fn the_next_call_sees_what_was_written_after_the_answer() {
+        on_a_fake(async |holdover, fake, alice| {
+            assert_eq!(read_body(say(holdover, "one").await).await, "one");
+            assert_eq!(
+                read_body(say(holdover, "two, ").await).await,
+                "two, the user last said \"one\""
+            );
+            let transcript = &fake.saved_files(alice).await.unwrap()["transcript.jsonl"];
+            let line: serde_json::Value = serde_json::from_slice(transcript).unwrap();
+            assert_eq!(line, serde_json::json!({ "user": "one", "agent": "one" }));
+        });
+    }
+
+    #[test]
+    fn a_lost_sandbox_breaks_the_answer_off_and_the_next_call_works() {
+        on_a_fake(async |holdover, fake, alice| {
+            fake.script(AGENT, |_| std::future::pending());
+            let response = say(holdover, "one").await;
+            fake.lose_sandbox(alice).await.unwrap();
+            assert!(try_read_body(response).await.is_err());
+            fake.reply(AGENT, "back");
+            assert_eq!(read_body(say(holdover, "two").await).await, "back");
+        });
+    }
+
+    #[test]
+    fn a_failed_save_loses_nothing() {
+        on_a_fake(async |holdover, fake, alice| {
+            fake.fail_saves(alice);
+            read_body(say(holdover, "one").await).await;
+            assert_eq!(read_body(say(holdover, "").await).await, "the user last said \"one\"");
+            assert!(fake.saved_files(alice).await.unwrap().is_empty());
+        });
+    }
+
+    #[test]
+    fn a_forced_release_names_the_write_that_it_cut_off() {
+        on_a_fake(async |holdover, fake, alice| {
+            let (mut events, _unread) = (holdover.events(), say(holdover, "one").await);
+            fake.force_release(alice).await.unwrap();
+            let abandoned = next_receipt(&mut events).await.abandoned_holds;
+            assert!(abandoned.contains(&"transcript".into()), "{abandoned:?}");
+        });
+    }
 }
