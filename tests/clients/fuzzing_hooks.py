@@ -3,6 +3,9 @@ import schemathesis
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
+    # Nobody ever wants its hold.
+    if isinstance(case.query, dict) and "until" in case.query:
+        case.query["wait_ms"] = 1
     if not isinstance(case.body, dict):
         return
     # It would wait for a scope that it has just leased itself for as long as it asked to.

@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-ENDS_A_HANDLE = "leases_release|leases_write_done"
+ENDS_A_HANDLE = "leases_release|leases_discard|leases_write_done"
 PARTS = {
     "through a lease or a hold": [
         "--include-path-regex",
@@ -18,7 +18,7 @@ PARTS = {
         ENDS_A_HANDLE,
     ],
     # The events never end.
-    "the rest": ["--exclude-path-regex", "^/v1/(leases|holds)/[^/]*/(?!release)|^/v1/events"],
+    "the rest": ["--exclude-path-regex", "^/v1/(leases|holds)/[^/]*/(?!release|discard)|^/v1/events"],
 }
 
 

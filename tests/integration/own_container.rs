@@ -10,7 +10,7 @@ use crate::support::*;
 pub struct Own(pub String);
 
 impl Own {
-    async fn run(options: &[&str]) -> Self {
+    pub async fn run(options: &[&str]) -> Self {
         let name = format!("holdover-test-own-{}", fastrand::u64(..));
         let program = "trap 'echo signalled >> /tmp/signals' TERM CONT HUP USR1; setsid sleep 900 & while :; do wait; done";
         docker(

@@ -9,9 +9,8 @@ use tokio::sync::oneshot;
 
 use crate::support::*;
 
-#[tokio::test]
-async fn a_write_through_a_hold_is_in_the_receipts_snapshot_and_the_next_turn() {
-    let rig = Rig::new("").await;
+async fn a_write_through_a_hold_is_in_the_receipts_snapshot_and_the_next_turn(image: &str) {
+    let rig = Rig::on(image, "").await;
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
     assert_eq!((lease.start(), lease.snapshot()), (Start::New, None));
@@ -45,9 +44,8 @@ async fn a_write_through_a_hold_is_in_the_receipts_snapshot_and_the_next_turn() 
     rig.close(holdover).await;
 }
 
-#[tokio::test]
-async fn a_write_in_flight_at_release_completes_and_is_saved() {
-    let rig = Rig::new("").await;
+async fn a_write_in_flight_at_release_completes_and_is_saved(image: &str) {
+    let rig = Rig::on(image, "").await;
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
     let release_halfway =
@@ -63,9 +61,8 @@ async fn a_write_in_flight_at_release_completes_and_is_saved() {
     rig.close(holdover).await;
 }
 
-#[tokio::test]
-async fn a_hold_that_never_ends_delays_only_its_own_scope_and_is_named() {
-    let rig = Rig::new("sandbox.max_defer = '1h'\ntemplates.short.max_defer = '500ms'").await;
+async fn a_hold_that_never_ends_delays_only_its_own_scope_and_is_named(image: &str) {
+    let rig = Rig::on(image, "sandbox.max_defer = '1h'\ntemplates.short.max_defer = '500ms'").await;
     let holdover = rig.start().await;
     let slow = acquire(&holdover, "slow").await;
     let slow_hold = slow.hold("slow").await.unwrap();
@@ -87,9 +84,8 @@ async fn a_hold_that_never_ends_delays_only_its_own_scope_and_is_named() {
     rig.close(holdover).await;
 }
 
-#[tokio::test]
-async fn the_deadline_in_mid_upload_leaves_the_old_file_whole() {
-    let rig = Rig::new("sandbox.max_defer = '200ms'").await;
+async fn the_deadline_in_mid_upload_leaves_the_old_file_whole(image: &str) {
+    let rig = Rig::on(image, "sandbox.max_defer = '200ms'").await;
     let holdover = rig.start().await;
     for options in [WriteOptions::default(), WriteOptions::default().append()] {
         let lease = acquire(&holdover, "a").await;
@@ -144,9 +140,8 @@ async fn releasing_again_saves_once_and_gives_the_same_receipt() {
     rig.close(holdover).await;
 }
 
-#[tokio::test]
-async fn a_task_that_panics_or_is_aborted_gives_back_what_it_had() {
-    let rig = Rig::new("sandbox.max_defer = '1h'").await;
+async fn a_task_that_panics_or_is_aborted_gives_back_what_it_had(image: &str) {
+    let rig = Rig::on(image, "sandbox.max_defer = '1h'").await;
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
     let (outcome, hold) = (lease.outcome(), lease.hold("aborted").await.unwrap());
@@ -167,9 +162,8 @@ async fn keep<T>(_guard: T) {
     std::future::pending().await
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn concurrent_turns_on_one_scope_never_overlap_and_come_in_order() {
-    let rig = Rig::new("").await;
+async fn concurrent_turns_on_one_scope_never_overlap_and_come_in_order(image: &str) {
+    let rig = Rig::on(image, "").await;
     let holdover = rig.start().await;
     let first = acquire(&holdover, "a").await;
     first.write("counter", "0").await.unwrap();
@@ -224,9 +218,8 @@ async fn a_dropped_acquire_leaves_no_stray_container_and_no_stuck_scope() {
     rig.close(holdover).await;
 }
 
-#[tokio::test]
-async fn five_cycles_keep_five_lines_though_one_ends_by_expiry() {
-    let rig = Rig::new("sandbox.idle_timeout = 0").await;
+async fn five_cycles_keep_five_lines_though_one_ends_by_expiry(image: &str) {
+    let rig = Rig::on(image, "sandbox.idle_timeout = 0").await;
     let holdover = rig.start().await;
     let mut events = holdover.events();
     for line in 1..=5 {
@@ -313,3 +306,13 @@ async fn two_owners_of_one_data_directory_take_turns_with_a_scope() {
     first.close().await.unwrap();
     rig.close(second).await;
 }
+
+on_both!(
+    a_write_through_a_hold_is_in_the_receipts_snapshot_and_the_next_turn,
+    a_write_in_flight_at_release_completes_and_is_saved,
+    a_hold_that_never_ends_delays_only_its_own_scope_and_is_named,
+    the_deadline_in_mid_upload_leaves_the_old_file_whole,
+    a_task_that_panics_or_is_aborted_gives_back_what_it_had,
+    concurrent_turns_on_one_scope_never_overlap_and_come_in_order,
+    five_cycles_keep_five_lines_though_one_ends_by_expiry,
+);

@@ -1,6 +1,7 @@
 //! What the tests share: a data directory that cleans up after itself, and ways to inject faults.
 
 pub mod docker;
+mod fake;
 mod proxy;
 mod server;
 mod store;
@@ -10,6 +11,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 pub use docker::{BUSYBOX, DEBIAN, docker};
+pub use fake::FAKE;
 use futures_util::{Stream, StreamExt};
 use holdover::{EventKind, Events, Holdover, Lease, Sandbox, Scope, ScopeState, Settings, Start};
 pub use proxy::Proxy;
@@ -39,6 +41,9 @@ impl Rig {
     /// `extra` is TOML with dotted keys, such as `sandbox.max_defer = 0`.
     pub async fn on(image: &str, extra: &str) -> Self {
         let mut rig = Self::unopened(image, extra);
+        if image == FAKE {
+            return rig;
+        }
         let holdover = Holdover::builder(rig.settings()).on_demand().start().await.unwrap();
         rig.store_id = holdover.store_id().to_owned();
         holdover.close().await.unwrap();
@@ -47,7 +52,9 @@ impl Rig {
 
     /// One with no data directory yet. It cleans up only once it is given a `store_id`.
     pub fn unopened(image: &str, extra: &str) -> Self {
-        docker::ensure_images();
+        if image != FAKE {
+            docker::ensure_images();
+        }
         let mut rig = Self {
             folder: tempfile::tempdir().unwrap(),
             store_id: String::new(),
@@ -101,7 +108,10 @@ impl Rig {
     }
 
     pub async fn start(&self) -> Holdover {
-        Holdover::start(self.settings()).await.unwrap()
+        match self.image.as_str() {
+            FAKE => fake::start(self.settings()).await,
+            _ => Holdover::start(self.settings()).await.unwrap(),
+        }
     }
 
     pub async fn start_with_faulty_store(&self) -> (Holdover, FaultyStore) {
@@ -165,7 +175,10 @@ impl Rig {
     /// Closes Holdover, and checks that it has left nothing but the guest's volume and the shared network.
     pub async fn close(&self, holdover: Holdover) {
         holdover.close().await.unwrap();
-        self.assert_nothing_left().await;
+        match self.image.as_str() {
+            FAKE => assert!(!holdover.settings().data_dir.exists() && !self.path("data").exists()),
+            _ => self.assert_nothing_left().await,
+        }
     }
 
     pub async fn assert_nothing_left(&self) {

@@ -1,0 +1,159 @@
+//! A lease's own allowlist. Every server here is a test's own, on loopback.
+
+use holdover::{Lifetime, Sandbox};
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::support::*;
+
+/// Answers `ok`. A request for `/endless` gets no more than a head, and its connection is handed over.
+struct Site {
+    address: String,
+    endless: mpsc::Receiver<BufReader<TcpStream>>,
+    _serving: AbortOnDropHandle<()>,
+}
+
+impl Site {
+    async fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, (hand_over, endless)) =
+            (listener.local_addr().unwrap().to_string(), mpsc::channel(8));
+        let serve = async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                let (mut socket, mut head) = (BufReader::new(socket), String::new());
+                while socket.read_line(&mut head).await.unwrap() > 2 {}
+                socket.write_all(b"HTTP/1.0 200 OK\r\n\r\nok").await.unwrap();
+                if head.contains("/endless") {
+                    hand_over.send(socket).await.unwrap();
+                }
+            }
+        };
+        Self { address, endless, _serving: AbortOnDropHandle::new(tokio::spawn(serve)) }
+    }
+
+    fn fetch(&self) -> String {
+        format!("curl -s http://{}/", self.address)
+    }
+
+    async fn answer(&self, sandbox: &Sandbox) -> String {
+        sh(sandbox, &self.fetch()).await
+    }
+}
+
+async fn rig_allowing(sites: [&Site; 2]) -> Rig {
+    let allow = sites.map(|site| &site.address);
+    let open = "templates.open.network = 'open'\ntemplates.open.allow = []";
+    Rig::on(DEBIAN, &format!("sandbox.network = 'allowlist'\nsandbox.allow = {allow:?}\nsandbox.service_grace = 0\n{open}")).await
+}
+
+const NARROWED: &str = "not in the `allow` of the lease";
+
+#[tokio::test]
+async fn it_narrows_and_never_widens_and_binds_services_while_it_lasts() {
+    let (mut kept, mut cut, unlisted) =
+        (Site::start().await, Site::start().await, Site::start().await);
+    let rig = rig_allowing([&kept, &cut]).await;
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    let downloads = format!(
+        "curl -s http://{0}/endless & curl -sp http://{0}/endless & curl -s http://{1}/endless & sleep 600",
+        cut.address, kept.address
+    );
+    lease.start_process("downloads", downloads, Lifetime::Workspace).await.unwrap();
+    let asker = format!("while read -r line; do {}; echo; done", cut.fetch());
+    lease.start_process("asker", asker, Lifetime::Workspace).await.unwrap();
+    let open = [cut.endless.recv().await.unwrap(), cut.endless.recv().await.unwrap()];
+    let still_open = kept.endless.recv().await.unwrap();
+    lease.release().await.unwrap();
+    let service_is_told = async |sandbox: &Sandbox, text| {
+        let asker = sandbox.process("asker");
+        let offset = asker.info().await.unwrap().output_bytes;
+        asker.write_stdin("go\n").await.unwrap();
+        until(text, async || {
+            String::from_utf8_lossy(&asker.output(offset).await.unwrap().bytes).contains(text)
+        })
+        .await;
+    };
+
+    let lease =
+        holdover.acquire(scope("a")).allow([&kept.address, &unlisted.address]).await.unwrap();
+    for mut connection in open {
+        let ended = tokio::time::timeout(PATIENCE, connection.read(&mut [0])).await.unwrap();
+        assert!(matches!(ended, Ok(0) | Err(_)), "a service's connection is cut");
+    }
+    assert_eq!(kept.answer(&lease).await, "ok");
+    assert!(unlisted.answer(&lease).await.contains("not on this sandbox's allowlist"));
+    service_is_told(&lease, NARROWED).await;
+    let hold = lease.hold("flush").await.unwrap();
+    lease.release();
+    assert!(cut.answer(&hold).await.contains(NARROWED));
+    assert!(
+        still_open
+            .get_ref()
+            .try_read(&mut [0])
+            .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+    );
+    hold.done().await.unwrap();
+
+    let lease = acquire(&holdover, "a").await;
+    service_is_told(&lease, "ok").await;
+    drop(lease);
+    let lease = holdover.acquire(scope("a")).allow([""; 0]).await.unwrap();
+    assert!(kept.answer(&lease).await.contains(NARROWED));
+    // With no later lease, the service is free again all the same.
+    let retry = format!("until curl -sf http://{}/endless; do sleep 0.05; done", cut.address);
+    lease.start_process("retry", retry, Lifetime::Workspace).await.unwrap();
+    assert!(cut.endless.is_empty());
+    drop(lease);
+    tokio::time::timeout(PATIENCE, cut.endless.recv()).await.unwrap();
+
+    assert_eq!(
+        code(holdover.acquire(scope("a")).allow(["https://a.test"]).await),
+        "invalid_request"
+    );
+    let refusal =
+        holdover.acquire(scope("b")).template("open").allow(["a.test"]).await.unwrap_err();
+    assert!(refusal.to_string().contains("network is `open`"), "{refusal}");
+    assert_eq!(code(holdover.status(&scope("b")).await), "scope_not_found");
+    holdover.stop(&scope("a")).await.unwrap();
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn it_works_over_http_and_the_command_line_and_a_crash_does_not_lift_it() {
+    let (kept, mut cut) = (Site::start().await, Site::start().await);
+    let rig = rig_allowing([&kept, &cut]).await;
+    let server = Server::start(&rig).await;
+    let both = format!("{}; {}", kept.fetch(), cut.fetch());
+    let turn = server
+        .post("/v1/scopes/a/exec", json!({"command": both, "allow": [kept.address]}))
+        .await
+        .expect(200);
+    let run = rig.cli(&["run", "--allow", &kept.address, "a", "--", "sh", "-c", &both]).await;
+    for output in [turn["stdout"].as_str().unwrap(), &run] {
+        assert!(output.starts_with("ok") && output.contains(NARROWED), "{output}");
+    }
+
+    let lease = server.post("/v1/leases", json!({"scope": "a", "allow": []})).await.expect(201);
+    let lease = format!("/v1/leases/{}", lease["id"].as_str().unwrap());
+    server
+        .sh(
+            &lease,
+            &format!(
+                "for n in 1 2 3; do while :; do curl -s http://{}/endless; done >/dev/null & done",
+                cut.address
+            ),
+        )
+        .await;
+    server.kill().await;
+    let server = Server::start(&rig).await;
+    assert_eq!(server.sh("/v1/scopes/a", &cut.fetch()).await, "ok");
+    assert!(
+        cut.endless.try_recv().is_err(),
+        "the lease's processes got out while the next owner took over"
+    );
+    server.stop(&rig).await;
+}
