@@ -240,6 +240,12 @@ pub enum Error {
     )]
     OwnershipLost,
 
+    /// The scope's last save failed, for this reason, so its latest snapshot is out of date.
+    #[error(
+        "the scope's latest snapshot lacks work that could not be saved ({0}); save it with a checkpoint or a release, or give a snapshot by its number"
+    )]
+    Unsaved(String),
+
     /// The scope has work that only a container on this other replica holds.
     #[error(
         "the scope has unsaved work on the replica {0:?}; use it there, wait until that is saved, or give it up with `holdover discard`"
@@ -429,6 +435,7 @@ impl Error {
             Self::Store { .. } => "store_failed",
             Self::Corrupt(_) => "snapshot_corrupt",
             Self::Catalog(_) => "catalog_failed",
+            Self::Unsaved(_) => "unsaved",
             Self::UnsavedElsewhere(_) => "unsaved_elsewhere",
             Self::OwnershipLost => "ownership_lost",
             Self::NewerFormat { .. } => "newer_format",

@@ -91,12 +91,17 @@ pub struct PathFilter {
     exclude: Vec<Pattern>,
 }
 
-enum Pattern {
+struct Pattern {
+    target: Target,
+    is_for_folders: bool,
+}
+
+enum Target {
     Name(Glob),
     Path(Glob),
 }
 
-impl Pattern {
+impl Target {
     fn new(base: &Path, text: &str) -> Result<Self> {
         check_length(text)?;
         let name = text.trim_end_matches('/');
@@ -145,16 +150,20 @@ impl PathFilter {
             return Err(Error::InvalidPattern(format!("give at most {MAX_PATTERNS} globs")));
         }
         let base = folder.unwrap_or(Path::new(WORKSPACE));
-        let parse = |texts: &[String]| {
-            texts.iter().map(|text| Pattern::new(base, text)).collect::<Result<_>>()
+        let pattern = |text: &String| {
+            let is_for_folders = text.ends_with('/') || text.ends_with("/**");
+            Target::new(base, text).map(|target| Pattern { target, is_for_folders })
         };
+        let parse = |texts: &[String]| texts.iter().map(pattern).collect::<Result<_>>();
         let within = folder.map(Path::to_owned).unwrap_or_default();
         Ok(Self { within, base: base.into(), include: parse(include)?, exclude: parse(exclude)? })
     }
 
     /// What the globs make of an absolute path, given what they made of its folder.
-    pub fn judge(&self, path: &Path, folder: Verdict) -> Verdict {
-        let matches = |pattern: &Pattern| pattern.matches(&self.base, path);
+    pub fn judge(&self, path: &Path, is_folder: bool, folder: Verdict) -> Verdict {
+        let matches = |pattern: &Pattern| {
+            (is_folder || !pattern.is_for_folders) && pattern.target.matches(&self.base, path)
+        };
         match folder {
             Verdict::Drop => Verdict::Drop,
             _ if !is_in_line(&self.within, path) || self.exclude.iter().any(matches) => {
@@ -162,7 +171,7 @@ impl PathFilter {
             }
             Verdict::Keep => Verdict::Keep,
             _ if self.include.is_empty() || self.include.iter().any(matches) => Verdict::Keep,
-            _ if self.include.iter().any(|pattern| pattern.may_match_under(path)) => {
+            _ if self.include.iter().any(|pattern| pattern.target.may_match_under(path)) => {
                 Verdict::LookInside
             }
             _ => Verdict::Drop,
@@ -216,7 +225,9 @@ mod tests {
             ("", ".git", "/workspace/lib/.git/HEAD", false),
             ("", ".git/", "/workspace/lib/.git/HEAD", false),
             ("", ".git", "/workspace/.gitignore", true),
-            ("", ".git/**", "/workspace/.git", false),
+            ("", ".git/**", "/workspace/.git/HEAD", false),
+            ("", "**/test*/**", "/workspace/src/test_a.py", true),
+            ("", "build/", "/workspace/scripts/build", true),
             ("", ".git/**", "/workspace/lib/.git/HEAD", true),
             ("", "**/.git/**", "/workspace/.git/HEAD", false),
             ("", "/tmp", "/tmp/a", false),
@@ -236,10 +247,9 @@ mod tests {
             let list = |text: &str| Vec::from_iter(text.split_whitespace().map(String::from));
             let filter = PathFilter::new(None, &list(include), &list(exclude)).unwrap();
             let trail = Vec::from_iter(Path::new(path).ancestors());
-            let verdict = trail
-                .iter()
-                .rev()
-                .fold(Verdict::LookInside, |folder, path| filter.judge(path, folder));
+            let verdict = trail.iter().rev().fold(Verdict::LookInside, |folder, step| {
+                filter.judge(step, *step != Path::new(path), folder)
+            });
             assert_eq!(
                 filter.picks(Path::new(path), verdict),
                 expected,

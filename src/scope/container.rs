@@ -13,7 +13,7 @@ use super::image_cache::{self, Cached};
 use super::{Core, isolation, reconcile};
 use crate::engine::{Blueprint, Engine, Stop};
 use crate::guest::{Incoming, Link, NotConnected};
-use crate::model::{Error, Image, Result};
+use crate::model::{Allowed, Error, Image, Result};
 use crate::network::Narrowing;
 use crate::settings::{Coverage, Network, Template};
 use crate::store::catalog::{Boot, ContainerFacts, ContainerRecord, ContainerState};
@@ -245,6 +245,19 @@ impl Container {
         self.link.open(Request::Stop { service_grace_ms }).await?.done().await?;
         self.narrow(Narrowing::None);
         Ok(())
+    }
+
+    /// Gives what applies if the lease does not begin after all.
+    pub async fn narrow_for_lease(&self, allow: Option<Arc<[Allowed]>>) -> Narrowing {
+        let is_narrowed = *self.narrowing.borrow() != Narrowing::None;
+        // An earlier lease's stop has failed, and its processes must not get this lease's network.
+        if is_narrowed && let Err(error) = self.stop_processes(None).await {
+            tracing::warn!(%error, "an earlier lease's processes may still run, so the sandbox can reach nothing");
+            self.narrow(Narrowing::To(Arc::default()));
+            return Narrowing::To(Arc::default());
+        }
+        self.narrow(allow.map_or(Narrowing::None, Narrowing::To));
+        Narrowing::None
     }
 
     pub fn narrow(&self, new: Narrowing) {

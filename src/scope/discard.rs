@@ -1,14 +1,16 @@
 //! Throws a lease's changes away, and nothing else.
 
-use std::time::Duration;
-
 use super::Owner;
 use crate::model::Result;
 
 impl Owner {
-    /// Leaves the scope with no container, and with the services of its last snapshot.
+    /// Leaves the scope with no container, and with the services from before the lease's changes.
     pub(super) async fn discard_lease(&mut self, unsaved: bool) -> Result<()> {
         let discard = async {
+            // First, since the rest may fail or take long. They go with the container in any case.
+            if let Err(error) = async { self.slot.get()?.stop_processes(None).await }.await {
+                tracing::debug!(%error, "could not stop the processes of a discarded lease");
+            }
             self.services.revert(&self.claim).await?;
             let is_expendable = match self.slot.in_use() {
                 Some(_) => !unsaved && self.store_has_head().await,
@@ -16,10 +18,6 @@ impl Owner {
             };
             if is_expendable {
                 return self.slot.forget_lost(&self.claim).await;
-            }
-            // The rescue stops them too, but it may have to wait for the store.
-            if let Err(error) = self.slot.get()?.stop_processes(Some(Duration::ZERO)).await {
-                tracing::debug!(%error, "could not stop the processes of a discarded lease");
             }
             if let Err(error) = self.strand_and_rescue().await? {
                 tracing::warn!(%error, "a discarded lease's container may have earlier work, and is kept until that is rescued");

@@ -171,7 +171,7 @@ impl Owner {
         for name in summary.finished_services {
             self.set_service(&name, None).await?;
         }
-        self.services.note_saved();
+        self.services.keep_changes();
         Ok((receipt, summary.busy))
     }
 

@@ -57,7 +57,7 @@ impl From<Service> for Launch {
 #[derive(Default)]
 pub struct Services {
     recorded: BTreeMap<String, Service>,
-    /// What each service that has changed since the last save was then.
+    /// What each service that the lease has changed since its start, or its last checkpoint, was then.
     before: BTreeMap<String, Option<Service>>,
     /// Whether the last stop ended them too.
     pub were_ended: bool,
@@ -89,11 +89,12 @@ impl Services {
         Ok(())
     }
 
-    pub fn note_saved(&mut self) {
+    /// From now on, a discard leaves the changes so far alone.
+    pub fn keep_changes(&mut self) {
         self.before.clear();
     }
 
-    /// Undoes every change since the last save.
+    /// Undoes the lease's changes.
     pub async fn revert(&mut self, claim: &Claim) -> Result<()> {
         for (name, service) in std::mem::take(&mut self.before) {
             self.record(claim, &name, service).await?;

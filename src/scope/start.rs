@@ -7,7 +7,6 @@ use super::peers::Peers;
 use super::{Container, Owner, Ready, Request, seed, setup};
 use crate::guest::Client;
 use crate::model::{Error, EventKind, Image, ImageRef, Origin, Result, Start};
-use crate::network::Narrowing;
 use crate::settings::{Coverage, ImageChange, Network, Template};
 use crate::store::catalog::{Boot, ContainerState, SnapshotRecord};
 
@@ -60,12 +59,12 @@ impl Owner {
         }
         let snapshot = self.stored.head(&self.claim).await?.map(|head| head.number);
         let container = self.slot.get()?;
-        let before = container.narrowing.borrow().clone();
-        container.narrow(request.allow.clone().map_or(Narrowing::None, Narrowing::To));
+        let before = container.narrow_for_lease(request.allow.clone()).await;
         let started = self.services.start(&self.claim, link.clone()).await;
         started.inspect_err(|_| container.narrow(before))?;
         core.ports.open(&self.claim.scope, &link, &self.claim.notices);
         self.claim.was_used = true;
+        self.services.keep_changes();
         tracing::info!(scope = %self.claim.scope, %start, "leased");
         core.metrics.leases_started.get_or_create(&[("start", start.to_string())]).inc();
         core.events.publish(&self.claim.scope, EventKind::LeaseStarted { start });

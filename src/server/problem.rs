@@ -102,6 +102,7 @@ impl ResponseError for Error {
             | Self::SnapshotNotFound(_) => StatusCode::NOT_FOUND,
             Self::ScopeBusy(_)
             | Self::NoRoom
+            | Self::Unsaved(_)
             | Self::UnsavedElsewhere(_)
             | Self::TemplateMismatch { .. }
             | Self::File { kind: AlreadyExists | WrongKind, .. }

@@ -21,8 +21,11 @@ const MAX_LEASES: usize = 256;
 pub(super) struct Slot {
     sandboxes: Sandboxes,
     first: OnceCell<Taken>,
-    /// Locked while a lease is being taken.
-    renewal: Mutex<Renewal>,
+    /// How the first was asked for.
+    options: OnceCell<Acquire>,
+    /// The last one's save, until the handler has been told how that went. It is locked while a
+    /// lease is being taken.
+    unreported: Mutex<Option<Release>>,
     over: CancellationToken,
 }
 
@@ -31,20 +34,13 @@ struct Taken {
     next: OnceCell<Box<Taken>>,
 }
 
-#[derive(Default)]
-struct Renewal {
-    /// How the first lease was asked for.
-    acquire: Option<Acquire>,
-    /// The last lease's save, until the handler has been told how that went.
-    unreported: Option<Release>,
-}
-
 impl Slot {
     pub fn new(sandboxes: Sandboxes) -> Rc<Self> {
         Rc::new(Self {
             sandboxes,
             first: OnceCell::new(),
-            renewal: Mutex::default(),
+            options: OnceCell::new(),
+            unreported: Mutex::default(),
             over: CancellationToken::new(),
         })
     }
@@ -64,7 +60,7 @@ impl Slot {
     }
 
     async fn live_lease(&self, first_acquire: impl FnOnce() -> Acquire) -> Result<&Lease> {
-        let mut renewal = self.renewal.lock().await;
+        let mut unreported = self.unreported.lock().await;
         let last = self.taken().last();
         if let Some(Taken { lease, .. }) = last {
             // Renewing also keeps it from expiring just after it is handed out.
@@ -74,9 +70,9 @@ impl Slot {
                 Err(_) => drop(lease.release()),
             }
         }
-        if let Some(save) = renewal.unreported.clone() {
+        if let Some(save) = unreported.clone() {
             let saved = save.await;
-            renewal.unreported = None;
+            *unreported = None;
             match saved {
                 Ok(_) | Err(Error::LeaseEnded(Ending::Discarded)) => {}
                 Err(error) => return Err(error),
@@ -87,9 +83,10 @@ impl Slot {
                 format!("`get()` takes at most {MAX_LEASES} leases in one request; use `turn()`");
             return Err(Error::InvalidRequest(advice));
         }
-        let acquire = renewal.acquire.clone().unwrap_or_else(first_acquire);
+        let acquire = self.options.get().cloned().unwrap_or_else(first_acquire);
         let lease = acquire.clone().await?;
-        *renewal = Renewal { acquire: Some(acquire), unreported: Some(lease.outcome()) };
+        self.options.get_or_init(|| acquire);
+        *unreported = Some(lease.outcome());
         let taken = Taken { lease, next: OnceCell::new() };
         Ok(match last {
             Some(last) => &last.next.get_or_init(|| taken.into()).lease,
@@ -136,11 +133,12 @@ impl LazyLease {
     /// A lease of its own, for one message of a WebSocket or another long response. Await it, or set
     /// options first. Dropping that lease saves it, and lets the user's other requests in.
     ///
-    /// It releases any lease from [`Self::get`], which it would otherwise wait for. It also works
+    /// It releases any lease from [`Self::get`], which it would otherwise wait for, and starts from
+    /// that one's options. It also works
     /// after the client has gone, so that a last message can be dealt with.
     pub fn turn(&self) -> Acquire {
         self.slot.release();
-        self.acquire()
+        self.slot.options.get().cloned().unwrap_or_else(|| self.acquire())
     }
 
     fn acquire(&self) -> Acquire {

@@ -76,14 +76,17 @@ on_both!(
 async fn daemons_that_a_child_left_are_gone_when_it_is_done() {
     let rig = Rig::new("").await;
     let (holdover, own) = (rig.start().await, Own::run(&[]).await);
-    for lease in
-        [acquire_as(&holdover, "agent").await, holdover.acquire_container(&own.0).await.unwrap()]
-    {
+    for lease in [
+        acquire(&holdover, "root").await,
+        acquire_as(&holdover, "agent").await,
+        holdover.acquire_container(&own.0).await.unwrap(),
+    ] {
         let (child, sleepers) =
             (lease.child("sub").await.unwrap(), "ps -o args | grep '^sleep 60' | sort");
         sh(&lease, "(setsid sleep 601 &)").await;
         sh(&child, "(setsid sleep 602 &); env -i sleep 603 &").await;
-        until("they have all started", async || sh(&lease, sleepers).await.lines().count() == 3)
+        sh(&child, "sleep 604 & kill -9 $PPID || true").await;
+        until("they have all started", async || sh(&lease, sleepers).await.lines().count() == 4)
             .await;
         child.done().await.unwrap();
         assert_eq!(sh(&lease, sleepers).await, "sleep 601");

@@ -58,6 +58,19 @@ async fn a_discard_undoes_its_leases_changes_to_services(image: &str) {
     rig.close(holdover).await;
 }
 
+#[tokio::test]
+async fn a_discard_leaves_the_services_of_an_earlier_lease_that_was_not_saved() {
+    let holdover = Rig::on(FAKE, "").await.start().await;
+    let (fake, lease) =
+        (holdover::testing::Fake::of(&holdover).unwrap(), acquire(&holdover, "a").await);
+    lease.checkpoint().await.unwrap();
+    lease.start_process("earlier", "sleep 600", Lifetime::Workspace).await.unwrap();
+    fake.fail_saves(&scope("a"));
+    lease.release().await.unwrap_err();
+    acquire(&holdover, "a").await.discard().await.unwrap();
+    assert!(acquire(&holdover, "a").await.process("earlier").info().await.unwrap().running);
+}
+
 on_both!(
     the_lease_after_a_discard_sees_the_last_snapshot,
     a_discard_undoes_its_leases_changes_to_services,

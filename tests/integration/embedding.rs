@@ -154,7 +154,8 @@ fn get_never_gives_a_dead_lease_and_tells_of_a_lost_one() {
 #[test]
 fn each_turn_is_saved_and_lets_other_requests_in() {
     within_a_request(async |holdover, lazy| {
-        let own = lazy.get().await.unwrap();
+        Fake::of(holdover).unwrap().script("env", async |run| i32::from(run.env("KEY").is_none()));
+        let own = lazy.get_with(|acquire| acquire.env("KEY", "kept")).await.unwrap();
         own.write("file", "0").await.unwrap();
         for number in 1..3 {
             let turn = lazy.turn().await.unwrap();
@@ -163,6 +164,7 @@ fn each_turn_is_saved_and_lets_other_requests_in() {
                 (Start::Warm, Some(number), true)
             );
             turn.append("file", number.to_string()).await.unwrap();
+            assert!(turn.exec("env").await.unwrap().status.success());
             drop(turn);
             assert_eq!(acquire(holdover, "a").await.snapshot(), Some(number + 1));
         }

@@ -66,6 +66,7 @@ async fn it_injects_a_failed_save_a_forced_release_and_a_lost_sandbox() {
 
     let lease = acquire(&holdover, "a").await;
     assert!(lease.unsaved());
+    assert_eq!(code(holdover.fork(&a, holdover::SnapshotRef::Latest, "stale").await), "unsaved");
     fake.mend_saves(&a);
     let hold = lease.hold("flush").await.unwrap();
     fake.force_release(&a).await.unwrap();

@@ -5,15 +5,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{Stream, TryStreamExt};
-use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
+use holdover_actors::{Scope, ScopeState};
 use tokio::sync::OwnedMutexGuard;
+use tokio::time::Instant;
 
 use crate::api::Holdover;
 use crate::model::{Error, Result, Snapshot, SnapshotRef};
 use crate::scope::Owner;
 use crate::scope::pinned::{Pinned, existing};
+use crate::store::catalog::{ContainerRecord, ContainerState};
 use crate::support::runtime::relay;
+
+/// How often a fork looks whether its source has been saved.
+const SAVE_POLL: Duration = Duration::from_millis(5);
 
 impl Holdover {
     /// Makes an old snapshot current again, as a *new* snapshot, so that it can be undone. Unsaved
@@ -44,8 +49,8 @@ impl Holdover {
     /// Copies a snapshot into a new scope of the same tenant, named `to`. The copy shares nothing
     /// with its source, and outlives it. Services are not copied.
     ///
-    /// It waits for no lease or hold of the source. So the latest snapshot has a lease's writes only
-    /// after a checkpoint, or once that lease and its holds are over.
+    /// It waits for no lease or hold of the source. So the latest snapshot is sure to have a lease's
+    /// writes only after their receipt. While the source's last save has failed, it is refused.
     pub async fn fork(
         &self,
         scope: &Scope,
@@ -65,24 +70,49 @@ impl Holdover {
         .await
     }
 
-    /// Fails if the scope has work that no lease is at, and that cannot be saved.
+    /// Has the scope's finished work saved, unless a lease is in the way. Fails if a save has failed.
     async fn save_unless_leased(&self, scope: &Scope) -> Result<()> {
         self.check_open()?;
-        if let Some(lease) = self.instance.registry.lease_of(scope.clone()).await {
-            if lease.status().ending().is_none() {
-                return Ok(());
+        let (instance, deadline) =
+            (&self.instance, Instant::now() + self.current_settings().acquire_timeout);
+        // It never joins the queue, where it could end up behind a lease.
+        while instance
+            .registry
+            .lease_of(scope.clone())
+            .await
+            .is_none_or(|lease| lease.status().ending().is_some())
+        {
+            match instance.maintain(scope, Needs::Saved, Duration::ZERO, async |_| Ok(())).await {
+                Err(Error::ScopeBusy(Some(holder))) if holder.state != ScopeState::Detached => {
+                    if self.container_in_use(scope).await?.is_none_or(|container| !container.dirty)
+                    {
+                        break;
+                    } else if Instant::now() >= deadline {
+                        return Err(Error::ScopeBusy(Some(holder)));
+                    }
+                    tokio::time::sleep(SAVE_POLL).await;
+                }
+                Ok(()) | Err(Error::ScopeBusy(_)) => break,
+                Err(error) => return Err(error),
             }
-            // A save that fails is tried again below.
-            drop(lease.receipt().await);
         }
-        match self.instance.maintain(scope, Needs::Saved, Duration::ZERO, async |_| Ok(())).await {
-            Ok(()) | Err(Error::ScopeBusy(_)) => {}
-            Err(error) => return Err(error),
+        match self.container_in_use(scope).await? {
+            Some(ContainerRecord {
+                state: ContainerState::InUse { error: Some(error) },
+                replica,
+                ..
+            }) => {
+                let is_here = replica == instance.core.catalog.replica;
+                Err(if is_here { Error::Unsaved(error) } else { Error::UnsavedElsewhere(replica) })
+            }
+            _ => Ok(()),
         }
+    }
+
+    async fn container_in_use(&self, scope: &Scope) -> Result<Option<ContainerRecord>> {
         self.with_scope(scope, async |core, scope| {
-            let replica =
-                core.catalog.replica_with_unsaved(&existing(&core, &scope).await?.id).await?;
-            replica.map_or(Ok(()), |replica| Err(Error::UnsavedElsewhere(replica)))
+            let containers = core.catalog.containers_of(&existing(&core, &scope).await?.id).await?;
+            Ok(containers.into_iter().find(|container| container.state.is_in_use()))
         })
         .await
     }

@@ -121,7 +121,7 @@ pub fn diff(
 ) -> Result<()> {
     let (top, workspace) = (Path::new("/"), Path::new(WORKSPACE));
     let [old, new] = [from, to].map(|side| side.root.system().or(Some(&Node::Inherited)));
-    let verdict = filter.judge(top, Verdict::LookInside);
+    let verdict = filter.judge(top, true, Verdict::LookInside);
     children(reader, top, (from, old), (to, new), (filter, verdict), found)?;
     let [old, new] = [from, to].map(|side| side.root.workspace());
     children(
@@ -129,7 +129,7 @@ pub fn diff(
         workspace,
         (from, old),
         (to, new),
-        (filter, filter.judge(workspace, verdict)),
+        (filter, filter.judge(workspace, true, verdict)),
         found,
     )
 }
@@ -200,7 +200,7 @@ fn children(
             }
             _ => (!was_directory || !is_directory).then_some(ChangeKind::Modified),
         };
-        let verdict = filter.judge(&path, folder);
+        let verdict = filter.judge(&path, was_directory || is_directory, folder);
         if let Some(kind) = kind.filter(|_| filter.picks(&path, verdict)) {
             let is_directory = if new.is_some() { is_directory } else { was_directory };
             found(Change { path: path.clone(), kind, is_directory }, [old, new]);

@@ -61,7 +61,7 @@ fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
     }
     guest.spawner.forget_spare();
     guest.background.forget_leased();
-    guest.ended_children.forget();
+    guest.children.forget();
     guest.identity.renew_marks(guest);
     Ok(())
 }

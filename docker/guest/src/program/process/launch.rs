@@ -111,15 +111,26 @@ impl Launched {
 
         let (_changing, spawner) = (guest.changing(), &guest.spawner);
         guest.tenure.check()?;
-        guest.ended_children.check(launch.child)?;
+        guest.children.check(launch.child)?;
         let prepare_spare = || spawner.prepare_spare(streams, &user);
+        let order = |supervisor| {
+            let started = Self::order(supervisor, &orders, prepare_spare)?;
+            if let (
+                Some(child),
+                Some((Self { family: Family { leader: session @ 2.., .. }, .. }, _)),
+            ) = (launch.child, &started)
+            {
+                guest.children.add_session(child, *session);
+            }
+            Ok::<_, Fault>(started)
+        };
         if let Some(spare) = spawner.take_spare(streams, &user).context(STARTING)?
-            && let Some(started) = Self::order(spare, &orders, prepare_spare)?
+            && let Some(started) = order(spare)?
         {
             return Ok(started);
         }
         let supervisor = spawner.spawn(streams, &user).map_err(cannot_start)?;
-        Self::order(supervisor, &orders, prepare_spare)?.ok_or_else(|| {
+        order(supervisor)?.ok_or_else(|| {
             Fault::new(FaultKind::Exhausted, "the command was killed before it could start")
         })
     }

@@ -17,7 +17,7 @@ mod tail;
 mod watched;
 
 pub use background::{Background, serve};
-pub use children::{EndedChildren, end_child};
+pub use children::{Children, end_child};
 pub use foreground::{Leftovers, run};
 pub use freeze::{Frozen, begin_standstill, end_standstill};
 pub use ids::skip_used_ids;
