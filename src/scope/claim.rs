@@ -18,6 +18,9 @@ use crate::support::tenure::Tenure;
 /// A scope's time of last use is stored no more precisely than this.
 const USE_PRECISION: Duration = Duration::from_secs(60);
 
+/// Epochs are milliseconds, so this is far more than an owner can use.
+const REVISIONS_PER_EPOCH: u64 = 1000;
+
 pub fn ownership_key(scope: &Scope) -> String {
     format!("scope\n{}\n{}", scope.tenant(), scope.name())
 }
@@ -137,6 +140,15 @@ impl Claim {
     /// Whether the scope can be given to another machine while this process lives, as in a cluster.
     pub fn can_lapse(&self) -> bool {
         self.tenure().remaining().is_some()
+    }
+
+    /// The least revision that this owner's records may have.
+    ///
+    /// A former owner can still write a record late, with a revision that a catalog which has gone
+    /// back would give again. So revisions follow epochs, and such a record ranks below this owner's.
+    pub fn first_revision(&self) -> Result<u64> {
+        let epoch = self.fence()?.epoch.unsigned_abs();
+        Ok(if self.can_lapse() { epoch.saturating_mul(REVISIONS_PER_EPOCH) } else { 1 })
     }
 
     /// Fails unless both the lock and the catalog say that there has been no later owner.

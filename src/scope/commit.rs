@@ -3,7 +3,7 @@
 use holdover_actors::Scope;
 
 use super::pinned::Pinned;
-use super::{Owner, image_cache};
+use super::{Owner, image_cache, reconcile};
 use crate::model::{Error, Origin, Result, SnapshotRef};
 use crate::settings::SeedScope;
 use crate::store::catalog::{NewSnapshot, SnapshotRecord};
@@ -43,6 +43,10 @@ impl Owner {
         let confirm = async {
             published?;
             if self.claim.can_lapse() {
+                if self.claim.tenure().check().is_err() {
+                    // A later owner may have come and gone, and be known only to the store.
+                    reconcile::reconcile_id(&self.core, self.claim.scope_id()?).await?;
+                }
                 self.require_current().await?;
                 let is_ours = |head: &SnapshotRecord| {
                     (head.number, head.content.root) == (ours.number, ours.content.root)

@@ -60,7 +60,8 @@ impl Owner {
 
     pub(super) async fn disown(&mut self) -> Result<()> {
         // A head that only the catalog has may yet be lost, and the container is then its only copy.
-        let is_published = self.stored.is_behind(&self.claim).is_ok_and(|is_behind| !is_behind);
+        let is_published =
+            self.claim.fence().is_ok_and(|fence| self.stored.published >= fence.revision);
         let head = self.stored.known_head().flatten().filter(|_| is_published);
         let head = head.map(|head| head.content.root.to_string());
         let remembered = self.slot.let_go(&self.claim, head.unwrap_or_default()).await;

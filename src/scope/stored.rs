@@ -75,7 +75,8 @@ impl Stored {
 
     /// Writes a whole record of the scope to the store.
     pub async fn publish(&mut self, claim: &mut Claim) -> Result<()> {
-        let record = claim.core.catalog.describe_as(claim.fence()?).await?;
+        let record =
+            claim.core.catalog.describe_as(claim.fence()?, claim.first_revision()?).await?;
         // A catalog that went back may have reached the owner's revision again, by other changes.
         if self.known_head().flatten().is_some_and(|head| head.number != record.head) {
             return Err(Error::OwnershipLost);
@@ -89,7 +90,7 @@ impl Stored {
 
     /// Whether the store lacks a record of the owner's latest revision.
     pub fn is_behind(&self, claim: &Claim) -> Result<bool> {
-        Ok(self.published < claim.fence()?.revision.max(1))
+        Ok(self.published < claim.fence()?.revision.max(claim.first_revision()?))
     }
 
     pub async fn publish_if_behind(&mut self, claim: &mut Claim) -> Result<()> {
@@ -108,7 +109,7 @@ impl Stored {
         container: Option<String>,
     ) -> Result<()> {
         let (owner, revision) = (claim.record()?, claim.fence()?.revision);
-        if self.published == 0 || self.published + 1 != revision {
+        if self.published < claim.first_revision()? || self.published + 1 != revision {
             return self.publish(claim).await;
         }
         let record = Record {

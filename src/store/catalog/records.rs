@@ -83,10 +83,12 @@ impl Catalog {
         self.describe_in(transaction, scope_id).await
     }
 
-    /// The same as a new revision, unless the catalog has gone back in time or has another owner.
-    pub async fn describe_as(&self, owner: &Fence) -> Result<Record> {
+    /// The same as a new revision, of at least `floor`, unless the catalog has gone back in time or
+    /// has another owner.
+    pub async fn describe_as(&self, owner: &Fence, floor: u64) -> Result<Record> {
         let mut transaction = self.begin_as(owner).await?;
-        revise(&mut transaction, &owner.scope_id).await?;
+        let text = "UPDATE scopes SET revision = CASE WHEN revision < $2 THEN $2 ELSE revision + 1 END WHERE id = $1";
+        sql!(text, &owner.scope_id, floor).run(&mut transaction).await?;
         self.describe_in(transaction, &owner.scope_id).await?.ok_or(Error::OwnershipLost)
     }
 
