@@ -43,6 +43,8 @@ impl Stored {
     pub async fn objects(&mut self, claim: &Claim) -> Result<(Space, Arc<Index>)> {
         let space = claim.space()?;
         if self.index.is_none() {
+            // By the head, the owner sees when the catalog has moved on from these packs.
+            self.head(claim).await?;
             let index =
                 Index::load(&space, claim.core.catalog.packs_as(claim.fence()?).await?).await?;
             self.is_suspect |= index.has_new_damage;
