@@ -22,8 +22,9 @@ const LAYERS: [&[&str]; 13] = [
 ];
 
 /// Further rules: the files under a path, what they may not name, and the exception to that path.
-const FORBIDDEN: [(&str, &str, Option<&str>); 7] = [
+const FORBIDDEN: [(&str, &str, Option<&str>); 8] = [
     ("", r"\bbollard\b", Some("engine/docker")),
+    ("", r"\b(kube|k8s_openapi)::", Some("engine/kubernetes")),
     ("", r"\bsqlx::", Some("store/catalog")),
     ("", r"\bactix_(web|ws)\b", Some("(server|web|cli)/")),
     ("(network|scope|api|server|web|cli)/", r"engine::(docker|simulated)", None),

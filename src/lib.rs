@@ -83,8 +83,8 @@ pub use crate::network::Tunnel;
 #[cfg(feature = "server")]
 pub use crate::server::rest as http;
 pub use crate::settings::{
-    Copied, Coverage, DEFAULT_TEMPLATE, ImageChange, Mount, Network, Secret, SeedScope, Settings,
-    Template, Tenant,
+    Copied, Coverage, DEFAULT_TEMPLATE, EngineKind, ImageChange, Kubernetes, Mount, Network,
+    PodOptions, Secret, SeedScope, Settings, Template, Tenant, Toleration, VolumeClaim,
 };
 pub use crate::store::snapshot::{Change, ChangeKind};
 pub use crate::support::events::Events;

@@ -99,6 +99,8 @@ pub enum Notice {
     Traffic,
     /// The container has stopped, or is gone.
     Died,
+    /// The engine is about to remove the container, so it must be saved now.
+    Terminating,
 }
 
 /// Takes a driver's notices to its actor.

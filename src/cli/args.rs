@@ -73,6 +73,14 @@ pub enum Command {
         #[arg(long, value_name = "ADDRESS")]
         listen: Option<String>,
     },
+    /// Prepare the pod that this runs in, as its init container
+    #[command(hide = true)]
+    InitPod {
+        #[arg(long)]
+        protocol: u32,
+        #[arg(long)]
+        isolate: Option<crate::engine::kubernetes::Isolation>,
+    },
     /// Copy one machine's scopes into the catalog and the store that the settings name
     Migrate(MigrateArgs),
     /// Copy every scope into a new data directory; safe while a server runs

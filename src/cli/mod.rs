@@ -155,6 +155,13 @@ async fn execute(Args { global, command }: Args) -> Outcome<i32> {
             output::print(&script)
         }
         Command::Serve { listen } => serve::serve(&global, listen).await,
+        Command::InitPod { protocol, isolate } => {
+            let Err(error) = crate::engine::kubernetes::init_pod(protocol, isolate) else {
+                return Ok(0);
+            };
+            say(&error);
+            return Ok(error.status());
+        }
         Command::Migrate(args) => offline::migrate(&global, args).await,
         Command::Backup { folder } => offline::backup(&global, &folder).await,
         Command::Recover => offline::recover(&global).await,

@@ -1,5 +1,6 @@
 //! What every engine and its guest must do. Each case runs on the simulated engine, and on the
-//! Docker engine that the environment names, with the runtime in `TEST_RUNTIME`.
+//! engine that the environment names: Docker with the runtime in `TEST_RUNTIME`, or Kubernetes with
+//! the guest's image in `TEST_GUEST_IMAGE`.
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
@@ -12,12 +13,11 @@ use holdover_guest::protocol::{
     Identity, Input, Item, Lifetime, Limits, Output, ProcessRequest, Request, Setup, WORKSPACE_ROOT,
 };
 
-use super::docker::DockerEngine;
 use super::simulated::{Machine, SimulatedEngine};
 use super::{Blueprint, Engine, Status, Stop};
 use crate::guest::{Client, Incoming, Link, NotConnected};
 use crate::model::{Command, Error, Result, WriteOptions};
-use crate::settings::{Settings, Template};
+use crate::settings::{EngineKind, Settings, Template};
 use crate::store::catalog::Catalog;
 use crate::support::runtime::{Io, random_id};
 
@@ -261,12 +261,15 @@ async fn a_capture_restores_and_the_next_has_only_what_changed(rig: &Rig) {
 async fn run(is_real: bool, case: impl AsyncFn(&Rig)) {
     let (folder, machine) =
         (tempfile::tempdir().unwrap(), Arc::new(Machine::with_endless_commands(false)));
-    let settings = Settings { data_dir: folder.path().into(), ..Settings::default() };
+    let mut settings = Settings { data_dir: folder.path().into(), ..Settings::default() };
+    if let Ok(image) = std::env::var("TEST_GUEST_IMAGE") {
+        (settings.engine, settings.kubernetes.guest_image) = (EngineKind::Kubernetes, Some(image));
+    }
     let catalog =
         Catalog::open(&settings, &Io::new(tokio::runtime::Handle::current())).await.unwrap();
     let engine = || -> Arc<dyn Engine> {
         match is_real {
-            true => Arc::new(DockerEngine::new(&settings, random_id(), catalog.ownership.clone())),
+            true => super::configured(&settings, random_id(), catalog.ownership.clone()),
             false => Arc::new(SimulatedEngine {
                 machine: machine.clone(),
                 label: random_id(),
@@ -293,7 +296,7 @@ async fn run(is_real: bool, case: impl AsyncFn(&Rig)) {
     }
     assert!(rig.engine.leftovers().await.unwrap().is_empty());
     // The current guest's volume is no leftover, since the store's next container needs it.
-    if is_real {
+    if is_real && settings.engine == EngineKind::Docker {
         let volume = format!(
             "{}-guest-{}",
             rig.engine.new_container_name().rsplit_once('-').unwrap().0,

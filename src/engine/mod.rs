@@ -4,10 +4,14 @@
 
 #[cfg(test)]
 mod conformance;
-pub mod docker;
+mod docker;
+#[cfg(feature = "kubernetes")]
+pub mod kubernetes;
+mod outcomes;
 #[cfg(any(test, feature = "testing"))]
 pub mod simulated;
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
@@ -15,13 +19,19 @@ use holdover_actors::Scope;
 
 use crate::guest::Streams;
 use crate::model::{EngineInfo, Error, EventKind, Image, ImageRef, Result};
-use crate::settings::Template;
+use crate::settings::{Settings, Template};
+use crate::store::catalog::Ownership;
+use crate::support::runtime::random_id;
 
 /// One engine, as one store sees it: it shows and touches only what that store has made.
 #[async_trait]
 pub trait Engine: Send + Sync {
     /// Who it is and what it can do. It may answer from memory.
     async fn info(&self) -> Result<EngineInfo>;
+
+    fn nature(&self) -> Nature {
+        Nature::default()
+    }
 
     /// Fails unless it answers now.
     async fn ping(&self) -> Result<()>;
@@ -30,7 +40,12 @@ pub trait Engine: Send + Sync {
     async fn template_image(&self, template: &Template, tell: Tell<'_>) -> Result<Image>;
 
     /// The exact image that a snapshot was taken on, pulled if need be.
-    async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image>;
+    async fn exact_image(
+        &self,
+        reference: &ImageRef,
+        template: &Template,
+        tell: Tell<'_>,
+    ) -> Result<Image>;
 
     /// A name for a container, so that it can be recorded before it is made.
     fn new_container_name(&self) -> String;
@@ -82,6 +97,48 @@ pub trait Engine: Send + Sync {
     async fn connect_borrowed(&self, id: &str) -> Result<Streams>;
 }
 
+/// The engine that the settings name, as the store with this id sees it.
+pub fn configured(
+    settings: &Settings,
+    store_id: String,
+    locks: Arc<dyn Ownership>,
+) -> Arc<dyn Engine> {
+    #[cfg(feature = "kubernetes")]
+    if settings.engine == crate::settings::EngineKind::Kubernetes {
+        return Arc::new(kubernetes::KubernetesEngine::new(settings, store_id));
+    }
+    Arc::new(docker::DockerEngine::new(settings, store_id, locks))
+}
+
+/// How an engine differs from Docker, where a scope's owner must know.
+#[derive(Default)]
+pub struct Nature {
+    /// Whether every replica that uses it can reach all its containers.
+    pub is_shared: bool,
+    /// Whether a container comes back unasked, also after its machine has gone down.
+    pub restarts_by_itself: bool,
+}
+
+/// Marks everything that one store has made. Holdover touches nothing without it.
+const STORE_LABEL: &str = "holdover.store";
+
+/// Ends the name of a short-lived container that serves no scope.
+const HELPER_SUFFIX: &str = "-helper";
+
+const HOSTNAME: &str = "sandbox";
+
+/// Of a template that names none.
+const DEFAULT_IMAGE: &str = "debian:stable-slim";
+
+/// How the names of a store's containers, volumes and tags begin.
+fn prefix(store_id: &str) -> String {
+    format!("holdover-{store_id:.12}")
+}
+
+fn new_container_name(store_id: &str) -> String {
+    format!("{}-{}", prefix(store_id), &random_id()[20..])
+}
+
 /// Hears of a pull's progress, and of the starter image.
 pub type Tell<'a> = &'a (dyn Fn(EventKind) + Send + Sync);
 
@@ -98,6 +155,8 @@ pub struct Blueprint<'a> {
 pub enum Limit {
     Memory,
     Processes,
+    /// That a container which has an interface reaches nothing through it.
+    Network,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

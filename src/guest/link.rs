@@ -30,6 +30,8 @@ pub enum LinkEvent {
     Died(Error),
     /// The guest has news of its disk or of a service.
     Reported(EventKind),
+    /// The engine is about to remove the container.
+    Terminating,
 }
 
 /// Tells one lease's calls from those of the next.
@@ -78,6 +80,7 @@ struct State {
     /// That of the scope that has the container, which may have come from a pool.
     span: Option<Span>,
     death: Option<Error>,
+    is_terminating: bool,
     services_restarted: Option<Instant>,
 }
 
@@ -188,6 +191,11 @@ impl Link {
     /// Why the guest could not be reached, if that was the last thing to happen.
     pub fn death(&self) -> Option<Error> {
         lock(&self.state).death.clone()
+    }
+
+    /// Whether the engine is about to remove the container.
+    pub fn is_terminating(&self) -> bool {
+        lock(&self.state).is_terminating
     }
 
     pub fn is_connected(&self) -> bool {
@@ -341,6 +349,11 @@ async fn supervise(link: Weak<Link>, connection: FailOnDrop, pump: Pump, patienc
         (Some(link), News::Event(event)) => link.notify(LinkEvent::Reported(event)),
         (Some(link), News::Warning(text)) => {
             link.span().in_scope(|| tracing::warn!(text, "the guest complained"))
+        }
+        (Some(link), News::Terminating) => {
+            if !std::mem::replace(&mut lock(&link.state).is_terminating, true) {
+                link.notify(LinkEvent::Terminating)
+            }
         }
         (None, _) => {}
     };

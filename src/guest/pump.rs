@@ -139,6 +139,7 @@ async fn welcome(
 pub enum News {
     Event(EventKind),
     Warning(String),
+    Terminating,
 }
 
 async fn read(
@@ -167,6 +168,7 @@ async fn read(
                 ToHost::Warning { text } => {
                     notify(News::Warning(format!("{:.1024}", printable(&text))))
                 }
+                ToHost::Terminating => notify(News::Terminating),
                 ToHost::Welcome { .. } | ToHost::Ready { .. } | ToHost::Superseded { .. } => {
                     return Err(malformed());
                 }

@@ -12,8 +12,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use crate::engine::Engine;
-use crate::engine::docker::DockerEngine;
+use crate::engine::{self, Engine};
 use crate::instance::tasks::Tasks;
 use crate::instance::{Instance, maintenance};
 use crate::model::{CloseReport, Error, Result};
@@ -52,7 +51,7 @@ type MakeEngine = Box<dyn FnOnce(&Settings, &mut Catalog) -> Arc<dyn Engine> + S
 impl Launch {
     pub fn new(settings: Settings) -> Self {
         let engine: MakeEngine = Box::new(|settings, catalog| {
-            Arc::new(DockerEngine::new(settings, catalog.label.clone(), catalog.ownership.clone()))
+            engine::configured(settings, catalog.label.clone(), catalog.ownership.clone())
         });
         let catalog: OpenCatalog = |settings, io| {
             Box::pin(async {

@@ -158,12 +158,12 @@ pub enum Error {
     #[error("the sandbox's guest failed: {0}")]
     Guest(String),
 
-    /// The Docker engine cannot be reached or used.
+    /// The engine cannot be reached or used.
     #[error("{0}")]
     EngineUnavailable(#[source] Cause),
 
-    /// The Docker engine refused a request.
-    #[error("Docker failed while {doing}: {cause}")]
+    /// The engine refused a request.
+    #[error("the engine failed while {doing}: {cause}")]
     Engine {
         /// What was asked of it.
         doing: &'static str,

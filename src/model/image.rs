@@ -14,14 +14,20 @@ pub struct ImageRef {
     /// `repository@sha256:…`, if it came from a registry.
     pub digest: Option<String>,
     /// A hash of its layers, its architecture, and its user, variables and volumes. Unlike the id, it
-    /// is the same on every engine and after a cached build. Format 1 did not record it.
+    /// is the same on every engine and after a cached build. Format 1 did not record it, and Kubernetes
+    /// does not show it.
     pub content: Option<String>,
 }
 
 impl ImageRef {
     /// Whether a snapshot that was taken on one fits the other.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        self.id == other.id || (self.content.is_some() && self.content == other.content)
+        let same = |ours: &Option<String>, theirs: &Option<String>| {
+            Some(ours.as_ref()? == theirs.as_ref()?)
+        };
+        self.id == other.id
+            || same(&self.content, &other.content).or(same(&self.digest, &other.digest))
+                == Some(true)
     }
 }
 

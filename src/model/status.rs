@@ -86,7 +86,7 @@ pub struct EngineInfo {
     pub host: String,
     /// Its own unique id.
     pub id: String,
-    /// `Docker` or `Podman`.
+    /// `Docker`, `Podman` or `Kubernetes`.
     pub name: String,
     /// Its version.
     pub version: String,

@@ -8,10 +8,10 @@ use tokio::sync::Notify;
 
 use super::Pool;
 use crate::engine::Engine;
-use crate::model::{Error, EventKind};
+use crate::model::{Error, EventKind, Result};
 use crate::network::Ports;
 use crate::settings::CurrentSettings;
-use crate::store::catalog::Catalog;
+use crate::store::catalog::{Catalog, ContainerRecord};
 use crate::store::snapshot::Store;
 use crate::support::events::Publisher;
 use crate::support::metrics::Metrics;
@@ -34,6 +34,11 @@ pub struct Core {
 }
 
 impl Core {
+    /// Whether this replica can reach a container that another has made.
+    pub async fn can_adopt(&self, record: &ContainerRecord) -> Result<bool> {
+        Ok(self.engine.nature().is_shared && record.facts.engine_id == self.engine.info().await?.id)
+    }
+
     /// Logs, counts and publishes what has happened in a sandbox.
     pub(super) fn report(&self, scope: &Scope, kind: EventKind) {
         match &kind {

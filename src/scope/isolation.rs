@@ -20,7 +20,10 @@ pub async fn check(
     image: &Image,
 ) -> Result<Option<String>> {
     let seen = link.connection().await?.identity.confinement;
-    if seen.has_network && template.network != Network::Open {
+    if seen.has_network
+        && template.network != Network::Open
+        && !core.engine.enforces(Limit::Network, template, image).await?
+    {
         return Err(Error::IsolationUnavailable("the container has a network, and should have none; check the engine's and the runtime's settings".into()));
     }
     let shows = |seen: Option<u64>, wanted: u64| seen.is_some_and(|limit| limit <= wanted);

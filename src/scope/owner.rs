@@ -54,7 +54,7 @@ impl Owner {
         Ok(Claimed {
             leftover: self.slot.container.is_some(),
             timers: self.claim.template().timers(),
-            moves_between_machines: self.claim.can_lapse(),
+            moves_between_machines: self.claim.can_lapse() && !self.core.engine.nature().is_shared,
         })
     }
 

@@ -25,6 +25,7 @@ impl Container {
         self.facts.image.reference.id == image.reference.id
             && self.facts.fingerprint == fingerprint
             && self.link.is_connected()
+            && !self.link.is_terminating()
     }
 }
 

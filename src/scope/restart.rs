@@ -51,7 +51,7 @@ impl Owner {
         if let Err(Error::SandboxLost { removed: true, .. }) = &revived {
             if self.slot.get()?.facts.engine_id != self.core.engine.info().await?.id {
                 return Err(Error::EngineUnavailable(
-                    "the scope's container is on another Docker engine, and may hold unsaved work; point DOCKER_HOST at that engine, or give the work up with `holdover discard`".into(),
+                    "the scope's container is on another engine, and may hold unsaved work; point DOCKER_HOST or KUBECONFIG at that engine, or give the work up with `holdover discard`".into(),
                 ));
             }
             self.slot.forget_lost(&self.claim).await?;
@@ -106,8 +106,10 @@ impl Owner {
             let is_flushed = container.last_stop == Some(Stop::Flushed);
             // A runtime with a kernel of its own shows another machine at every start. But the machine
             // has stayed up if this owner, or the engine, has had the container all along.
+            let was_seen_all_along =
+                container.seen_boot.is_some() && !self.core.engine.nature().restarts_by_itself;
             let has_rebooted = before.machine != now.machine
-                && container.seen_boot.is_none()
+                && !was_seen_all_along
                 && !(guest.identity.loses_root
                     && self.core.engine.has_stayed_up(&container.link.name).await?);
             let mut new_roots = before.filled;

@@ -60,18 +60,19 @@ impl Slot {
     /// Finds out from the catalog where the scope's files are.
     pub async fn load(&mut self, claim: &Claim) -> Result<()> {
         let records = claim.core.catalog.containers_of(claim.scope_id()?).await?;
-        match records.into_iter().find(|record| record.state.is_in_use()) {
-            Some(record) if record.replica != claim.core.catalog.replica => {
-                self.is_elsewhere = true
+        let Some(record) = records.into_iter().find(|record| record.state.is_in_use()) else {
+            return Ok(());
+        };
+        if record.replica != claim.core.catalog.replica {
+            if !claim.core.can_adopt(&record).await? {
+                self.is_elsewhere = true;
+                return Ok(());
             }
-            Some(record) => {
-                let container = Container::recorded(&claim.core, record, claim.template());
-                container.narrow(Narrowing::Unknown);
-                self.adopt(claim, container)?
-            }
-            None => {}
+            claim.core.catalog.adopt_container(claim.fence()?, &record.name).await?;
         }
-        Ok(())
+        let container = Container::recorded(&claim.core, record, claim.template());
+        container.narrow(Narrowing::Unknown);
+        self.adopt(claim, container)
     }
 
     /// Takes a container, and passes on what its guest reports.
@@ -98,6 +99,10 @@ impl Slot {
             LinkEvent::Died(error) => {
                 report(EventKind::ContainerDied(error));
                 notices(Notice::Died);
+            }
+            LinkEvent::Terminating => {
+                tracing::warn!("the engine is about to remove the sandbox, so it is saved now");
+                notices(Notice::Terminating);
             }
             LinkEvent::Reported(kind) => report(kind),
         });

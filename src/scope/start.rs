@@ -11,7 +11,7 @@ use crate::settings::{Coverage, ImageChange, Network, Template};
 use crate::store::catalog::{Boot, ContainerState, SnapshotRecord};
 
 impl Owner {
-    /// `None` means that the container's template has changed, and it must be replaced first.
+    /// `None` means that the container must be replaced first, as when its template has changed.
     pub(super) async fn start(
         &mut self,
         request: &Request,
@@ -30,7 +30,11 @@ impl Owner {
         }
         let took_over = self.slot.is_elsewhere;
         let start = match self.slot.in_use() {
-            Some(warm) if !unsaved && warm.facts.fingerprint != template.fingerprint() => {
+            Some(warm)
+                if !unsaved
+                    && (warm.facts.fingerprint != template.fingerprint()
+                        || warm.link.is_terminating()) =>
+            {
                 return Ok(None);
             }
             Some(_) => {
@@ -168,7 +172,7 @@ impl Owner {
         let (engine, tell) = (&self.core.engine, self.core.events.throttled(&self.claim.scope));
         match saved_on {
             Some(saved_on) if template.on_image_change == ImageChange::Stay => {
-                Ok((engine.exact_image(&saved_on, &tell).await?, false))
+                Ok((engine.exact_image(&saved_on, template, &tell).await?, false))
             }
             saved_on => {
                 let image = engine.template_image(template, &tell).await?;
@@ -176,7 +180,11 @@ impl Owner {
                 if saved_on.content.is_none() && saved_on.id != image.reference.id {
                     // Format 1 has only the id. Without a digest, nothing is pulled for this.
                     match engine
-                        .exact_image(&ImageRef { digest: None, ..saved_on.clone() }, &tell)
+                        .exact_image(
+                            &ImageRef { digest: None, ..saved_on.clone() },
+                            template,
+                            &tell,
+                        )
                         .await
                     {
                         Err(Error::Image(_)) => {}

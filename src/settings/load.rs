@@ -169,7 +169,9 @@ fn inherit(value: &mut Value, parent: &Map<String, Value>) {
     let ValueKind::Table(table) = &mut value.kind else { return };
     for (key, inherited) in parent {
         match (table.get_mut(key), &inherited.kind) {
-            (Some(own), ValueKind::Table(variables)) if key == "env" => inherit(own, variables),
+            (Some(own), ValueKind::Table(keys)) if key == "env" || key == "pod" => {
+                inherit(own, keys)
+            }
             (Some(_), _) => {}
             (None, _) => drop(table.insert(key.clone(), inherited.clone())),
         }

@@ -1,5 +1,6 @@
 //! Holdover's settings, and their validation.
 
+mod kubernetes;
 mod load;
 mod template;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use holdover_actors::Scope;
 use serde::Deserialize;
 
 use crate::model::{Error, Result};
+pub use kubernetes::{EngineKind, Kubernetes, PodOptions, Toleration, VolumeClaim};
 pub use template::{Copied, Coverage, ImageChange, Mount, Network, SeedScope, Template};
 pub(crate) use units::LONGEST;
 
@@ -46,7 +48,11 @@ pub struct Settings {
     pub replica: Option<String>,
     /// With PostgreSQL: where other replicas reach this one's HTTP API.
     pub advertise_url: Option<String>,
-    /// The engine, if not the one that `DOCKER_HOST` or Docker's context names.
+    /// What runs the sandboxes.
+    pub engine: EngineKind,
+    /// With Kubernetes: where and how pods are made.
+    pub kubernetes: Kubernetes,
+    /// With Docker: the engine, if not the one that `DOCKER_HOST` or Docker's context names.
     pub docker_host: Option<String>,
     /// Where the server listens.
     pub listen: String,
@@ -238,9 +244,10 @@ impl Settings {
             "templates.default": !self.templates.contains_key(DEFAULT_TEMPLATE)
                 => "is `[sandbox]`; move its keys there";
         }
-        self.sandbox.validate("sandbox")?;
+        self.validate_engine()?;
+        self.sandbox.validate("sandbox", self.engine)?;
         for (name, template) in &self.templates {
-            template.validate(&format!("templates.{name}"))?;
+            template.validate(&format!("templates.{name}"), self.engine)?;
         }
         self.validate_tenants()
     }

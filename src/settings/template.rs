@@ -8,7 +8,7 @@ use holdover_actors::machine::Timers;
 use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE, capability_number};
 use serde::{Deserialize, Serialize};
 
-use super::{LONGEST, Secret, is_name, require, units};
+use super::{EngineKind, LONGEST, PodOptions, Secret, is_name, require, units};
 use crate::model::{Allowed, Error, Image, Result, is_valid_variable};
 
 /// Named settings for a sandbox. A scope remembers which template it was made with.
@@ -41,7 +41,7 @@ pub struct Template {
     /// What it can reach when `network` is `allowlist`.
     #[serde(deserialize_with = "units::allowlist")]
     pub allow: Vec<Allowed>,
-    /// The container runtime, such as `runsc`.
+    /// The container runtime, such as `runsc`. With Kubernetes, the runtime class.
     pub runtime: Option<String>,
     /// Whether setuid programs, such as `sudo`, can gain root inside the sandbox.
     pub sudo: bool,
@@ -108,6 +108,9 @@ pub struct Template {
     pub sync: Vec<Copied>,
     /// Bind mounts, which are never snapshotted.
     pub mounts: Vec<Mount>,
+    /// With Kubernetes: what its pods have besides.
+    #[serde(default)]
+    pub pod: PodOptions,
 }
 
 /// What a sandbox can reach.
@@ -198,11 +201,18 @@ impl Template {
         }
     }
 
-    /// The image's volumes, except those that the workspace or a bind mount replaces.
+    /// The size of `/dev/shm`, which outlives the processes that filled it. Some memory is kept from
+    /// it, for the guest and for the command that clears it.
+    pub(crate) fn shared_memory(&self) -> u64 {
+        self.memory - (self.memory / 2).min(32 << 20)
+    }
+
+    /// The image's volumes, except those that the workspace or a mount replaces.
     pub(crate) fn saved_volumes(&self, image: &Image) -> Vec<String> {
         let taken = |path: &Path| {
             path == Path::new(WORKSPACE)
                 || self.mounts.iter().any(|mount| path == Path::new(&mount.to))
+                || self.pod.volume_claims.iter().any(|claim| path == Path::new(&claim.to))
         };
         image.volumes.iter().filter(|path| !taken(Path::new(path))).cloned().collect()
     }
@@ -212,12 +222,13 @@ impl Template {
         let identity = (&self.image, &self.user, &self.runtime, self.network, &self.mounts);
         let limits = (self.memory, self.cpus, self.pids, self.snapshot, &self.exclude);
         let privileges = (self.sudo, &self.capabilities);
-        let all = format!("{:?}", (identity, limits, privileges, crate::model::guest_hash()));
+        let all =
+            format!("{:?}", (identity, limits, privileges, &self.pod, crate::model::guest_hash()));
         blake3::hash(all.as_bytes()).to_hex()[..32].to_owned()
     }
 
     /// `table` is where the template stands in a settings file.
-    pub(super) fn validate(&self, table: &str) -> Result<()> {
+    pub(super) fn validate(&self, table: &str, engine: EngineKind) -> Result<()> {
         let is_word = |text: &String| {
             !text.is_empty() && !text.contains(|c: char| c.is_whitespace() || c.is_control())
         };
@@ -282,6 +293,7 @@ impl Template {
         }
         let paths = (self.exclude.iter().map(|path| ("exclude", path)))
             .chain(self.mounts.iter().map(|mount| ("mounts", &mount.to)))
+            .chain(self.pod.volume_claims.iter().map(|claim| ("pod.volume_claims", &claim.to)))
             .chain(self.sync.iter().map(|copied| ("sync", &copied.to)))
             .chain(self.seed.iter().map(|copied| ("seed", &copied.to)));
         for (key, path) in paths {
@@ -296,6 +308,6 @@ impl Template {
                     => "cannot take all of {path:?}; name a folder under /workspace or beside it";
             }
         }
-        Ok(())
+        self.validate_engine(table, engine)
     }
 }

@@ -117,6 +117,31 @@ fn an_error_leads_to_its_original_and_debug_shows_only_the_text() {
     assert_eq!(originals(&Settings::from_toml("token = hunter2").unwrap_err()), []);
 }
 
+#[test]
+fn a_setting_that_the_engine_cannot_apply_is_refused_by_name() {
+    assert_refused("kubernetes.namespace = 'a'", &[], "`kubernetes.namespace` needs `engine");
+    assert_refused("templates.big.pod.labels.a = 'b'", &[], "`templates.big.pod` needs `engine");
+    if cfg!(not(feature = "kubernetes")) {
+        return assert_refused("engine = 'kubernetes'", &[], "--features kubernetes");
+    }
+    assert_refused("engine = 'kubernetes'", &[], "`kubernetes.guest_image`");
+    let pods = [("HOLDOVER_ENGINE", "kubernetes"), ("HOLDOVER_KUBERNETES__GUEST_IMAGE", "guest")];
+    for (file, key) in [
+        ("docker_host = 'unix:///s'", "`docker_host`"),
+        ("kubernetes.namespace = 'a/../b'", "`kubernetes.namespace`"),
+        ("sandbox.mounts = [{ from = '/a', to = '/a' }]", "`sandbox.mounts`"),
+        ("sandbox.pod.memory_request = '1TiB'", "`sandbox.pod.memory_request`"),
+        ("sandbox.cpus = 1\nsandbox.pod.cpu_request = 2", "`sandbox.pod.cpu_request`"),
+        ("sandbox.pod.labels = { 'holdover.network' = 'open' }", "`sandbox.pod.labels`"),
+        ("sandbox.pod.volume_claims = [{ claim = 'a', to = '/' }]", "`sandbox.pod.volume_claims`"),
+    ] {
+        assert_refused(file, &pods, key);
+    }
+    let secrets = [pods[0], pods[1], ("HOLDOVER_SANDBOX__POD__PULL_SECRETS", "a, b")];
+    let settings = load("templates.gpu.pod.cpu_request = 2", &secrets).unwrap();
+    assert_eq!(settings.templates["gpu"].pod.pull_secrets, ["a", "b"]);
+}
+
 impl CurrentSettings {
     pub fn replace(&self, settings: Settings) {
         self.0.send_replace(settings.into());

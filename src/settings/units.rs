@@ -26,17 +26,24 @@ pub fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error>
     })
 }
 
+pub fn some_size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    size(deserializer).map(Some)
+}
+
 /// Takes a list, or the comma-separated text of an environment variable.
-pub fn allowlist<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Allowed>, D::Error> {
+pub fn list<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a list of hosts, such as [\"example.org\"]")]
+    #[serde(untagged, expecting = "expected a list of hosts or names, such as [\"example.org\"]")]
     enum Entries {
         List(Vec<String>),
         Text(String),
     }
-    let entries = match Entries::deserialize(deserializer)? {
+    Ok(match Entries::deserialize(deserializer)? {
         Entries::List(entries) => entries,
-        Entries::Text(text) => text.split(',').map(String::from).collect(),
-    };
-    entries.iter().map(|entry| entry.parse().map_err(D::Error::custom)).collect()
+        Entries::Text(text) => text.split(',').map(|entry| entry.trim().to_owned()).collect(),
+    })
+}
+
+pub fn allowlist<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Allowed>, D::Error> {
+    list(deserializer)?.iter().map(|entry| entry.parse().map_err(D::Error::custom)).collect()
 }

@@ -11,5 +11,5 @@ pub mod runtime;
 pub mod tenure;
 #[cfg(test)]
 pub mod testing;
-#[cfg(any(feature = "s3", feature = "tls"))]
+#[cfg(any(feature = "s3", feature = "tls", feature = "kubernetes"))]
 pub mod tls;

@@ -59,6 +59,8 @@ pub struct Machine<E> {
     ownership: Ownership,
     rival: Rival,
     container: Option<Container<E>>,
+    /// Whether a [`Notice::Terminating`] waits for a start to end.
+    is_terminating: bool,
     activity: Activity,
     turn: Option<CurrentTurn<E>>,
     queue: Queue,
@@ -77,6 +79,7 @@ impl<E> Default for Machine<E> {
             ownership: Ownership::None,
             rival: Rival::None,
             container: None,
+            is_terminating: false,
             activity: Activity::Nothing,
             turn: None,
             queue: Queue::Empty,
@@ -132,6 +135,10 @@ impl<E: Failure> Machine<E> {
                     Contents::Unsaved(_) => {}
                 })
             }
+            (Event::Noticed(Notice::Terminating), Activity::Step(_)) => self.is_terminating = true,
+            (Event::Noticed(Notice::Terminating), _) => {
+                self.is_terminating = self.container.is_some()
+            }
             (Event::Close(limit), _) => self.close(limit, now),
             // A running step finds a dead container for itself. The rest concern what is over.
             (
@@ -141,6 +148,12 @@ impl<E: Failure> Machine<E> {
             (Event::Release(_) | Event::Revoke | Event::CutOff(..) | Event::WriteDone(..), _) => {}
         }
         self.check_deadlines(now);
+        let is_starting =
+            matches!(self.activity, Activity::Step(Running { step: Step::Start { .. }, .. }));
+        if self.container.is_some() && !is_starting && std::mem::take(&mut self.is_terminating) {
+            self.end_lease(Some(Ending::Lost), now);
+            self.begin_retiring(Ending::Lost);
+        }
         self.plan(now);
         std::mem::take(&mut self.effects)
     }

@@ -188,6 +188,7 @@ impl<E: Failure> Machine<E> {
     }
 
     fn container_gone(&mut self, reason: Ending) {
+        self.is_terminating = false;
         // Observers are not told of a container that never served a lease or held any work.
         let was_used = self.container.take().is_some_and(|gone| gone.idle_since.is_some());
         if was_used || self.is_settling() {
@@ -204,6 +205,7 @@ impl<E: Failure> Machine<E> {
                 Some(Contents::Saved) | None => None,
             }));
         }
+        self.is_terminating = false;
         (self.ownership, self.rival, self.container) = (Ownership::None, Rival::None, None);
     }
 }

@@ -38,6 +38,7 @@ enum Action {
     Deposed,
     Traffic,
     Died,
+    Terminating,
     Close,
 }
 
@@ -70,6 +71,7 @@ fn action() -> impl Strategy<Value = Action> {
         1 => Just(Action::Deposed),
         3 => Just(Action::Traffic),
         3 => Just(Action::Died),
+        2 => Just(Action::Terminating),
         1 => Just(Action::Close),
     ]
 }
@@ -213,6 +215,7 @@ impl World {
                 );
             }
             Action::Traffic => self.feed(Event::Noticed(Notice::Traffic)),
+            Action::Terminating => self.feed(Event::Noticed(Notice::Terminating)),
             Action::Died => self.feed(Event::Noticed(Notice::Died)),
             Action::Close => self.feed(Event::Close(self.now + Duration::from_secs(20))),
         }

@@ -17,16 +17,10 @@ use holdover_guest::protocol::{
 
 use super::client::Connection;
 use super::{CONTAINER_LABEL, DockerEngine, STORE_LABEL, time};
-use crate::engine::{Blueprint, Leftover, Status, Stop};
+use crate::engine::{Blueprint, HOSTNAME, Leftover, Status, Stop};
 use crate::model::{Error, Image, Result};
 use crate::settings::{Network, Template};
 use crate::support::runtime::within;
-
-const HOSTNAME: &str = "sandbox";
-
-/// Shared memory outlives the processes that filled it. This much of the sandbox's memory is kept
-/// from it, for the guest and for the command that clears it.
-const NEVER_SHARED: u64 = 32 << 20;
 
 const NOT_FOUND: u16 = 404;
 const CONFLICT: u16 = 409;
@@ -115,7 +109,7 @@ impl DockerEngine {
             sysctls: (info.name == "Podman")
                 .then(|| [("net.ipv4.ip_unprivileged_port_start".into(), "0".into())].into()),
             extra_hosts: Some(vec![format!("{HOSTNAME}:127.0.0.1")]),
-            shm_size: Some((template.memory - NEVER_SHARED.min(template.memory / 2)) as i64),
+            shm_size: Some(template.shared_memory() as i64),
             memory: Some(template.memory as i64),
             memory_swap: Some(template.memory as i64),
             nano_cpus: template.cpus.map(|cpus| (cpus * 1e9) as i64),

@@ -6,12 +6,9 @@ use futures_util::TryStreamExt;
 use tokio::time::Instant;
 
 use super::DockerEngine;
-use crate::engine::Engine;
+use crate::engine::{Engine, HELPER_SUFFIX};
 use crate::model::{Error, Result};
 use crate::store::catalog::Owned;
-
-/// Ends a helper's name.
-pub const HELPER_SUFFIX: &str = "-helper";
 
 /// Held for as long as a helper exists.
 pub const HELPER_LOCK: &str = "guest volume";

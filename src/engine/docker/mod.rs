@@ -16,17 +16,15 @@ use std::time::SystemTime;
 use holdover_guest::protocol::{CONNECT, GUEST_PATH};
 use tokio::time::Instant;
 
-use super::{Blueprint, Borrowed, Engine, Leftover, Limit, Status, Stop, Tell};
+use super::{
+    Blueprint, Borrowed, Engine, HELPER_SUFFIX, Leftover, Limit, STORE_LABEL, Status, Stop, Tell,
+};
 use crate::guest::Streams;
 use crate::model::{EngineInfo, Error, Image, ImageRef, Result};
 use crate::settings::Template;
-use crate::support::runtime::random_id;
 pub use client::DockerEngine;
 use containers::status_of;
-use helpers::{HELPER_LOCK, HELPER_SUFFIX};
-
-/// Marks everything that one store has made. Holdover touches nothing without it.
-const STORE_LABEL: &str = "holdover.store";
+use helpers::HELPER_LOCK;
 
 /// On a volume or a network: the container that it was made for.
 const CONTAINER_LABEL: &str = "holdover.container";
@@ -58,12 +56,17 @@ impl Engine for DockerEngine {
         self.find_or_pull(name, tell).await.map_err(|error| error.explain(name))
     }
 
-    async fn exact_image(&self, reference: &ImageRef, tell: Tell<'_>) -> Result<Image> {
+    async fn exact_image(
+        &self,
+        reference: &ImageRef,
+        _: &Template,
+        tell: Tell<'_>,
+    ) -> Result<Image> {
         self.saved_image(reference, tell).await
     }
 
     fn new_container_name(&self) -> String {
-        format!("{}-{}", self.prefix(), &random_id()[20..])
+        super::new_container_name(&self.store_id)
     }
 
     async fn create(&self, blueprint: Blueprint<'_>) -> Result<()> {

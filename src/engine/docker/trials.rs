@@ -1,6 +1,5 @@
 //! Finds out what the engine enforces by trying it, since engines accept settings that they ignore.
 
-use std::io::ErrorKind;
 use std::time::Duration;
 
 use bollard::errors::Error as DockerError;
@@ -13,7 +12,6 @@ use serde::de::DeserializeOwned;
 use super::DockerEngine;
 use crate::engine::{Engine, Limit};
 use crate::model::{EngineInfo, Error, Image, Result};
-use crate::support::data_dir;
 
 /// How long an outcome is remembered in the data directory, so that short commands need no trial.
 pub const REMEMBERED: Duration = Duration::from_secs(24 * 60 * 60);
@@ -35,6 +33,7 @@ impl DockerEngine {
                 (host.memory, host.memory_swap) = (Some(MEMORY), Some(MEMORY));
                 ("memory", MEMORY + MEMORY / 4)
             }
+            Limit::Network => return Ok(false),
             Limit::Processes => {
                 host.pids_limit = Some(PROCESSES);
                 ("processes", PROCESSES + 1)
@@ -63,13 +62,8 @@ impl DockerEngine {
         trial: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         let EngineInfo { id, version, runtime, .. } = &self.connection().await?.info;
-        let key = blake3::hash(format!("{id} {version} {runtime} {name}").as_bytes());
-        let path = self.outcomes.join(&key.to_hex()[..32]);
-        let recall = async || {
-            let age = tokio::fs::metadata(&path).await.ok()?.modified().ok()?.elapsed().ok()?;
-            serde_json::from_slice(&tokio::fs::read(&path).await.ok().filter(|_| age < max_age)?)
-                .ok()
-        };
+        let key = &format!("{id} {version} {runtime} {name}");
+        let recall = || self.outcomes.recall(key, max_age);
         if let Some(outcome) = recall().await {
             return Ok(outcome);
         }
@@ -80,24 +74,13 @@ impl DockerEngine {
         // A damaged guest would look like one that was hindered.
         self.fill_volume(&image.reference.id, self.guest_mount()).await?;
         let outcome = trial.await?;
-        let (folder, json) = (self.outcomes.clone(), serde_json::to_vec(&outcome));
-        let write = move || {
-            data_dir::private_dir(&folder).and_then(|()| data_dir::replace_file(&path, &json?))
-        };
-        if let Err(error) = tokio::task::spawn_blocking(write).await? {
-            tracing::warn!(%error, "could not remember a trial of the engine, so it will be repeated");
-        }
+        self.outcomes.remember(key, &outcome).await?;
         Ok(outcome)
     }
 
     pub(super) async fn forget_outcomes(&self) -> Result<()> {
         let _lock = self.lock_helpers().await?;
-        match tokio::fs::remove_dir_all(&self.outcomes).await {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(data_dir::unusable(&self.outcomes, error))
-            }
-            _ => Ok(()),
-        }
+        self.outcomes.forget_all().await
     }
 
     pub(super) async fn start_trial(

@@ -90,7 +90,7 @@ impl Engine for SimulatedEngine {
         self.image(template.image.as_deref().unwrap_or("default")).await
     }
 
-    async fn exact_image(&self, reference: &ImageRef, _: Tell<'_>) -> Result<Image> {
+    async fn exact_image(&self, reference: &ImageRef, _: &Template, _: Tell<'_>) -> Result<Image> {
         self.image(&reference.name).await
     }
 

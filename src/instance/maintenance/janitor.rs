@@ -69,6 +69,18 @@ pub(crate) async fn watch_for_stranded(
     Ok(())
 }
 
+/// Takes on the containers of replicas that are down, where the engine lets any replica reach them.
+async fn adopt_orphans(core: &Core) -> Result<()> {
+    if core.catalog.is_shared() && core.engine.nature().is_shared {
+        for orphan in core.catalog.orphaned_containers().await? {
+            if core.can_adopt(&orphan).await? {
+                core.catalog.adopt_orphan(&orphan).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
 #[derive(PartialEq, Eq)]
 enum Pace {
     AllAtOnce,
@@ -83,6 +95,7 @@ async fn recover(
     pace: Pace,
     worth_a_try: fn(&ContainerRecord) -> bool,
 ) -> Result<()> {
+    adopt_orphans(&instance.core).await?;
     for record in instance.core.catalog.containers().await? {
         let Some(scope) =
             record.scope.clone().filter(|_| record.state.holds_work() && worth_a_try(&record))

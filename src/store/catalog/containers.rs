@@ -140,7 +140,7 @@ pub(super) fn strand(scope_id: &str, except: &str) -> Statement {
 
 pub(super) fn assignment(scope_id: Option<&str>, container: &ContainerRecord) -> Result<Statement> {
     let text = "INSERT INTO containers (name, replica, scope_id, state, detail, facts, boot) VALUES ($1, $2, $3, $4, $5, $6, $7)
-        ON CONFLICT (name) DO UPDATE SET scope_id = $3, state = $4, detail = $5, dirty = 1, boot = COALESCE($7, containers.boot)";
+        ON CONFLICT (name) DO UPDATE SET replica = $2, scope_id = $3, state = $4, detail = $5, dirty = 1, boot = COALESCE($7, containers.boot)";
     let ContainerRecord { name, replica, facts, boot, .. } = container;
     let ((state, detail), boot) =
         (container.state.columns(), boot.as_ref().map(to_json).transpose()?);
@@ -151,6 +151,26 @@ impl Catalog {
     /// Records a scope's container. A container that is in use counts as dirty from then on.
     pub async fn assign_container(&self, owner: &Fence, container: &ContainerRecord) -> Result<()> {
         self.run_as(owner, assignment(Some(&owner.scope_id), container)?).await
+    }
+
+    /// Makes a container that another replica had this one's.
+    pub async fn adopt_container(&self, owner: &Fence, name: &str) -> Result<()> {
+        let text = "UPDATE containers SET replica = $1 WHERE name = $2";
+        self.run_as(owner, sql!(text, &self.replica, name)).await
+    }
+
+    /// The containers of the other replicas that are down.
+    pub async fn orphaned_containers(&self) -> Result<Vec<ContainerRecord>> {
+        let text = containers!(
+            "WHERE c.replica <> $1 AND c.replica NOT IN (SELECT replica FROM sessions WHERE expires_at > now_ms())"
+        );
+        sql!(text, &self.replica).all(&self.readers, record).await
+    }
+
+    /// Makes one of those this replica's, unless another has been first.
+    pub async fn adopt_orphan(&self, orphan: &ContainerRecord) -> Result<()> {
+        let text = "UPDATE containers SET replica = $1 WHERE name = $2 AND replica = $3";
+        sql!(text, &self.replica, &orphan.name, &orphan.replica).run(&self.writer).await
     }
 
     /// Says whether anything may write in the scope's container before its next save.
@@ -185,15 +205,16 @@ impl Catalog {
         self.run_as(owner, sql!(text, name)).await
     }
 
-    /// Notes how a container's last save or rescue ended, unless its state has changed since.
+    /// Notes how a container's last save or rescue ended, unless its state or its replica has changed since.
     pub async fn set_container_error(
         &self,
         name: &str,
         state: &ContainerState,
         error: Option<String>,
     ) -> Result<()> {
-        let text = "UPDATE containers SET save_error = $1 WHERE name = $2 AND state = $3";
-        sql!(text, error, name, state.columns().0).run(&self.writer).await
+        let text =
+            "UPDATE containers SET save_error = $1 WHERE name = $2 AND state = $3 AND replica = $4";
+        sql!(text, error, name, state.columns().0, &self.replica).run(&self.writer).await
     }
 
     /// The other replica that is up, and has a container of the scope that it could not save.

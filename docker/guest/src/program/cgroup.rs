@@ -23,11 +23,18 @@ pub fn oom_kills() -> u64 {
     OWN.oom_kills()
 }
 
+/// How many processes and threads there are, if the kernel counts them.
+pub fn process_count() -> Option<u64> {
+    read(&OWN.pids, &["pids.current"]).trim().parse().ok()
+}
+
 pub fn confinement() -> Confinement {
     // The first line has only the headings.
     let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
     let mut interfaces = routes.lines().skip(1).filter_map(|line| line.split_whitespace().next());
-    Confinement { has_network: interfaces.any(|name| name != "lo"), ..OWN.limits() }
+    let limits = OWN.limits();
+    let pids = limits.pids.into_iter().chain(super::pod::process_limit()).min();
+    Confinement { has_network: interfaces.any(|name| name != "lo"), pids, ..limits }
 }
 
 /// The first of the files that exists.

@@ -66,6 +66,10 @@ pub fn tell(message: &ToHost) {
     current.inspect(|connection| connection.tell(message));
 }
 
+pub fn is_open() -> bool {
+    lock(&CURRENT).as_ref().is_some_and(|connection| !connection.has_ended.load(SeqCst))
+}
+
 /// For a guest that is shutting down. The host hears nothing more until the container has stopped.
 pub fn fall_silent() {
     IS_SILENT.store(true, SeqCst);

@@ -12,7 +12,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::{Guest, connection, process, sys, warn};
+use super::{Guest, connection, pod, process, sys, warn};
 use crate::protocol::{ToGuest, frame};
 
 /// In the abstract namespace, where no command can remove it.
@@ -42,9 +42,10 @@ pub fn run() -> io::Result<()> {
         read => read?,
     };
     let (socket, address) = (UnixDatagram::unbound()?, SocketAddr::from_abstract_name(ADDRESS)?);
-    // Under another version's PID 1, any process could have taken the address.
+    // Under PID 1 of a version that had no pods, any process could have taken the address.
     let program = |pid| std::fs::read_link(format!("/proc/{pid}/exe")).ok();
-    let is_ready = || Ok(program("1") == program("self") && socket.connect_addr(&address).is_ok());
+    let is_this_version = || pod::is_pod() || program("1") == program("self");
+    let is_ready = || Ok(is_this_version() && socket.connect_addr(&address).is_ok());
     if process::retry_for(STARTING, is_ready) != Ok(true) {
         return Err(io::Error::other("PID 1 does not take connections"));
     }

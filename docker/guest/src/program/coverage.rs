@@ -90,6 +90,18 @@ impl Coverage {
     }
 }
 
+/// The mounted folders, other than the root and the kernel's own.
+pub fn folders_on_disks() -> std::io::Result<Vec<String>> {
+    let table = fs::read_to_string("/proc/self/mountinfo")?;
+    let on_disks = table.lines().filter(|line| filesystem(line).0 != "tmpfs");
+    let points = on_disks.filter_map(|line| Some(unescape(line.split(' ').nth(4)?.as_bytes())));
+    let is_kernels =
+        |point: &PathBuf| ["/dev", "/proc", "/sys"].iter().any(|top| point.starts_with(top));
+    let folders =
+        points.filter(|point| point.parent().is_some() && !is_kernels(point) && !point.is_file());
+    Ok(folders.map(|folder| folder.to_string_lossy().into_owned()).collect())
+}
+
 /// Whether the kernel is gVisor's, whose files behave differently in several ways.
 pub fn is_gvisor() -> bool {
     static IS_GVISOR: LazyLock<bool> = LazyLock::new(|| {

@@ -8,7 +8,7 @@ use super::call::{Call, Lane};
 use super::connection::Shared;
 use super::fault::Context;
 use super::reserve::Reserve;
-use super::{Guest, files, identity, lock, process, tenure, tunnel, warn};
+use super::{Guest, files, identity, lock, pod, process, tenure, tunnel, warn};
 use crate::protocol::frame::Decoder;
 use crate::protocol::{CHUNK, Malformed, Reply, Request, ToGuest, ToHost};
 
@@ -67,7 +67,10 @@ impl Dispatcher {
                 *lock(&guest.setup) = Arc::new(setup);
                 match identity::identify(guest) {
                     Ok(identity) => {
-                        connection.tell(&ToHost::Ready { identity, clock_ms: clock_ms() })
+                        connection.tell(&ToHost::Ready { identity, clock_ms: clock_ms() });
+                        if pod::is_terminating() {
+                            connection.tell(&ToHost::Terminating);
+                        }
                     }
                     Err(fault) => {
                         warn(format_args!("{}", fault.message));

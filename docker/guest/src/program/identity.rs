@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
 use super::fault::{Context, Result};
 use super::sys::{self, Xattrs};
-use super::{Guest, borrowed, cgroup, coverage};
+use super::{Guest, borrowed, cgroup, coverage, pod};
 use crate::protocol::{
     EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, SYSTEM_ROOT, WORKSPACE, WORKSPACE_ROOT,
 };
@@ -108,6 +108,11 @@ impl Marks {
     }
 }
 
+/// Whether the workspace has a scope's files, from this boot or an earlier one.
+pub fn holds_work(guest: &Guest) -> bool {
+    guest.identity.is_set() || !matches!(read_mark(WORKSPACE, FILLED_MARK), Ok(None))
+}
+
 pub fn identify(guest: &Guest) -> Result<Identity> {
     let mut filled = Vec::new();
     for (name, path) in filesystems(guest) {
@@ -124,7 +129,7 @@ pub fn identify(guest: &Guest) -> Result<Identity> {
         boot: format!("{:016x}", boot()),
         machine_boot,
         filled,
-        loses_root: coverage::is_gvisor(),
+        loses_root: coverage::is_gvisor() || pod::is_pod(),
         confinement: cgroup::confinement(),
     })
 }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::sys::{self, Received};
-use super::{Guest, connection, connector, lock, process};
+use super::{Guest, connection, connector, identity, lock, pod, process};
 
 /// Shorter than the ten seconds after which `docker stop` kills.
 const GRACE: Duration = Duration::from_secs(5);
@@ -42,8 +42,28 @@ pub fn run(guest: &Guest) -> io::Result<()> {
     loop {
         match sys::next_signal()? {
             Received::ChildEnded => reap()?,
-            Received::TerminateFromOutside => return shut_down(guest),
-            Received::Other => {}
+            Received::Terminate { sender: 0 } if pod::is_pod() && identity::holds_work(guest) => {
+                wait_to_be_saved(guest)
+            }
+            Received::Terminate { sender: 0 } => return shut_down(guest),
+            Received::Terminate { sender }
+                if pod::is_pod() && process::was_started_from_outside(sender) =>
+            {
+                return shut_down(guest);
+            }
+            Received::Terminate { .. } | Received::Other => {}
+        }
+    }
+}
+
+/// A pod's files go with it, so the guest stays up for as long as Kubernetes lets it.
+fn wait_to_be_saved(guest: &Guest) {
+    pod::begin_terminating();
+    // With no host to end them, they could run on beside the scope's next sandbox.
+    if !connection::is_open() {
+        guest.background.interrupt_services();
+        if let Err(fault) = process::end_all(guest, GRACE) {
+            super::warn(format_args!("ending the pod's processes: {}", fault.message));
         }
     }
 }
@@ -57,5 +77,5 @@ fn shut_down(guest: &Guest) -> io::Result<()> {
     // No process may start between here and the exit.
     std::mem::forget(guest.still());
     process::end_all(guest, GRACE).map_err(|fault| io::Error::other(fault.message))?;
-    super::identity::flush()
+    identity::flush()
 }

@@ -18,6 +18,7 @@ mod files;
 mod identity;
 mod init;
 mod keeper;
+mod pod;
 mod process;
 mod reserve;
 mod snapshot;
@@ -32,7 +33,9 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 
-use crate::protocol::{CONNECT, RESOLVERS_VARIABLE, Setup, TRY, ToHost, VANISH, VISIT};
+use crate::protocol::{
+    CONNECT, DESCRIBE, FILL, RESOLVERS_VARIABLE, SHUT_DOWN, Setup, TRY, ToHost, VANISH, VISIT,
+};
 use dispatcher::Dispatcher;
 
 /// Enough for recursion to the deepest tree that a snapshot may have.
@@ -76,6 +79,11 @@ pub fn run() -> io::Result<()> {
     }
     match std::env::args().nth(1).as_deref() {
         Some(CONNECT) => return connector::run(),
+        Some(DESCRIBE) => return pod::describe(),
+        Some(FILL) => {
+            return files::fill_workspace().map_err(|fault| io::Error::other(fault.message));
+        }
+        Some(SHUT_DOWN) => return pod::ask_to_shut_down(),
         Some(TRY) => return trial::run(),
         Some(VANISH) => return borrowed::remove_program(),
         Some(VISIT) => borrowed::set_up()?,
@@ -120,6 +128,9 @@ pub fn run() -> io::Result<()> {
     })?;
     spawn_essential(&guest, disk_watch::run)?;
     spawn_essential(&guest, tenure::run)?;
+    if let Some(limit) = pod::process_limit() {
+        spawn_essential(&guest, move |guest| process::limit::watch(guest, limit))?;
+    }
     let mut dispatcher = Dispatcher::new(&guest, to_keeper, Some(reserve::Reserve::start(&guest)?));
     // Only now, so that the lasting threads have low ids, which no command ever gets.
     thread::Builder::new().spawn(process::skip_used_ids)?;
@@ -132,6 +143,7 @@ fn set_up_sandbox() -> io::Result<()> {
         // A command may have made that impossible, which must not keep the files from being saved.
         drop(std::fs::write("/etc/resolv.conf", resolvers));
     }
+    pod::name_loopback();
     sys::raise_descriptor_limit()
 }
 

@@ -57,6 +57,8 @@ wire_enum! {
         8 => Ready { identity: Identity, clock_ms: u64 },
         /// Something went wrong that no call can report.
         9 => Warning { text: String },
+        /// The engine is about to remove the sandbox, and the guest stays up to be saved.
+        10 => Terminating,
     }
 }
 

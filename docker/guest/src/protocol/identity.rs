@@ -49,3 +49,17 @@ wire_struct! {
         has_network: bool,
     }
 }
+
+wire_struct! {
+    /// What a container shows of its image, for an engine that cannot be asked.
+    ImageFacts {
+        /// As Docker writes it. Empty for root.
+        user: String,
+        /// With those that the engine has added.
+        env: Vec<(String, String)>,
+        /// The folders that are mounted from a disk, among which are the image's volumes.
+        mounts: Vec<String>,
+        /// Whether it has anything in the workspace.
+        has_workspace: bool,
+    }
+}

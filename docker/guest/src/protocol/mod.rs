@@ -21,7 +21,9 @@ pub use capabilities::{Capabilities, capability_number};
 pub use files::{
     FileInfo, FileKind, FileRequest, TreeSource, WriteMode, names_directory, require_name,
 };
-pub use identity::{Confinement, EPOCH_MARK, FILLED_MARK, Identity, STATE_DIR, is_mark};
+pub use identity::{
+    Confinement, EPOCH_MARK, FILLED_MARK, Identity, ImageFacts, STATE_DIR, is_mark,
+};
 pub use processes::{
     Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,
     TerminalSize,
@@ -33,7 +35,7 @@ pub use snapshots::{
 pub use wire::{MAX_LIST, Malformed, Wire};
 
 /// Changes whenever an encoding or a meaning does. `Hello` and `Welcome` never change.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The bytes that a sender may have unacknowledged on one call.
 pub const WINDOW: i64 = 1024 * 1024;
@@ -68,6 +70,21 @@ pub const TRY: &str = "try";
 
 /// The status of a trial that was hindered and lived to tell. One that was not has status 0.
 pub const HINDERED: i32 = 3;
+
+/// The argument with which the guest's program, run by the engine, has PID 1 of a pod shut down.
+pub const SHUT_DOWN: &str = "shut-down";
+
+/// The argument with which the guest's program prints the [`ImageFacts`] of its container.
+pub const DESCRIBE: &str = "describe";
+
+/// The argument with which the guest's program copies the image's workspace to [`NEW_WORKSPACE`].
+pub const FILL: &str = "fill";
+
+/// Where a pod's init containers have the volume that will be the workspace.
+pub const NEW_WORKSPACE: &str = "/.holdover-workspace";
+
+/// A variable that only a pod's PID 1 has: its limit on processes, which it must enforce itself.
+pub const POD_PIDS_VARIABLE: &str = "HOLDOVER_POD_PIDS";
 
 /// A variable of PID 1: what `/etc/resolv.conf` should say, if the engine's own will not do.
 pub const RESOLVERS_VARIABLE: &str = "HOLDOVER_RESOLV_CONF";

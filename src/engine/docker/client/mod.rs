@@ -4,7 +4,6 @@ mod endpoint;
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use bollard::errors::Error as DockerError;
 use tokio::sync::{Mutex, OnceCell};
 
 use super::STORE_LABEL;
+use crate::engine::outcomes::Outcomes;
 use crate::model::{Cause, EngineInfo, Error, Result, printable, root_cause};
 use crate::settings::Settings;
 use crate::store::catalog::Ownership;
@@ -27,8 +27,7 @@ pub struct DockerEngine {
     pub(super) timeout: Duration,
     /// Shared with the other processes that use this store.
     pub(super) locks: Arc<dyn Ownership>,
-    /// The folder in which the outcomes of trials are remembered.
-    pub(super) outcomes: PathBuf,
+    pub(super) outcomes: Outcomes,
     connected: OnceCell<Connection>,
     /// Set once the default image's registry has proved unreachable.
     pub(super) starter: Mutex<Option<String>>,
@@ -51,7 +50,7 @@ impl DockerEngine {
             store_id,
             locks,
             timeout: settings.engine_timeout,
-            outcomes: settings.data_dir.join("trials"),
+            outcomes: Outcomes::new(settings),
             connected: OnceCell::new(),
             starter: Mutex::default(),
             network_creation: Mutex::default(),
@@ -212,7 +211,7 @@ impl DockerEngine {
 
     /// How the names of this store's containers, volumes and tags begin.
     pub(super) fn prefix(&self) -> String {
-        format!("holdover-{}", self.store_id.get(..12).unwrap_or(&self.store_id))
+        crate::engine::prefix(&self.store_id)
     }
 }
 

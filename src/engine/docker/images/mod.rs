@@ -12,12 +12,10 @@ use bollard::query_parameters::{
 
 use super::DockerEngine;
 use super::client::is_guests_architecture;
-use crate::engine::{Leftover, Tell};
+use crate::engine::{DEFAULT_IMAGE, Leftover, Tell};
 use crate::model::{Error, EventKind, Image, ImageRef, Result};
 use failure::Failure;
 use pull::PullError;
-
-const DEFAULT_IMAGE: &str = "debian:stable-slim";
 
 /// An image's name without its tag, its digest, and what engines add to a short name.
 fn repository(name: &str) -> &str {

@@ -29,6 +29,7 @@ use crate::protocol::{
 use attributes::{Attributes, open_directory};
 pub use paths::absolute;
 use paths::{Follow, resolve};
+pub use relocate::fill_workspace;
 pub use temporary::{Uploads, temporary_prefix};
 use write::Upload;
 

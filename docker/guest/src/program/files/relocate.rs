@@ -18,7 +18,7 @@ use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
 use crate::program::users::User;
 use crate::program::{Guest, sys};
-use crate::protocol::{FileInfo, FileKind, Item, blocks_of};
+use crate::protocol::{FileInfo, FileKind, Item, NEW_WORKSPACE, WORKSPACE, blocks_of};
 
 pub fn relocate(guest: &Guest, call: &Call, user: &User, from: &Path, to: &Path) -> Result<()> {
     let moving = format!("moving {from:?} to {to:?}");
@@ -29,8 +29,8 @@ pub fn relocate(guest: &Guest, call: &Call, user: &User, from: &Path, to: &Path)
     }
     remove::spare_roots(from)?;
     let copy = Temporary::beside(guest, to)?;
-    let moved =
-        copy_tree(call, from, &copy.path).and_then(|()| fs::rename(&copy.path, to).context(moving));
+    let moved = copy_tree(Some(call), from, &copy.path)
+        .and_then(|()| fs::rename(&copy.path, to).context(moving));
     if moved.is_err() && copy.path.symlink_metadata().is_ok_and(|partial| partial.is_dir()) {
         remove::clear(user, &copy.path)?;
         fs::remove_dir(&copy.path).at(&copy.path)?;
@@ -38,7 +38,20 @@ pub fn relocate(guest: &Guest, call: &Call, user: &User, from: &Path, to: &Path)
     moved.and_then(|()| remove::remove(from, true))
 }
 
-fn copy_tree(call: &Call, from: &Path, to: &Path) -> Result<()> {
+/// Gives a pod's workspace what its image has there, as Docker does for a new volume.
+pub fn fill_workspace() -> Result<()> {
+    let (from, to) = (Path::new(WORKSPACE), Path::new(NEW_WORKSPACE));
+    // Init containers run again after their node has been restarted.
+    if fs::read_dir(to).at(to)?.next().is_some() {
+        return Ok(());
+    }
+    fs::read_dir(from).at(from)?.try_for_each(|entry| {
+        let name = entry.at(from)?.file_name();
+        copy_tree(None, &from.join(&name), &to.join(name))
+    })
+}
+
+fn copy_tree(call: Option<&Call>, from: &Path, to: &Path) -> Result<()> {
     let (mut directories, mut first_names) = (Vec::new(), HashMap::<_, PathBuf>::new());
     let copy = |from: &Path, info: FileInfo| {
         let to = under(to, &info.name);
@@ -63,7 +76,7 @@ fn copy_tree(call: &Call, from: &Path, to: &Path) -> Result<()> {
     })
 }
 
-fn copy_leaf(call: &Call, from: &Path, to: &Path, info: &FileInfo) -> Result<()> {
+fn copy_leaf(call: Option<&Call>, from: &Path, to: &Path, info: &FileInfo) -> Result<()> {
     if let Some(target) = &info.target {
         return symlink(OsStr::from_bytes(target), to).at(from);
     } else if info.kind == FileKind::Fifo {
@@ -72,7 +85,7 @@ fn copy_leaf(call: &Call, from: &Path, to: &Path, info: &FileInfo) -> Result<()>
     let (old, info) = read::open(from)?;
     let new = OpenOptions::new().write(true).create_new(true).mode(0o600).open(to).at(from)?;
     for block in blocks_of((&old).take(info.size)) {
-        call.check()?;
+        call.map_or(Ok(()), Call::check)?;
         if let Item::Block { index, pages, bytes } = block.at(from)? {
             write_block(&new, index, pages, &bytes).at(from)?;
         }

@@ -21,14 +21,14 @@ const MAX_LINKED: usize = 1_000_000;
 /// are named by their relative paths, and `visit` says whether to enter a directory. `failed` gets
 /// each entry's error, and decides whether the walk goes on.
 pub fn walk(
-    call: &Call,
+    call: Option<&Call>,
     root: &Path,
     mut visit: impl FnMut(&Path, FileInfo) -> Result<bool>,
     mut failed: impl FnMut(&Path, Fault) -> Result<()>,
 ) -> Result<()> {
     let mut pending = vec![PathBuf::new()];
     while let Some(relative) = pending.pop() {
-        call.check()?;
+        call.map_or(Ok(()), Call::check)?;
         let name = relative.clone().into_os_string().into_vec();
         let path = under(root, &name);
         let visited = read::describe(&path).and_then(|file| {
@@ -76,7 +76,7 @@ pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result
         false => Err(fault),
     };
     // The final slash follows a symlink, and fails for anything but a directory.
-    walk(call, &root.join(""), visit, failed)?;
+    walk(Some(call), &root.join(""), visit, failed)?;
     call.send(Output::Files { files })
 }
 
@@ -103,7 +103,7 @@ pub fn pack(call: &Call, root: &Path, skip_unreadable: bool) -> Result<()> {
         FileInfo { name: info.name, ..opened }.into_item(None).map_or(Ok(()), &mut send)?;
         blocks.try_for_each(|block| send(block.at(path)?)).map(|()| true)
     };
-    walk(call, &root, visit, |_, fault| match fault.kind {
+    walk(Some(call), &root, visit, |_, fault| match fault.kind {
         // A running program may have removed a file since it was listed.
         FaultKind::NotFound => Ok(()),
         FaultKind::PermissionDenied if skip_unreadable => Ok(()),
@@ -120,7 +120,7 @@ fn check_readable(call: &Call, root: &Path) -> Result<()> {
         FileKind::File => read::open(path).map(|_| true),
         _ => Ok(true),
     };
-    walk(call, root, visit, |path, fault| match fault.kind {
+    walk(Some(call), root, visit, |path, fault| match fault.kind {
         FaultKind::PermissionDenied => {
             count += 1;
             named.extend(

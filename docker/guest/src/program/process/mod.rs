@@ -9,6 +9,7 @@ mod freeze;
 mod ids;
 mod kill;
 mod launch;
+pub mod limit;
 mod service;
 mod spawn;
 mod supervisor;
@@ -26,6 +27,6 @@ pub use launch::OUT_OF_PROCESSES;
 pub use spawn::Spawner;
 pub use supervisor::supervise;
 pub use table::{
-    all_ids, anything_runs, deleted_but_open_bytes, inodes_open_for_writing,
+    Mapped, all_ids, anything_runs, deleted_but_open_bytes, inodes_open_for_writing,
     shared_writable_inodes, was_started_from_outside,
 };

@@ -16,7 +16,7 @@ pub struct Process {
     /// The child hold that its name says it supervises a command of.
     pub child: Option<u32>,
     state: u8,
-    threads: u32,
+    pub threads: u32,
 }
 
 impl Process {
@@ -118,14 +118,45 @@ pub fn parents_first(all: &[Process], is_root: impl Fn(&Process) -> bool) -> Vec
     members
 }
 
-/// The files that can change without their times changing. Only the inode number is given, because
-/// an overlay reports another device here than it does to `stat`.
-pub fn shared_writable_inodes() -> Result<HashSet<u64>> {
-    let mut inodes = HashSet::new();
+/// The files that can change without their times changing.
+#[derive(Default)]
+pub struct Mapped {
+    /// Only their numbers, because an overlay reports another device here than it does to `stat`.
+    pub inodes: HashSet<u64>,
+    /// Whether some process hides its mappings, so that any file may be among them.
+    pub is_partial: bool,
+}
+
+/// Without SYS_PTRACE, which a namespace may forbid, only a process's own user can read this, and
+/// not always. `None` means that it is hidden.
+fn read_maps(path: &str) -> Result<Option<Vec<u8>>> {
+    let is_hidden = |error: &io::Error| {
+        error.kind() == io::ErrorKind::PermissionDenied && !coverage::is_gvisor()
+    };
+    let as_its_user = || {
+        let owner = fs::metadata(path)?;
+        let read =
+            sys::use_file_identity(owner.uid(), owner.gid(), &[]).and_then(|()| fs::read(path));
+        sys::use_file_identity(0, 0, &[]).and(read)
+    };
+    let read =
+        fs::read(path).or_else(|error| if is_hidden(&error) { as_its_user() } else { Err(error) });
+    match unless_gone(read) {
+        Err(error) if is_hidden(&error) => Ok(None),
+        read => read.map(Some).context(path),
+    }
+}
+
+pub fn shared_writable_inodes() -> Result<Mapped> {
+    let (mut inodes, mut is_partial) = (HashSet::new(), false);
     for process in processes()? {
         // Threads share their mappings, but one that has exited shows none.
         for thread in numbered(&format!("/proc/{}/task", process.pid))? {
-            let maps = read(&format!("/proc/{}/task/{thread}/maps", process.pid))?;
+            let Some(maps) = read_maps(&format!("/proc/{}/task/{thread}/maps", process.pid))?
+            else {
+                is_partial = true;
+                break;
+            };
             for line in String::from_utf8_lossy(&maps).lines() {
                 let mut fields = line.split_ascii_whitespace();
                 if let Some([_, b'w', _, b's']) = fields.nth(1).map(str::as_bytes) {
@@ -141,7 +172,7 @@ pub fn shared_writable_inodes() -> Result<HashSet<u64>> {
             }
         }
     }
-    Ok(inodes)
+    Ok(Mapped { inodes, is_partial })
 }
 
 pub fn inodes_open_for_writing() -> Result<HashSet<u64>> {

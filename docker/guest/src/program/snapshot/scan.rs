@@ -1,6 +1,6 @@
 //! Walks the filesystem and gathers stat data.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
@@ -14,6 +14,7 @@ use super::parallel::Helpers;
 use crate::program::call::Call;
 use crate::program::coverage::{Coverage, RootKind};
 use crate::program::fault::{Context, Result};
+use crate::program::process::Mapped;
 use crate::program::sys::{self, Dir, Stat};
 use crate::program::{Guest, files, lock};
 use crate::protocol::{FileKind, SYSTEM_ROOT, Setup, Time, WORKSPACE, WORKSPACE_ROOT};
@@ -40,7 +41,7 @@ pub struct Scan<'a> {
     left_out: HashMap<PathBuf, Vec<OsString>>,
     temporary_prefix: String,
     image: Listing,
-    mapped: HashSet<u64>,
+    mapped: Mapped,
     started: Time,
     entries: AtomicU64,
     unlisted: Mutex<Unlisted>,
@@ -71,7 +72,7 @@ impl<'a> Scan<'a> {
         guest: &'a Guest,
         call: Option<&'a Call>,
         purpose: Purpose,
-        mapped: HashSet<u64>,
+        mapped: Mapped,
     ) -> Result<Self> {
         let setup = guest.setup();
         let coverage = Coverage::now(&setup)?;
@@ -144,7 +145,9 @@ impl<'a> Scan<'a> {
         let slack = if stat.changed.nanos == 0 { 2 } else { 0 };
         let recent = Time { seconds: stat.changed.seconds.saturating_add(slack), ..stat.changed }
             >= self.started;
-        let suspect = recent || (!self.mapped.is_empty() && self.mapped.contains(&stat.inode));
+        let suspect = recent
+            || self.mapped.is_partial
+            || (!self.mapped.inodes.is_empty() && self.mapped.inodes.contains(&stat.inode));
         Node {
             name: name.into(),
             stat,
@@ -283,7 +286,7 @@ impl<'a> Scan<'a> {
             unlisted.paths.extend([path.as_os_str().as_bytes(), end].concat());
         }
         // What the container's own layer held from the start can be mapped without a copy-up.
-        listed && (has_own_numbers || !self.mapped.contains(&stat.inode))
+        listed && (has_own_numbers || !self.mapped.inodes.contains(&stat.inode))
     }
 
     /// Whether an entry is in one of the image's layers, where a change below it would show.

@@ -39,8 +39,10 @@ fn set_signal_mask(mask: &Sigset) -> io::Result<()> {
 
 pub enum Received {
     ChildEnded,
-    TerminateFromOutside,
-
+    /// SIGTERM. The sender is 0 if it is outside the container's namespace.
+    Terminate {
+        sender: i32,
+    },
     Other,
 }
 
@@ -51,11 +53,8 @@ pub fn next_signal() -> io::Result<Received> {
     // SAFETY: both have the layouts that the call expects.
     match check(unsafe { libc::sigwaitinfo(&raw const wanted, &raw mut info) }) {
         Ok(SIGCHLD) => Ok(Received::ChildEnded),
-
-        // Only the kernel writes SI_USER, and it writes pid 0 for a sender in another namespace.
-        Ok(SIGTERM) if info.code == libc::SI_USER && info.pid == 0 => {
-            Ok(Received::TerminateFromOutside)
-        }
+        // Only the kernel writes SI_USER, so the sender is not forged.
+        Ok(SIGTERM) if info.code == libc::SI_USER => Ok(Received::Terminate { sender: info.pid }),
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
         _ => Ok(Received::Other),
     }
