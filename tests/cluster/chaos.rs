@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::services::{Cluster, Weather};
+use crate::services::Cluster;
 use crate::support::*;
 
 const INCREMENTS: usize = 300;

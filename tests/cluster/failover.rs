@@ -5,7 +5,7 @@ use std::sync::Arc;
 use holdover::{EventKind, Holdover, Origin, SnapshotRef};
 use serde_json::json;
 
-use crate::services::{Cluster, Weather};
+use crate::services::Cluster;
 use crate::support::*;
 
 const QUICK: &str = "ownership_ttl = '4s'";

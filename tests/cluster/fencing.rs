@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use holdover::{EventKind, Lifetime};
 use serde_json::json;
 
-use crate::services::{Cluster, Weather};
+use crate::services::Cluster;
 use crate::support::*;
 
 /// Writes its name to the mount for as long as it runs, and once more when it is told to end.

@@ -3,7 +3,7 @@
 use object_store::ObjectStoreExt;
 use serde_json::json;
 
-use crate::services::{Cluster, Weather, Wire, variable};
+use crate::services::{Cluster, variable};
 use crate::support::*;
 
 async fn serve_through(rig: &Rig, wire: &Wire) -> Server {

@@ -3,7 +3,7 @@
 use holdover::{ChangeKind, EventKind, Holdover};
 use serde_json::json;
 
-use crate::services::{Cluster, Weather, Wire, variable};
+use crate::services::{Cluster, variable};
 use crate::support::*;
 
 const QUICK: &str = "ownership_ttl = '4s'";

@@ -4,10 +4,14 @@
 mod containerd;
 mod docker;
 mod gvisor;
+mod kubernetes;
 mod own_disk;
 mod podman;
 mod registry;
 mod rootless;
+#[path = "../cluster/services.rs"]
+#[allow(dead_code, reason = "the cluster's tests use the rest")]
+mod services;
 #[path = "../integration/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the other tests use the rest")]
 mod support;
@@ -21,7 +25,8 @@ fn engine() -> [String; 2] {
 /// Runs shell text in the engine's own namespaces.
 async fn beside_engine(text: &str) -> String {
     let [script, folder] = engine();
-    let text = format!("export DOCKER_HOST={}; {text}", std::env::var("DOCKER_HOST").unwrap());
+    let host = std::env::var("DOCKER_HOST").unwrap_or_default();
+    let text = format!("export DOCKER_HOST={host}; {text}");
     support::run(&script, &[&"exec", &folder, &"sh", &"-ec", &text]).await
 }
 

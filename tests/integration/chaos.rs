@@ -16,6 +16,8 @@ use crate::support::*;
 const SCOPES: usize = 6;
 const CLIENTS: usize = 8;
 
+const SETTINGS: &str = "max_sandboxes = 4\ngc_interval = '2s'\nsandbox.keep_snapshots = 5\nsandbox.max_defer = '2s'\nsandbox.pool = 1\ntemplates.agent.pool = 0";
+
 /// What the clients know to be so.
 #[derive(Default)]
 struct Model {
@@ -150,6 +152,39 @@ fn toggle_store(rig: &Rig) {
         .unwrap();
 }
 
+enum Engine {
+    Docker(Proxy),
+    Kubernetes(Wire),
+}
+
+impl Engine {
+    async fn of(rig: &mut Rig) -> Self {
+        if kubernetes::guest_image().is_none() {
+            return Self::Docker(rig.behind_proxy());
+        }
+        // A turn fails only once it has waited this long for the API server.
+        rig.configure(&format!("{SETTINGS}\nengine_timeout = '6s'"));
+        Self::Kubernetes(rig.on_a_wire().await)
+    }
+
+    /// Kills a container, or deletes a pod. It may have ended by itself meanwhile.
+    async fn end(&self, name: &str) {
+        let (program, args): (_, &[_]) = match self {
+            Self::Docker(_) => ("docker", &["kill"]),
+            Self::Kubernetes(_) => ("kubectl", &["delete", "--wait=false", "pod"]),
+        };
+        tokio::process::Command::new(program).args(args).arg(name).output().await.unwrap();
+    }
+
+    fn set_down(&self, is_down: bool) {
+        match self {
+            Self::Docker(proxy) if is_down => proxy.go_down(),
+            Self::Docker(proxy) => proxy.heal(),
+            Self::Kubernetes(wire) => wire.set(if is_down { Weather::Down } else { Weather::Fine }),
+        }
+    }
+}
+
 fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
@@ -157,9 +192,9 @@ fn setting(name: &str, default: u64) -> u64 {
 #[tokio::test(flavor = "multi_thread")]
 async fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
     let (faults, seed) = (setting("CHAOS_FAULTS", 12), setting("CHAOS_SEED", 1));
-    let mut rig = Rig::new("max_sandboxes = 4\ngc_interval = '2s'\nsandbox.keep_snapshots = 5\nsandbox.max_defer = '2s'\nsandbox.pool = 1\ntemplates.agent.pool = 0").await;
+    let mut rig = Rig::new(SETTINGS).await;
     std::fs::write(rig.path("stand-in"), "").unwrap();
-    let proxy = rig.behind_proxy();
+    let engine = Engine::of(&mut rig).await;
     let mut server = Server::start(&rig).await;
     let world = World {
         url: watch::Sender::new(server.url.clone()),
@@ -190,17 +225,12 @@ async fn no_acknowledged_write_is_lost_and_nothing_is_left_behind() {
                 }
                 1 => {
                     let containers = rig.containers().await;
-                    // It may have ended by itself meanwhile.
-                    tokio::process::Command::new("docker")
-                        .args(["kill", &containers[pick % containers.len()]])
-                        .output()
-                        .await
-                        .unwrap();
+                    engine.end(&containers[pick % containers.len()]).await;
                 }
                 2 => {
-                    proxy.go_down();
+                    engine.set_down(true);
                     world.after_turns(length).await;
-                    proxy.heal();
+                    engine.set_down(false);
                 }
                 _ => {
                     toggle_store(&rig);

@@ -4,8 +4,8 @@ use tokio::process::Command;
 
 use super::tls::{Authority, Backend, Clients, TlsProxy};
 use super::{check, list, write_in_home};
-use crate::services::{Cluster, Wire, variable};
-use crate::support::Rig;
+use crate::services::{Cluster, variable};
+use crate::support::{Rig, Wire};
 
 /// Has no `AWS_` variables, but those that keep a mistake on loopback: they lead to the `trap`.
 fn list_by_profile(rig: &Rig, trap: &Wire) -> Command {

@@ -2,9 +2,13 @@
 
 pub mod docker;
 mod fake;
+#[allow(dead_code, reason = "the tests of engines use the rest")]
+pub mod kubernetes;
 mod proxy;
 mod server;
 mod store;
+#[allow(dead_code, reason = "the tests of a cluster use the rest")]
+mod wire;
 
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -18,6 +22,7 @@ pub use proxy::Proxy;
 pub use server::{Answer, Server, Sse, client, proc_status};
 pub use store::{FaultyStore, Op};
 use tempfile::TempDir;
+pub use wire::{Weather, Wire};
 
 /// Only a test that has already failed waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -89,9 +94,18 @@ impl Rig {
         // A test that counts snapshots means the count to decide.
         let by_count =
             ["sandbox.keep_within", "sandbox.keep_daily"].map(|key| unless_set(key, "0"));
+        let is_pod = self.image != FAKE && !self.extra.contains("engine =");
+        let pods = kubernetes::guest_image().filter(|_| is_pod).map(|image| {
+            let guest = unless_set("kubernetes.guest_image", &format!("{image:?}"));
+            format!(
+                "engine = 'kubernetes'\n{guest}{}",
+                unless_set("sandbox.pod.memory_request", "'16MiB'")
+            )
+        });
         format!(
-            "data_dir = {:?}\n{}{}{}{}",
+            "data_dir = {:?}\n{}{}{}{}{}",
             self.path("data"),
+            pods.unwrap_or_default(),
             runtime.unwrap_or_default(),
             defaults.map(|(key, value)| unless_set(key, &value)).concat(),
             if self.extra.contains("keep_snapshots") { by_count.concat() } else { String::new() },
@@ -138,6 +152,9 @@ impl Rig {
     }
 
     pub async fn containers(&self) -> Vec<String> {
+        if kubernetes::guest_image().is_some() {
+            return kubernetes::pods_of(&self.store_id).await;
+        }
         self.on_engine(&["ps", "--all", "--format", "{{.Names}}"]).await
     }
 
@@ -204,6 +221,8 @@ impl Rig {
             .fold(&mut command, |command, (name, _)| command.env_remove(name));
         command.env("HOLDOVER_CONFIG", self.path("holdover.toml")).current_dir(self.folder.path());
         command
+            .envs(Some(("KUBECONFIG", self.path("kubeconfig"))).filter(|(_, path)| path.exists()));
+        command
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -232,6 +251,7 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         docker::remove_all_of(&self.store_id);
+        kubernetes::guest_image().inspect(|_| kubernetes::remove_all_of(&self.store_id));
     }
 }
 
