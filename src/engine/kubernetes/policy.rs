@@ -27,6 +27,7 @@ struct Policy {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     pod_selector: LabelSelector,
+    policy_types: Vec<String>,
     ingress: Vec<IgnoredAny>,
     egress: Vec<IgnoredAny>,
 }
@@ -35,34 +36,41 @@ fn policies(api: &Connection) -> kube::core::Request {
     api.objects("apis/networking.k8s.io/v1", "networkpolicies")
 }
 
+/// Those in which a template's pods are to have no traffic.
+fn directions(template: &Template) -> &'static [&'static str] {
+    if template.network == Network::Open { &["Ingress"] } else { &["Ingress", "Egress"] }
+}
+
 impl Cluster {
-    /// `listener` is a helper of this template and profile.
+    /// `caller` is a helper of this template and profile.
     pub async fn prove_policy(
         &self,
-        listener: &Pod,
+        caller: &Pod,
         image: &str,
         template: &Template,
         profile: Profile,
     ) -> Result<()> {
         self.make_policy(template).await?;
-        self.refuse_exceptions(listener, template).await?;
-        let caller = &self.new_helper_name();
+        self.check_policies(caller, template).await?;
+        let listener = &self.new_helper_name();
+        let mut manifest = self.helper_manifest(listener, image, template, profile);
+        if template.network != Network::Open {
+            // Under no policy of its own, so that it is the caller's way out that is tried.
+            manifest["metadata"]["labels"][NETWORK_LABEL] = "trial".into();
+        }
         let trial = async {
-            self.create(&self.helper_manifest(caller, image, template, profile)).await??;
-            self.until_running(caller).await?;
-            let reach = async |from, address| {
+            self.create(&manifest).await??;
+            let address = &self.until_running(listener).await?.status.address;
+            let reach = async |from| {
                 self.run(from, &[TRY, "reach", address]).await.map(|(status, _)| status)
             };
-            // The second shows that there was somebody to reach.
-            Ok((
-                reach(caller, &listener.status.address).await?,
-                reach(listener.name(), "127.0.0.1").await?,
-            ))
+            // The first shows that there is somebody to reach.
+            Ok((reach(listener).await?, reach(caller.name()).await?))
         };
         let outcome = trial.await;
-        match self.remove(caller).await.and(outcome)? {
-            (HINDERED, 0) => Ok(()),
-            (0, _) => Err(Error::IsolationUnavailable(
+        match self.remove(listener).await.and(outcome)? {
+            (0, HINDERED) => Ok(()),
+            (0, 0) => Err(Error::IsolationUnavailable(
                 "one pod reached another in spite of a NetworkPolicy".into(),
             )),
             statuses => Err(Error::Engine {
@@ -75,13 +83,11 @@ impl Cluster {
     /// All the namespace's stores share it, so it is never removed.
     async fn make_policy(&self, template: &Template) -> Result<()> {
         let class = network_class(template);
-        let directions: &[_] =
-            if template.network == Network::Open { &["Ingress"] } else { &["Ingress", "Egress"] };
         let policy = json!({
             "apiVersion": "networking.k8s.io/v1",
             "kind": "NetworkPolicy",
             "metadata": {"name": format!("holdover-network-{class}")},
-            "spec": {"podSelector": {"matchLabels": {NETWORK_LABEL: class}}, "policyTypes": directions},
+            "spec": {"podSelector": {"matchLabels": {NETWORK_LABEL: class}}, "policyTypes": directions(template)},
         });
         let create = |api: &Connection| {
             policies(api).create(&PostParams::default(), policy.to_string().into())
@@ -89,21 +95,33 @@ impl Cluster {
         unless(CONFLICT, self.ask::<IgnoredAny>("making a NetworkPolicy", create).await?).map(drop)
     }
 
-    async fn refuse_exceptions(&self, pod: &Pod, template: &Template) -> Result<()> {
+    /// The one that was made may have been changed since.
+    async fn check_policies(&self, pod: &Pod, template: &Template) -> Result<()> {
         let list = |api: &Connection| policies(api).list(&ListParams::default());
-        let all: List<Policy> = self.ask("listing NetworkPolicies", list).await??;
+        let mut applying = self.ask::<List<Policy>>("listing NetworkPolicies", list).await??.items;
         let labels = pod.metadata.labels.clone().unwrap_or_default();
-        for Policy { metadata, spec } in all.items {
-            let allows = !spec.ingress.is_empty()
-                || (!spec.egress.is_empty() && template.network != Network::Open);
-            if allows
-                && Selector::try_from(spec.pod_selector)
-                    .ok()
-                    .is_none_or(|pods| pods.matches(&labels))
-            {
+        applying.retain(|policy| {
+            Selector::try_from(policy.spec.pod_selector.clone())
+                .ok()
+                .is_none_or(|pods| pods.matches(&labels))
+        });
+        for direction in directions(template) {
+            let rules = |spec: &Spec| {
+                if *direction == "Ingress" { spec.ingress.len() } else { spec.egress.len() }
+            };
+            if let Some(policy) = applying.iter().find(|policy| rules(&policy.spec) > 0) {
                 return Err(Error::IsolationUnavailable(format!(
                     "the NetworkPolicy {:?} lets sandboxes' traffic through, so it must leave out pods with the label {NETWORK_LABEL}",
-                    metadata.name.unwrap_or_default()
+                    policy.metadata.name.as_deref().unwrap_or_default()
+                )));
+            } else if !applying
+                .iter()
+                .flat_map(|policy| &policy.spec.policy_types)
+                .any(|kind| kind == direction)
+            {
+                return Err(Error::IsolationUnavailable(format!(
+                    "the NetworkPolicy holdover-network-{} does not cover {direction}, so it must be deleted",
+                    network_class(template)
                 )));
             }
         }

@@ -42,16 +42,19 @@ pub fn run(guest: &Guest) -> io::Result<()> {
     loop {
         match sys::next_signal()? {
             Received::ChildEnded => reap()?,
-            Received::Terminate { sender: 0 } if pod::is_pod() && identity::holds_work(guest) => {
-                wait_to_be_saved(guest)
+            // The kubelet sends whichever signal the image names.
+            Received::Sent { sender: 0, .. } if pod::is_pod() => {
+                match identity::holds_work(guest) {
+                    true => wait_to_be_saved(guest),
+                    false => return shut_down(guest),
+                }
             }
-            Received::Terminate { sender: 0 } => return shut_down(guest),
-            Received::Terminate { sender }
-                if pod::is_pod() && process::was_started_from_outside(sender) =>
+            Received::Sent { signal: sys::SIGTERM, sender }
+                if sender == 0 || (pod::is_pod() && process::was_started_from_outside(sender)) =>
             {
                 return shut_down(guest);
             }
-            Received::Terminate { .. } | Received::Other => {}
+            Received::Sent { .. } | Received::Other => {}
         }
     }
 }

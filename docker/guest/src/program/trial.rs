@@ -1,7 +1,7 @@
 //! Finds out what an engine enforces, as the only program of a container made for that.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 use std::time::Duration;
 use std::{env, hint, thread};
@@ -10,6 +10,10 @@ use super::process;
 use crate::protocol::{GUEST_PATH, HINDERED, TRY};
 
 const PORT: u16 = 61129;
+
+/// The first takes both kinds of connection, where the kernel has it.
+const ANYWHERE: [IpAddr; 2] =
+    [IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(Ipv4Addr::UNSPECIFIED)];
 
 /// Many times what a connection over a bridge takes.
 const ATTEMPT: Duration = Duration::from_millis(300);
@@ -34,7 +38,8 @@ pub fn run() -> io::Result<()> {
             process::retry_for(REACHING, connects) == Ok(true)
         }
         "listen" | "wait" => {
-            let listen = || TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT));
+            let listen =
+                || TcpListener::bind(&ANYWHERE.map(|address| SocketAddr::new(address, PORT))[..]);
             let _listener = (what == "listen").then(listen).transpose()?;
             thread::sleep(LONGEST);
             true

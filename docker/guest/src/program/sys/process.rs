@@ -39,8 +39,9 @@ fn set_signal_mask(mask: &Sigset) -> io::Result<()> {
 
 pub enum Received {
     ChildEnded,
-    /// SIGTERM. The sender is 0 if it is outside the container's namespace.
-    Terminate {
+    /// The sender is 0 if it is outside the container's namespace.
+    Sent {
+        signal: i32,
         sender: i32,
     },
     Other,
@@ -48,13 +49,14 @@ pub enum Received {
 
 pub fn next_signal() -> io::Result<Received> {
     let mut wanted: Sigset = [0; 16];
-    wanted[0] = 1 << (SIGCHLD - 1) | 1 << (SIGTERM - 1);
+    // All but 32 to 34, which the C library keeps for itself.
+    wanted[0] = !(0b111 << 31);
     let mut info = Siginfo::default();
     // SAFETY: both have the layouts that the call expects.
     match check(unsafe { libc::sigwaitinfo(&raw const wanted, &raw mut info) }) {
         Ok(SIGCHLD) => Ok(Received::ChildEnded),
         // Only the kernel writes SI_USER, so the sender is not forged.
-        Ok(SIGTERM) if info.code == libc::SI_USER => Ok(Received::Terminate { sender: info.pid }),
+        Ok(signal) if info.code == libc::SI_USER => Ok(Received::Sent { signal, sender: info.pid }),
         Err(error) if error.kind() != io::ErrorKind::Interrupted => Err(error),
         _ => Ok(Received::Other),
     }
