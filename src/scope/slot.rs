@@ -180,6 +180,10 @@ impl Slot {
         leave_for_collection(self.finish_removal().await);
         let name = record.name.clone();
         if record.state.is_in_use() {
+            if core.engine.nature().is_shared {
+                // Another replica may have adopted it, and a catalog that went back forgotten that.
+                claim.tenure().check()?;
+            }
             // First, so that a half-removed container is never taken for the scope's files.
             let emptied = ContainerRecord { state: ContainerState::Empty, ..record };
             core.catalog.assign_container(claim.fence()?, &emptied).await?;

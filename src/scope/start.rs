@@ -37,6 +37,12 @@ impl Owner {
             {
                 return Ok(None);
             }
+            // No save is tried during a lease, so this one's writes would go with the earlier ones.
+            Some(warm) if warm.link.is_terminating() => {
+                return Err(Error::EngineUnavailable(
+                    "the scope's sandbox is being removed, and its last save has failed; mend what `status` names, and try again".into(),
+                ));
+            }
             Some(_) => {
                 self.revive().await?;
                 self.mark_dirty().await?;

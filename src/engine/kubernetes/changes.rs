@@ -72,7 +72,7 @@ async fn relay(client: Client, selector: String, listeners: Arc<Listeners>) {
         let was_failing = std::mem::replace(&mut is_failing, event.is_err());
         match event {
             Ok(Event::Apply(pod) | Event::Delete(pod)) => {
-                lock(&listeners).get(&pod.name_any()).map(|pod| pod.send_replace(()));
+                lock(&listeners).get(&pod.name_any()).inspect(|pod| pod.send_replace(()));
             }
             // Anything may have happened before the list.
             Ok(Event::InitDone) => lock(&listeners).values().for_each(|pod| pod.send_replace(())),

@@ -173,6 +173,10 @@ impl Cluster {
 
     pub async fn stop(&self, name: &str) -> Result<()> {
         let (changes, doing) = (self.connection().await?.changes.of(name), "stopping the pod");
+        // A stop costs the pod its root, which must still be there when its node is back.
+        if self.pod(name).await?.is_some_and(|pod| pod.is_out_of_reach()) {
+            return Err(Error::Engine { doing, cause: "its node cannot be reached".into() });
+        }
         let patch = json!({"metadata": {"annotations": {STOPPED_ANNOTATION: "true"}}});
         let pod = unless(NOT_FOUND, self.patch(doing, name, patch).await?)?;
         let Some(pod) = pod.filter(|pod| pod.is_running() && pod.loss().is_none()) else {

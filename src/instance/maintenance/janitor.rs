@@ -1,5 +1,6 @@
 //! The maintenance that runs by itself: at the start, and then every `gc_interval`.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -70,15 +71,18 @@ pub(crate) async fn watch_for_stranded(
 }
 
 /// Takes on the containers of replicas that are down, where the engine lets any replica reach them.
-async fn adopt_orphans(core: &Core) -> Result<()> {
+/// Gives their names.
+async fn adopt_orphans(core: &Core) -> Result<HashSet<String>> {
+    let mut adopted = HashSet::new();
     if core.catalog.is_shared() && core.engine.nature().is_shared {
         for orphan in core.catalog.orphaned_containers().await? {
             if core.can_adopt(&orphan).await? {
                 core.catalog.adopt_orphan(&orphan).await?;
+                adopted.insert(orphan.name);
             }
         }
     }
-    Ok(())
+    Ok(adopted)
 }
 
 #[derive(PartialEq, Eq)]
@@ -95,10 +99,14 @@ async fn recover(
     pace: Pace,
     worth_a_try: fn(&ContainerRecord) -> bool,
 ) -> Result<()> {
-    adopt_orphans(&instance.core).await?;
+    let adopted = adopt_orphans(&instance.core).await?;
     for record in instance.core.catalog.containers().await? {
-        let Some(scope) =
-            record.scope.clone().filter(|_| record.state.holds_work() && worth_a_try(&record))
+        // Nobody is there to hear that it is being deleted, so it waits for nothing.
+        let is_urgent = adopted.contains(&record.name);
+        let Some(scope) = record
+            .scope
+            .clone()
+            .filter(|_| record.state.holds_work() && (is_urgent || worth_a_try(&record)))
         else {
             continue;
         };
@@ -123,7 +131,7 @@ async fn recover(
                 Err(error) => tracing::warn!(%scope, %error, "could not recover a container"),
             }
         });
-        if pace == Pace::OneByOne {
+        if pace == Pace::OneByOne && !is_urgent {
             turn.await;
         } else if (&mut turn).now_or_never().is_none() {
             // It was polled once, so that it is in the queue before anybody can close this instance.

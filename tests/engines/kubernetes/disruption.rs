@@ -64,6 +64,22 @@ async fn a_pod_that_is_deleted_or_evicted_is_saved_first_unless_by_force() {
 }
 
 #[tokio::test]
+async fn a_deleted_pod_whose_save_fails_gets_no_lease_and_is_saved_once_the_store_is_back() {
+    let rig = Rig::new("").await;
+    let (holdover, store) = rig.start_with_faulty_store().await;
+    let (lease, name) = in_mid_lease(&holdover, "a").await;
+    store.fail(Op::Put);
+    kubectl(&format!("delete pod {name} --wait=false")).await;
+    assert_eq!(code(lease.outcome().await), "store_failed");
+    assert_eq!(code(holdover.acquire(scope("a")).await), "engine_unavailable");
+    store.heal();
+    until("it is saved", async || numbers(&holdover, "a").await.len() == 2).await;
+    assert_eq!(files(&holdover, "a").await, "saved unsaved / saved unsaved");
+    assert_ne!(container_of(&holdover, "a").await, name);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
 async fn a_container_that_is_killed_keeps_its_workspace_and_gets_its_root_from_the_head() {
     let rig = Rig::new("").await;
     let holdover = rig.start().await;

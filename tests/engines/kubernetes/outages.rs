@@ -28,7 +28,7 @@ async fn a_lease_rides_out_a_restart_of_the_api_server() {
 
 #[tokio::test]
 async fn a_pod_on_a_node_that_is_out_of_reach_is_stranded_and_later_rescued() {
-    let rig = Rig::new("").await;
+    let rig = Rig::new("gc_interval = '2s'").await;
     let holdover = rig.start().await;
     let mut events = holdover.events();
     let (lease, name) = in_mid_lease(&holdover, "a").await;
@@ -41,7 +41,6 @@ async fn a_pod_on_a_node_that_is_out_of_reach_is_stranded_and_later_rescued() {
 
     mend_cluster().await;
     assert_eq!(files(&holdover, "a").await, "saved / saved");
-    holdover.gc().await.unwrap();
     let side = next_event(&mut events, |kind| {
         if let EventKind::Rescued { snapshot } = kind { Some(snapshot) } else { None }
     });

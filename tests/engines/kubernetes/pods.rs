@@ -39,7 +39,7 @@ async fn a_pod_is_confined_as_a_container_is_and_shows_nothing_of_its_channel() 
 #[tokio::test]
 async fn a_template_and_its_image_make_the_pod() {
     let image = TestImage::named();
-    image.build("RUN mkdir -p /workspace/src /data; echo seed > /workspace/src/f; chown agent /data\nVOLUME /data\nENV MODE=image\nUSER agent").await;
+    image.build("RUN mkdir -p /workspace/src /data; echo seed > /workspace/src/f; chown agent /data\nVOLUME /data\nENV MODE=image\nSTOPSIGNAL SIGQUIT\nUSER agent").await;
     let [script, folder] = crate::engine();
     run(
         "sh",
@@ -100,7 +100,9 @@ async fn a_template_and_its_image_make_the_pod() {
             .await
             .is_err()
     );
-    drop(lease);
+
+    kubectl(&format!("delete --wait=false pod {}", container_of(&holdover, "a").await)).await;
+    lease.outcome().await.unwrap();
     rig.close(holdover).await;
 }
 
