@@ -1,9 +1,10 @@
+# These outlive the release, since a replica that is shutting down needs them to save its sandboxes.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ include "holdover.name" . }}
   labels: {{- include "holdover.labels" . | nindent 4 }}
-  annotations: {{ toJson .Values.serviceAccount.annotations }}
+  annotations: {{ merge (dict "helm.sh/resource-policy" "keep") .Values.serviceAccount.annotations | toJson }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -11,6 +12,8 @@ metadata:
   name: {{ include "holdover.name" . }}
   namespace: {{ include "holdover.sandboxNamespace" . }}
   labels: {{- include "holdover.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
 rules:
   - apiGroups: [""]
     resources: [pods]
@@ -39,6 +42,8 @@ metadata:
   name: {{ include "holdover.name" . }}
   namespace: {{ include "holdover.sandboxNamespace" . }}
   labels: {{- include "holdover.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
