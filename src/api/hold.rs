@@ -104,8 +104,8 @@ impl IntoFuture for Child {
 /// A labelled permit that keeps a [`Sandbox`] writable after its lease is released.
 ///
 /// Call [`Self::done`] once its writes are made. Dropping it ends it too, but the receipt then names
-/// it in [`Receipt::unfinished_holds`]. Clones share the hold, which lasts until one of them is done or
-/// all are dropped.
+/// it in [`Receipt::unfinished_holds`](crate::Receipt::unfinished_holds). Clones share the hold,
+/// which lasts until one of them is done or all are dropped.
 #[derive(Clone)]
 #[must_use = "dropping a hold ends it"]
 pub struct Hold {
