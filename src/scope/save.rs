@@ -57,6 +57,10 @@ impl Owner {
 
     /// Records a service, or with `None` forgets it.
     pub async fn set_service(&mut self, name: &str, launch: Option<Launch>) -> Result<()> {
+        // A new revision in a catalog that has gone back would hide that it has.
+        if self.claim.is_unreconciled && (launch.is_some() || self.services.has(name)) {
+            self.require_current().await?;
+        }
         self.services.set(&self.claim, name, launch).await
     }
 

@@ -73,9 +73,13 @@ impl Services {
         self.recorded.is_empty()
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.recorded.contains_key(name)
+    }
+
     /// Records a service, or with `None` forgets it.
     pub async fn set(&mut self, claim: &Claim, name: &str, launch: Option<Launch>) -> Result<()> {
-        if launch.is_some() || self.recorded.contains_key(name) {
+        if launch.is_some() || self.has(name) {
             self.before.entry(name.to_owned()).or_insert_with(|| self.recorded.get(name).cloned());
             self.record(claim, name, launch.map(Service::from)).await?;
         }
