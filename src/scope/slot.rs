@@ -186,6 +186,7 @@ impl Slot {
             }
             // First, so that a half-removed container is never taken for the scope's files.
             let emptied = ContainerRecord { state: ContainerState::Empty, ..record };
+            self.note_dirty(None);
             core.catalog.assign_container(claim.fence()?, &emptied).await?;
         }
         self.container = None;

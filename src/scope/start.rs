@@ -91,8 +91,11 @@ impl Owner {
 
     /// Before anything runs, so that after a power cut it is known whether there is work to rescue.
     async fn mark_dirty(&mut self) -> Result<()> {
-        if self.slot.get()?.dirty == Some(true) {
-            return Ok(());
+        match self.slot.get()?.dirty {
+            Some(true) => return Ok(()),
+            Some(false) => {}
+            // A change that reported failure may have made the catalog give the container up.
+            None => self.require_current().await?,
         }
         match self.slot.set_dirty(&self.claim, true).await {
             Err(Error::OwnershipLost) => {
