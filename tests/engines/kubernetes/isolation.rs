@@ -98,7 +98,8 @@ async fn without_net_admin_a_policy_must_be_proved_and_saves_stay_exact() {
     for file in ["shown", "hidden"] {
         let mapper = holdover::Command::argv(["python3", "-c", MAPPER, file]);
         lease.start_process(file, mapper, Lifetime::Lease).await.unwrap();
-        for text in ["one", "two", "six"] {
+        // Many, since after any `sync` on the machine a write does change the times.
+        for text in (100..112).map(|number| number.to_string()) {
             lease.process(file).write_stdin(format!("{text}\n")).await.unwrap();
             until("it is written", async || {
                 lease.read(file).await.is_ok_and(|bytes| bytes == text.as_bytes())
