@@ -3,6 +3,7 @@
 use holdover::{Ending, Error, Lifetime, Start};
 use serde_json::json;
 
+use crate::damage::run_sql;
 use crate::own_container::Own;
 use crate::support::*;
 
@@ -127,5 +128,28 @@ async fn a_discard_over_http_or_the_command_line_outlasts_a_crash() {
     assert_eq!(server.sh(&lease, "cat file").await, "good");
     server.release(&lease).await;
     server.post(&format!("{lease}/discard"), json!({})).await.refused(410, "lease_ended");
+    server.stop(&rig).await;
+}
+
+#[tokio::test]
+async fn the_lease_after_a_discard_whose_answer_was_lost_outlasts_a_crash() {
+    let rig = Rig::new("").await;
+    let server = Server::start(&rig).await;
+    server.sh("/v1/scopes/a", "true").await;
+    // The catalog reports a failure, and has given the container up by the time that is noted.
+    let lose_answer = "
+        CREATE TRIGGER refuse BEFORE UPDATE OF replica ON containers WHEN NEW.state = 'empty'
+            BEGIN SELECT RAISE(FAIL, 'lost'); END;
+        CREATE TRIGGER arrive AFTER UPDATE OF save_error ON containers WHEN NEW.save_error IS NOT NULL
+            BEGIN UPDATE containers SET state = 'empty'; END";
+    run_sql(&rig, lose_answer.into()).await;
+    let discard = format!("{}/discard", server.acquire("a").await);
+    assert_eq!(server.post(&discard, json!({})).await.body["code"], "catalog_failed");
+    server.sh(&server.acquire("a").await, "echo acknowledged > file").await;
+    server.kill().await;
+
+    run_sql(&rig, "DROP TRIGGER refuse; DROP TRIGGER arrive".into()).await;
+    let server = Server::start(&rig).await;
+    assert_eq!(server.sh("/v1/scopes/a", "cat file").await, "acknowledged");
     server.stop(&rig).await;
 }
