@@ -24,7 +24,9 @@ async fn a_pod_is_confined_as_a_container_is_and_shows_nothing_of_its_channel() 
     lease.start_process("bystander", "sleep 600", holdover::Lifetime::Workspace).await.unwrap();
     let many = lease.exec("for n in $(seq 100); do sleep 600 & done; wait").await.unwrap();
     assert_eq!(many.status.signal, Some(9));
-    assert_eq!(sh(&lease, "ps | grep -c '[s]leep 600'").await, "1");
+    // The command's own end is reported while its children are still dying.
+    let count = "ps | grep -c '[s]leep 600'";
+    until("only the bystander is left", async || sh(&lease, count).await == "1").await;
     lease.process("bystander").stop().await.unwrap();
 
     let lease = cycle(&holdover, lease).await;
