@@ -29,7 +29,7 @@ const FORBIDDEN: [(&str, &str, Option<&str>); 8] = [
     ("", r"\bactix_(web|ws)\b", Some("(server|web|cli)/")),
     ("(network|scope|api|server|web|cli)/", r"engine::(docker|simulated)", None),
     ("store/(snapshot|archive)", r"\b(catalog|records)::", None),
-    ("server/sessions", r"(server|super::super)::(rest|mcp)", None),
+    ("server/sessions", r"(server|super::super)::(rest|mcp|e2b)", None),
     ("", r"super::super::super", None),
 ];
 

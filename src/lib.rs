@@ -68,23 +68,25 @@ pub use prometheus_client;
 #[cfg(feature = "testing")]
 pub use crate::api::fake as testing;
 pub use crate::api::{
-    Acquire, Builder, Child, Diff, Discard, ExecEvent, Execution, FileReader, Found, Hold,
-    Holdover, Keyboard, Lease, Lifetime, Lines, Match, Process, ProcessInfo, ProcessOutput,
-    ProcessState, Release, Sandbox, Search, Signaller, Stdin, Task, Terminal, TerminalEvent,
-    Upgrade,
+    Acquire, Builder, Child, Diff, Discard, ExecEvent, Execution, FileEvent, FileEventKind,
+    FileReader, Found, Hold, Holdover, Keyboard, Lease, Lifetime, Lines, Match, Process,
+    ProcessInfo, ProcessOutput, ProcessState, Release, RunningCell, Sandbox, Search, Signaller,
+    Stdin, Task, Terminal, TerminalEvent, Upgrade, Watch, Watcher,
 };
 pub use crate::model::{
-    Allowed, BackupReport, Cause, CloseReport, Command, Damage, EngineInfo, Error, Event,
-    EventKind, ExitStatus, FileErrorKind, FileInfo, FileKind, Garbage, GarbageKind, GcReport,
-    Health, MigrationReport, Origin, Output, Result, ScopeStatus, Skipped, Snapshot, SnapshotRef,
-    Start, TerminalSize, VerifyReport, Work, WriteOptions,
+    Allowed, BackupReport, Cause, Cell, CellError, CellEvent, CellOutput, CellStatus, CloseReport,
+    Command, CommandRecord, Damage, EngineInfo, Error, Event, EventKind, ExitStatus, FileDetails,
+    FileErrorKind, FileInfo, FileKind, Garbage, GarbageKind, GcReport, Health, MigrationReport,
+    MimeBundle, Origin, Output, Preview, Reloaded, Resources, Result, RunningProcess, ScopeStatus,
+    Skipped, Snapshot, SnapshotRef, Start, TerminalSize, TurnRecord, Usage, VerifyReport, Work,
+    WriteOptions,
 };
 pub use crate::network::Tunnel;
 #[cfg(feature = "server")]
 pub use crate::server::rest as http;
 pub use crate::settings::{
-    Copied, Coverage, DEFAULT_TEMPLATE, EngineKind, ImageChange, Kubernetes, Mount, Network,
-    PodOptions, Secret, SeedScope, Settings, Template, Tenant, Toleration, VolumeClaim,
+    Copied, Coverage, Credential, DEFAULT_TEMPLATE, EngineKind, ImageChange, Kubernetes, Mount,
+    Network, PodOptions, Secret, SeedScope, Settings, Template, Tenant, Toleration, VolumeClaim,
 };
 pub use crate::store::snapshot::{Change, ChangeKind};
 pub use crate::support::events::Events;

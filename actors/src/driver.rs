@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-use crate::machine::{Claimed, Saved, Services, Started};
-use crate::{Failure, Happening, Load, Scope};
+use crate::machine::{Claimed, Maintained, Saved, Services, Started};
+use crate::{Ending, Failure, Happening, Load, Scope};
 
 /// A step in progress. It is polled on the actors' thread, so it must not block. It is dropped if
 /// its deadline passes.
@@ -44,8 +44,9 @@ pub trait Driver<B: Backend> {
         Box::pin(std::future::ready(Ok(())))
     }
 
-    /// Removes the container, which has nothing unsaved.
-    fn remove(&self) -> Pending<(), B>;
+    /// Removes the container, which has nothing unsaved. Depending on the `reason`, the driver may
+    /// keep it stopped, as a cache of its own.
+    fn remove(&self, reason: Ending) -> Pending<(), B>;
 
     /// Lets the [`Self::remove`] that is running end before the container has gone, since a lease
     /// is waiting. The driver must finish the removal by the end of [`Self::disown`].
@@ -55,7 +56,7 @@ pub trait Driver<B: Backend> {
     fn halt(&self) -> Pending<(), B>;
 
     /// Runs a job: a maintenance turn's, or one that a lease asks for.
-    fn maintain(&self, job: B::Job) -> Pending<(), B>;
+    fn maintain(&self, job: B::Job) -> Pending<Maintained, B>;
 
     /// Gives up the scope, and whatever container it still has.
     fn disown(&self) -> Pending<(), B>;
@@ -97,6 +98,8 @@ pub enum Notice {
     Deposed,
     /// Traffic has reached one of the sandbox's ports.
     Traffic,
+    /// The container has changes that its last save did not find.
+    Changed,
     /// The container has stopped, or is gone.
     Died,
     /// The engine is about to remove the container, so it must be saved now.

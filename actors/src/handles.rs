@@ -12,7 +12,7 @@ use tracing::Span;
 use crate::machine::Needs;
 use crate::registry::{
     Bounds, CloseAll, Enqueue, Flush, Inspect, LeaseOf, ReleaseScope, ScopeRegistry, ScopeView,
-    Withdraw,
+    SetBounds, Withdraw,
 };
 use crate::sandbox::{ErrorOf, ReplyTo, Work};
 use crate::{Backend, LeaseGuard, LeaseRef, Left, Refusal, Scope};
@@ -89,6 +89,11 @@ impl<B: Backend> Registry<B> {
         let (reply, answer) = oneshot::channel();
         self.actor.do_send(Inspect { scope, reply });
         answer.await.map_err(|_| self.silence())
+    }
+
+    /// Replaces the bounds, and looks at the tenants' caps again. No turn is cut short for them.
+    pub fn set_bounds(&self, bounds: Bounds) {
+        self.actor.do_send(SetBounds(bounds));
     }
 
     /// Waits until the backend has been told the load that earlier calls have left.

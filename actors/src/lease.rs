@@ -8,7 +8,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 
 use crate::machine::{Changes, LeaseId, Outlook, Permit, PermitId};
-use crate::sandbox::{CutOff, ErrorOf, Hold, Release, RunJob, SandboxActor, WriteDone};
+use crate::sandbox::{CutOff, ErrorOf, Hold, Release, RunJob, SandboxActor, SetPaused, WriteDone};
 use crate::{Backend, Ending, Receipt, Refusal};
 
 /// What a scope's actor publishes about its lease.
@@ -97,6 +97,11 @@ impl<B: Backend> LeaseRef<B> {
     pub fn cut_off(&self, changes: Changes) {
         self.released_at.get_or_init(Instant::now);
         self.actor.do_send(CutOff(self.id, changes));
+    }
+
+    /// A paused lease ends after the idle timeout, or once its scope or its room is needed.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.actor.do_send(SetPaused(self.id, is_paused));
     }
 
     /// How far the lease has got.

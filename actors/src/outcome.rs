@@ -67,6 +67,8 @@ pub enum ScopeState {
     Starting,
     /// A lease has it.
     Leased,
+    /// Its lease is paused: its files are saved, and its processes frozen.
+    Paused,
     /// The lease was released, and holds or calls remain.
     Draining,
     /// The lease's processes are being ended.
@@ -83,6 +85,8 @@ pub enum ScopeState {
     ShuttingDown,
     /// It has a container that this process does not hold: another's, or one left for a later one.
     Detached,
+    /// It is saved, and its container is stopped and kept for the next lease.
+    Parked,
     /// It is saved, and has no container.
     #[default]
     Gone,

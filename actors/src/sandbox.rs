@@ -232,11 +232,12 @@ impl<B: Backend> SandboxActor<B> {
             (Step::Save, _) => giving::<_, B>(self.driver.save(), Done::Saved),
             (Step::Discard { unsaved }, _) => finished(self.driver.discard(unsaved)),
             (Step::Confirm, _) => finished(self.driver.confirm()),
-            (Step::Remove, _) => finished(self.driver.remove()),
+            (Step::Remove, _) => finished(self.driver.remove(self.machine.retiring())),
             (Step::Halt, _) => finished(self.driver.halt()),
             (Step::Disown, _) => finished(self.driver.disown()),
             (Step::Maintain, Some(Work::Job(_, job, _))) => {
-                finished(self.driver.maintain(job.take().expect("a turn runs its job once")))
+                let job = job.take().expect("a turn runs its job once");
+                giving::<_, B>(self.driver.maintain(job), Done::Maintained)
             }
             (Step::Start { .. } | Step::Maintain, _) => {
                 unreachable!("{step:?} belongs to another kind of turn")
@@ -291,6 +292,12 @@ pub(crate) struct Release(pub Option<LeaseId>);
 /// Ends a lease without waiting for its holds.
 pub(crate) struct CutOff(pub LeaseId, pub Changes);
 
+/// Says whether a lease is paused.
+pub(crate) struct SetPaused(pub LeaseId, pub bool);
+
+/// Ends the lease if it is paused, to make room.
+pub(crate) struct Preempt;
+
 /// Asks for the lease that has not been settled yet. With none, the channel is dropped.
 pub(crate) struct FindLease<B: Backend>(pub oneshot::Sender<LeaseRef<B>>);
 
@@ -317,7 +324,7 @@ pub(crate) struct Close(pub Instant);
 pub(crate) struct Dismiss;
 struct Noticed(Notice);
 
-crate::messages!(Release, WriteDone, CutOff, CallerGone, Queued, Close, Dismiss, Noticed; Admit, Hold, FindLease, RunJob);
+crate::messages!(Release, WriteDone, CutOff, SetPaused, Preempt, CallerGone, Queued, Close, Dismiss, Noticed; Admit, Hold, FindLease, RunJob);
 
 handle!(Admit<B>, |actor, Admit { work, deadline, span }, context| {
     let turn = work.turn();
@@ -354,7 +361,7 @@ handle!(RunJob<B>, |actor, RunJob { lease, permit, job, mut reply }, context| {
     let running = actor.span.in_scope(|| actor.driver.maintain(job));
     let answer = async move {
         tokio::select! {
-            result = running => drop(reply.send(result)),
+            result = running => drop(reply.send(result.map(drop))),
             () = reply.closed() => {}
         }
     };
@@ -364,6 +371,12 @@ handle!(RunJob<B>, |actor, RunJob { lease, permit, job, mut reply }, context| {
 handle!(CutOff, |actor, CutOff(lease, changes), context| {
     actor.feed(Event::CutOff(lease, changes), context);
 });
+
+handle!(SetPaused, |actor, SetPaused(lease, is_paused), context| {
+    actor.feed(if is_paused { Event::Pause(lease) } else { Event::Resume(lease) }, context);
+});
+
+handle!(Preempt, |actor, Preempt, context| actor.feed(Event::Preempt, context));
 
 handle!(FindLease<B>, |actor, FindLease(reply), context| {
     if let Some((id, news)) = &actor.lease {

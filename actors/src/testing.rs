@@ -9,9 +9,10 @@ use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::machine::{Claimed, Saved, Services, Started, Timers};
+use crate::machine::{Claimed, Maintained, Saved, Services, Started, Timers};
 use crate::{
-    Backend, Driver, Failure, FailureKind, Happening, Notices, Pending, Receipt, Refusal, Scope,
+    Backend, Driver, Ending, Failure, FailureKind, Happening, Notices, Pending, Receipt, Refusal,
+    Scope,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -138,7 +139,7 @@ impl Driver<FakeBackend> for FakeDriver {
         self.step("discard", ())
     }
 
-    fn remove(&self) -> Pending<(), FakeBackend> {
+    fn remove(&self, _: Ending) -> Pending<(), FakeBackend> {
         self.step("remove", ())
     }
 
@@ -146,8 +147,8 @@ impl Driver<FakeBackend> for FakeDriver {
         self.step("park", ())
     }
 
-    fn maintain(&self, (): ()) -> Pending<(), FakeBackend> {
-        self.step("maintain", ())
+    fn maintain(&self, (): ()) -> Pending<Maintained, FakeBackend> {
+        self.step("maintain", Maintained { has_container: true })
     }
 
     fn disown(&self) -> Pending<(), FakeBackend> {

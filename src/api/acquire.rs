@@ -10,9 +10,11 @@ use tracing::Instrument;
 use crate::api::sandbox::{Leased, checked_name};
 use crate::api::{Holdover, Lease, Sandbox};
 use crate::model::{Error, Result, allowlist, check_variables};
-use crate::scope::Request;
-use crate::settings::LONGEST;
+use crate::scope::{Request, TurnLog};
+use crate::settings::{Credential, LONGEST};
 use crate::support::runtime::random_id;
+
+const MAX_CREDENTIALS: usize = 64;
 
 impl Holdover {
     /// Takes the scope's sandbox, once every earlier caller's lease has been saved.
@@ -27,6 +29,9 @@ impl Holdover {
             env: Vec::new(),
             allow: None,
             container: None,
+            credentials: Vec::new(),
+            traceparent: None,
+            autosave: false,
         }
     }
 
@@ -52,6 +57,9 @@ pub struct Acquire {
     env: Vec<(String, String)>,
     allow: Option<Vec<String>>,
     container: Option<String>,
+    credentials: Vec<Credential>,
+    traceparent: Option<String>,
+    autosave: bool,
 }
 
 impl Acquire {
@@ -103,14 +111,56 @@ impl Acquire {
         self
     }
 
+    /// Has the proxy add a header to the sandbox's requests for one origin, until the lease and its
+    /// holds are over. The sandbox never sees it, and Holdover never stores or logs it.
+    ///
+    /// The template's `network` must be `allowlist`, and this adds nothing to its `allow`.
+    pub fn credential(mut self, credential: Credential) -> Self {
+        self.credentials.push(credential);
+        self
+    }
+
+    /// Puts the turn's trace under the caller's, given as a W3C `traceparent`.
+    pub fn traceparent(self, traceparent: impl Into<String>) -> Self {
+        Self { traceparent: Some(traceparent.into()), ..self }
+    }
+
+    /// Saves the lease's files within seconds of each change, for a lease that lasts. Each such save
+    /// replaces the one before, and they freeze its processes for 5% of the time at most.
+    pub fn autosave(self) -> Self {
+        Self { autosave: true, ..self }
+    }
+
     async fn lease(self) -> Result<Lease> {
-        let Self { holdover, mut scope, mut request, wait, env, allow, container } = self;
+        let Self {
+            holdover,
+            mut scope,
+            mut request,
+            wait,
+            env,
+            allow,
+            container,
+            credentials,
+            traceparent,
+            autosave,
+        } = self;
         scope.validate()?;
         holdover.check_open()?;
         check_variables(&env)?;
+        if autosave && container.is_some() {
+            return Err(Error::InvalidRequest("a container of your own is never saved".into()));
+        }
         request.label =
             request.label.map(|label| checked_name("a lease's label", label)).transpose()?;
         request.allow = allow.as_deref().map(allowlist::parse_narrowing).transpose()?;
+        let refuse = |why| Error::InvalidRequest(format!("a credential {why}"));
+        if credentials.len() > MAX_CREDENTIALS || !credentials.is_empty() && container.is_some() {
+            return Err(refuse(format!(
+                "is for a scope's lease, which takes at most {MAX_CREDENTIALS}"
+            )));
+        }
+        request.credentials =
+            credentials.iter().map(Credential::check).collect::<Result<_, _>>().map_err(refuse)?;
         if request.template.is_some() {
             holdover.current_settings().choose_template(
                 scope.tenant(),
@@ -137,8 +187,13 @@ impl Acquire {
         request.id.clone_from(&id);
         // At this level, so that no filter leaves a line without it.
         let span = tracing::error_span!("lease", %scope, tenant = scope.tenant(), lease = id, label = request.label);
-        let acquire = holdover.instance.registry.acquire(queue, request, wait);
-        let (guard, ready) = acquire.instrument(span.clone()).await?;
+        let trace = holdover.instance.core.tracer.root("turn", traceparent.as_deref());
+        let log =
+            request.log.insert(TurnLog::new(scope.clone(), request.label.clone(), trace)).clone();
+        let acquire =
+            holdover.instance.registry.acquire(queue, request, wait).instrument(span.clone());
+        let (guard, ready) =
+            acquire.await.inspect_err(|error| log.end(None, Some(error.code())))?;
         let lease = Leased {
             holdover,
             id,
@@ -146,18 +201,30 @@ impl Acquire {
             template: ready.template_name,
             terms: ready.template,
             is_borrowed,
+            pausing: Default::default(),
             link: guard.link.clone(),
             tenure: ready.tenure,
             span,
+            contexts: Default::default(),
+            log,
+            scope_id: ready.scope_id,
         };
+        let sandbox = Sandbox {
+            lease: Arc::new(lease),
+            client: ready.client,
+            via: None,
+            child: None,
+            env: env.into(),
+        };
+        if autosave {
+            sandbox
+                .lease
+                .holdover
+                .io()
+                .detach_alone(sandbox.clone().keep_saved().instrument(sandbox.lease.span.clone()));
+        }
         Ok(Lease {
-            sandbox: Sandbox {
-                lease: Arc::new(lease),
-                client: ready.client,
-                via: None,
-                child: None,
-                env: env.into(),
-            },
+            sandbox,
             guard,
             start: ready.start,
             snapshot: ready.snapshot,

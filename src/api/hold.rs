@@ -59,7 +59,9 @@ impl Sandbox {
             io: self.lease.holdover.io().clone(),
             span: self.lease.span.clone(),
         });
-        Ok(Hold { sandbox, held: Held::new(permit, processes), label })
+        let trace = self.lease.log.span("hold");
+        trace.set("holdover.label", &label);
+        Ok(Hold { sandbox, held: Held::new(permit, processes, trace), label })
     }
 }
 
@@ -157,6 +159,12 @@ impl Hold {
         let done = self.held.finished.is_cancelled().then_some(holdover_actors::Ending::Released);
         let ending = self.lease.link.status().ending().or(done);
         ending.map_or(Ok(()), |reason| Err(self.explain(crate::model::Error::LeaseEnded(reason))))
+    }
+
+    /// Wakes those who watch it, so that their clones go and it ends as unfinished.
+    #[cfg(feature = "server")]
+    pub(crate) fn give_up(&self) -> Result<()> {
+        self.check().map(|()| self.held.finished.cancel())
     }
 
     /// When the hold is abandoned unless it is done. There is no such time until the lease is

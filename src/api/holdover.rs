@@ -142,7 +142,8 @@ impl Holdover {
             .await
     }
 
-    /// Waits for the scope's turn, and deletes its container and all its snapshots.
+    /// Waits for the scope's turn, and deletes its container and all its snapshots. Its forks keep
+    /// the snapshots that they began from, and the next collection erases the rest.
     pub async fn delete(&self, scope: &Scope) -> Result<()> {
         self.maintain(scope, Needs::Nothing, async |mut owner| owner.delete().await).await
     }

@@ -6,10 +6,12 @@ use std::ops::Deref;
 use futures_util::future::BoxFuture;
 use holdover_actors::machine::Changes;
 use holdover_actors::{Ending, LeaseGuard, LeaseRef, LeaseStatus, Receipt};
+use holdover_guest::protocol::Request;
 
 use crate::api::Sandbox;
-use crate::model::{Error, Result, Start};
+use crate::model::{Error, Result, Start, allowlist};
 use crate::scope::Sandboxes;
+use crate::settings::Network;
 
 /// One call's exclusive use of a scope's [`Sandbox`]. Dropping it releases it.
 pub struct Lease {
@@ -78,10 +80,64 @@ impl Lease {
         Discard(link.inspect(|link| link.cut_off(Changes::Discard)))
     }
 
+    /// Freezes the sandbox's processes, and saves its files.
+    ///
+    /// The lease then counts as idle. It ends, and its processes with it, after the template's
+    /// `idle_timeout`, or as soon as its scope or its room is needed.
+    pub async fn pause(&self) -> Result<Receipt> {
+        if self.sandbox.lease.is_borrowed {
+            return Err(Error::InvalidRequest("a container of your own cannot be paused".into()));
+        }
+        let sandbox = self.sandbox.clone();
+        let pause = async move {
+            let _alone = sandbox.lease.pausing.lock().await;
+            let save = async {
+                sandbox.tell(Request::Pause).await?;
+                sandbox.checkpoint().await
+            };
+            match save.await {
+                Ok(receipt) => {
+                    sandbox.lease.link.set_paused(true);
+                    Ok(receipt)
+                }
+                Err(error) => thaw(&sandbox).await.and(Err(error)),
+            }
+        };
+        self.sandbox.lease.holdover.io().run_to_end(pause).await
+    }
+
+    /// Lets a paused lease's processes run on. It fails with [`Error::LeaseEnded`] if they are gone.
+    pub async fn resume(&self) -> Result<()> {
+        let sandbox = self.sandbox.clone();
+        let resume = async move {
+            let _alone = sandbox.lease.pausing.lock().await;
+            thaw(&sandbox).await
+        };
+        self.sandbox.lease.holdover.io().run_to_end(resume).await
+    }
+
+    /// Replaces the list that [`Acquire::allow`](crate::Acquire::allow) gave, and cuts the connections that
+    /// the new one does not allow. With `None`, the template's own list is all that counts.
+    pub async fn set_allow(&self, entries: Option<&[String]>) -> Result<()> {
+        let allow = entries.map(allowlist::parse_narrowing).transpose()?;
+        let lease = &self.sandbox.lease;
+        if lease.is_borrowed || (allow.is_some() && lease.terms.network == Network::Open) {
+            return Err(Error::CannotNarrow("a sandbox whose network is `open`"));
+        }
+        self.as_owner(async move |owner| owner.narrow(allow)).await
+    }
+
     /// The receipt to come, without releasing.
     pub fn outcome(&self) -> Release {
         Release(self.guard.link.clone())
     }
+}
+
+/// The guest is told even if no call is allowed just now, so that nothing stays frozen in a lease that goes on.
+async fn thaw(sandbox: &Sandbox) -> Result<()> {
+    sandbox.lease.link.set_paused(false);
+    let thaw = async { sandbox.client.open(Request::Resume).await?.done().await };
+    sandbox.renew().await.and(thaw.await)
 }
 
 impl Deref for Lease {

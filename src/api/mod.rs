@@ -10,6 +10,7 @@ mod hold;
 mod holdover;
 mod lease;
 mod maintenance;
+mod oversight;
 mod ports;
 mod sandbox;
 mod spawn;
@@ -21,8 +22,8 @@ pub use hold::{Child, Hold};
 pub use holdover::{Builder, Holdover};
 pub use lease::{Discard, Lease, Release};
 pub use sandbox::{
-    ExecEvent, Execution, FileReader, Found, Keyboard, Lifetime, Lines, Match, Process,
-    ProcessInfo, ProcessOutput, ProcessState, Sandbox, Search, Signaller, Stdin, Terminal,
-    TerminalEvent,
+    ExecEvent, Execution, FileEvent, FileEventKind, FileReader, Found, Keyboard, Lifetime, Lines,
+    Match, Process, ProcessInfo, ProcessOutput, ProcessState, RunningCell, Sandbox, Search,
+    Signaller, Stdin, Terminal, TerminalEvent, Watch, Watcher,
 };
 pub use spawn::Task;

@@ -88,7 +88,7 @@ impl Sandbox {
             patiently(calls.link(), port, dial).await
         };
         let (tunnel, watching) =
-            self.watch(async { self.lease.holdover.io().run(connect).await }).await?;
+            self.observe(async { self.lease.holdover.io().run(connect).await }).await?;
         Ok(tunnel.on_traffic(move || {
             let _keeps_the_lease_from_expiring = &watching;
         }))

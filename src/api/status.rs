@@ -7,9 +7,11 @@ use holdover_actors::{Left, Scope, ScopeState, ScopeView};
 
 use crate::api::Holdover;
 use crate::model::{Error, Health, Result, ScopeStatus};
-use crate::store::catalog::ScopeSummary;
+use crate::scope::Core;
+use crate::store::catalog::{ScopeSummary, is_hidden};
 
 fn combine(
+    core: &Core,
     scope: Scope,
     view: Option<ScopeView<Error>>,
     stored: Option<ScopeSummary>,
@@ -17,6 +19,7 @@ fn combine(
     let (status, waiting, left) =
         view.map(|view| (view.status, view.waiting, view.left)).unwrap_or_default();
     let container = stored.as_ref().and_then(|stored| stored.container.clone());
+    let parked = stored.as_ref().and_then(|stored| stored.parked.clone());
     let left_unsaved =
         if let Some(Left::Unsaved(error)) = left { Some(error.to_string()) } else { None };
     let save_error = match status.phase {
@@ -30,12 +33,14 @@ fn combine(
     let state = match status.phase {
         ScopeState::Gone if save_error.is_some() => ScopeState::Unsaved,
         ScopeState::Gone if container.is_some() => ScopeState::Detached,
+        ScopeState::Gone if parked.is_some() => ScopeState::Parked,
         state => state,
     };
     ScopeStatus {
+        label: core.turns.label_of(&scope),
         scope,
         state,
-        container,
+        container: container.or(parked),
         holds: status.holds,
         waiting,
         save_error,
@@ -48,7 +53,7 @@ fn combine(
 
 /// A scope that the catalog lacks exists only while somebody is waiting for its first lease.
 fn is_about_to_exist(view: &ScopeView<Error>) -> bool {
-    view.waiting > 0 || view.status.phase == ScopeState::Starting
+    (view.waiting > 0 || view.status.phase == ScopeState::Starting) && !is_hidden(&view.scope)
 }
 
 impl Holdover {
@@ -62,7 +67,7 @@ impl Holdover {
             None if !view.as_ref().is_some_and(is_about_to_exist) => {
                 Err(Error::ScopeNotFound(scope.to_string()))
             }
-            stored => Ok(combine(scope.clone(), view, stored)),
+            stored => Ok(combine(&self.instance.core, scope.clone(), view, stored)),
         }
     }
 
@@ -90,7 +95,9 @@ impl Holdover {
             }
         }
         let page = all.into_iter().take(limit);
-        Ok(page.map(|(scope, (view, stored))| combine(scope, view, stored)).collect())
+        Ok(page
+            .map(|(scope, (view, stored))| combine(&self.instance.core, scope, view, stored))
+            .collect())
     }
 
     /// Tries the engine, the store and the catalog, for at most `patience` each.

@@ -21,7 +21,7 @@ pub struct Args {
     pub global: Global,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// A TOML file of settings
@@ -73,6 +73,9 @@ pub enum Command {
         #[arg(long, value_name = "ADDRESS")]
         listen: Option<String>,
     },
+    /// Find or run a server for the program that starts this, until standard input ends
+    #[command(hide = true)]
+    Companion,
     /// Prepare the pod that this runs in, as its init container
     #[command(hide = true)]
     InitPod {
@@ -173,9 +176,39 @@ pub enum SimpleCommand {
     Discard { scope: String },
     /// Delete a scope's container and all its snapshots
     Rm { scope: String },
+    /// List every process in a scope's sandbox, without waiting for its lease
+    Ps {
+        scope: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show each tenant's scopes and stored bytes, beside its quotas
+    Usage {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Have the server read its settings again
+    Reload,
+    /// Print a link to a sandbox's port that needs no token, or without a port list the scope's
+    Preview {
+        scope: String,
+        #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+        port: Option<u16>,
+        /// How long the link works, such as 10m [default: 24h]
+        #[arg(long, requires = "port", value_parser = humantime::parse_duration)]
+        ttl: Option<Duration>,
+        /// End the link that has this id
+        #[arg(long, conflicts_with = "port", value_name = "ID")]
+        revoke: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
     /// List a scope's snapshots
     Log {
         scope: String,
+        /// List its audit trail instead
+        #[arg(long)]
+        commands: bool,
         #[command(flatten)]
         format: Format,
     },
@@ -196,7 +229,7 @@ pub enum SimpleCommand {
         /// A number or a name
         snapshot: String,
     },
-    /// Copy a snapshot into a new scope
+    /// Start a new scope from a snapshot
     Fork {
         scope: String,
         to: String,
@@ -206,7 +239,11 @@ pub enum SimpleCommand {
     },
     /// Move a scope to its template's image, keeping its workspace
     Upgrade {
-        scope: String,
+        #[arg(required_unless_present = "all")]
+        scope: Option<String>,
+        /// Move each of the tenant's scopes that is on another image
+        #[arg(long, conflicts_with = "scope")]
+        all: bool,
         /// Go ahead even if files outside the workspace are dropped
         #[arg(short, long)]
         yes: bool,
@@ -387,7 +424,12 @@ impl ClientCommand {
             | Self::Mcp { .. }
             | Self::Cp { .. }
             | Self::Service(_) => Needs::Sandboxes,
-            Self::Simple(SimpleCommand::Events { .. }) => Needs::RunningServer,
+            Self::Simple(
+                SimpleCommand::Events { .. }
+                | SimpleCommand::Ps { .. }
+                | SimpleCommand::Reload
+                | SimpleCommand::Preview { .. },
+            ) => Needs::RunningServer,
             Self::Simple(_) | Self::Doctor { .. } => Needs::Data,
         }
     }

@@ -22,15 +22,19 @@ use crate::support::runtime::random_id;
 pub enum Needs {
     /// The engine, and recovery of what earlier processes left.
     Sandboxes,
+    /// The same, for many turns, so that a pool pays.
+    ManySandboxes,
     /// Only what it asks for.
     Data,
-    /// Another process's server, since one of its own would have no events.
+    /// Another process's server, since one of its own would have nothing to show.
     RunningServer,
 }
 
 pub struct Connection {
     pub client: Client,
-    own: Option<(Holdover, JoinHandle<crate::model::Result<crate::model::CloseReport>>)>,
+    pub server: Advertisement,
+    /// The server, if it runs in this process.
+    pub own: Option<(Api, JoinHandle<crate::model::Result<crate::model::CloseReport>>)>,
 }
 
 pub fn settings(global: &Global) -> Outcome<Settings> {
@@ -51,25 +55,31 @@ fn tenants_token(global: &Global, settings: &Settings) -> Outcome<Option<Secret>
     let tenant = settings.tenants.get(name).ok_or_else(|| {
         failure!("the settings have no [tenants.{name}]; pass the server's --config")
     })?;
-    Ok(Some(tenant.token.clone()))
+    Ok(tenant.all_tokens().next().cloned())
+}
+
+/// The token for the server at `url` that the settings or the data directory have.
+pub fn lasting_token(global: &Global, settings: &Settings, url: &str) -> Outcome<Secret> {
+    // The token of a server on this machine is not for one anywhere else.
+    let is_ours = Client::is_local(url) || global.url.as_deref().is_none_or(str::is_empty);
+    let kept = || {
+        let token = std::fs::read_to_string(settings.data_dir.join("token")).ok();
+        token.filter(|_| is_ours).map(|token| Secret::new(token.trim()))
+    };
+    let token = tenants_token(global, settings)?.or_else(|| settings.token.clone()).or_else(kept);
+    token.ok_or_else(|| failure!("set HOLDOVER_TOKEN to the server's token"))
 }
 
 pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
     let mut settings = settings(global)?;
     let tenant = tenants_token(global, &settings)?;
     if let Some(url) = global.url.as_deref().filter(|url| !url.is_empty()) {
-        // The token of a server on this machine is not for one anywhere else.
-        let kept = || {
-            let token = std::fs::read_to_string(settings.data_dir.join("token")).ok();
-            token.filter(|_| Client::is_local(url)).map(|token| Secret::new(token.trim()))
-        };
-        let token = tenant.or_else(|| settings.token.clone()).or_else(kept);
-        let token = token.ok_or_else(|| failure!("set HOLDOVER_TOKEN to the server's token"))?;
-        return Ok(Connection { client: Client::new(url, &token)?, own: None });
+        return Connection::to(url, &lasting_token(global, &settings, url)?);
     }
     if let Some(server) = Advertisement::find(&settings.data_dir) {
-        let token = tenant.or(settings.token).unwrap_or(Secret::new(server.token));
-        return Ok(Connection { client: Client::new(&server.url, &token)?, own: None });
+        // The settings' own token may be one that only a reload will make good.
+        let token = tenant.unwrap_or(Secret::new(server.token));
+        return Connection::to(&server.url, &token);
     } else if needs == Needs::RunningServer {
         return Err(failure!(
             "no server is running on this data directory; start `holdover serve`, or set HOLDOVER_URL"
@@ -80,26 +90,31 @@ pub async fn connect(global: &Global, needs: Needs) -> Outcome<Connection> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
     let own_token = Secret::new(random_id());
     let url = format!("http://{}", listener.local_addr().map_err(failed)?);
-    let client = Client::new(&url, tenant.as_ref().unwrap_or(&own_token))?;
+    let connection = Connection::to(&url, tenant.as_ref().unwrap_or(&own_token))?;
     let tokens = Tokens::of_tenants(&settings).with(&own_token, Access::operator());
     // No other replica can reach this process.
     settings.advertise_url = None;
-    // A pool would not be used before this process ends.
+    // One command would end before it had used a pool.
     for template in settings.templates.values_mut().chain([&mut settings.sandbox]) {
-        template.pool = None;
+        template.pool = template.pool.filter(|_| needs == Needs::ManySandboxes);
     }
     let builder = Holdover::builder(settings);
-    let holdover =
-        if needs == Needs::Sandboxes { builder } else { builder.on_demand() }.start().await?;
-    let api = Api::with_tokens(holdover.clone(), tokens).with_ports();
-    let server = tokio::spawn(crate::server::rest::serve(api, listener, std::future::pending()));
-    Ok(Connection { client, own: Some((holdover, server)) })
+    let holdover = if needs == Needs::Data { builder.on_demand() } else { builder }.start().await?;
+    let api = Api::with_tokens(holdover, tokens).with_ports();
+    let server =
+        tokio::spawn(crate::server::rest::serve(api.clone(), listener, std::future::pending()));
+    Ok(Connection { own: Some((api, server)), ..connection })
 }
 
 impl Connection {
+    fn to(url: &str, token: &Secret) -> Outcome<Self> {
+        let server = Advertisement { url: url.into(), token: token.expose().into() };
+        Ok(Self { client: Client::new(url, token)?, server, own: None })
+    }
+
     pub async fn close(self, quietly: bool, signals: &mut Signals) -> Outcome {
-        let Some((holdover, _server)) = self.own else { return Ok(()) };
-        match signals.insist(holdover.close()).await {
+        let Some((api, _server)) = self.own else { return Ok(()) };
+        match signals.insist(api.sessions.holdover.close()).await {
             // These are other scopes: had the command's own save failed, it would have said so.
             Err(unsaved @ Error::NotAllSaved(_)) if !quietly => say(unsaved),
             Err(Error::NotAllSaved(_)) => {}

@@ -10,7 +10,7 @@ use super::args::{DiffArgs, Format};
 use super::client::{Client, Fetch};
 use super::copy::sandbox_path;
 use super::output::{self, or_dash, size};
-use crate::model::{FileInfo, FileKind, Snapshot};
+use crate::model::{FileInfo, FileKind, Origin, Snapshot};
 use crate::server::rest::wire::{self, WhichSnapshot};
 use crate::store::snapshot::Change;
 
@@ -20,7 +20,8 @@ fn in_snapshot(scope: &Client, snapshot: &str, call: &str, path: &str) -> Outcom
 
 pub async fn log(client: &Client, scope: &str, format: Format) -> Outcome {
     let snapshots: Vec<Snapshot> = client.scope(scope)?.get("/snapshots").answer().await?;
-    let header = ["SNAPSHOT", "CREATED", "ORIGIN", "FILES", "SIZE", "CHANGED", "WRITTEN", "NAMES"];
+    let header =
+        ["SNAPSHOT", "CREATED", "ORIGIN", "FILES", "SIZE", "CHANGED", "WRITTEN", "NAMES", "LABEL"];
     let row = |snapshot: &Snapshot| {
         [
             snapshot.number.to_string(),
@@ -31,6 +32,7 @@ pub async fn log(client: &Client, scope: &str, format: Format) -> Outcome {
             snapshot.changed_files.to_string(),
             size(snapshot.bytes_written),
             or_dash(Some(snapshot.names.join(", "))),
+            or_dash(snapshot.label.as_ref()),
         ]
     };
     format.show(&snapshots, Some(header), snapshots.iter().map(row))
@@ -104,8 +106,31 @@ pub async fn fork(client: &Client, scope: &str, to: &str, snapshot: String) -> O
 }
 
 pub async fn upgrade(client: &Client, scope: &str, yes: bool) -> Outcome {
-    let body = wire::UpgradeRequest { drop_changes: Some(yes) };
+    let body = wire::UpgradeRequest { drop_changes: Some(yes), if_outdated: None };
     new_head(scope, client.scope(scope)?.post("/upgrade").json(&body)).await
+}
+
+/// One scope's failure does not stop the others.
+pub async fn upgrade_all(client: &Client, yes: bool) -> Outcome {
+    let body = wire::UpgradeRequest { drop_changes: Some(yes), if_outdated: Some(true) };
+    let (mut moved, mut current, mut failed) = (0, 0, 0);
+    for status in super::scopes::all(client).await?.into_iter().filter(|it| it.snapshot.is_some()) {
+        let request = client.scope(status.scope.name())?.post("/upgrade").json(&body);
+        match request.answer::<Snapshot>().await {
+            Ok(head) if head.origin == Origin::Upgrade && Some(head.number) > status.snapshot => {
+                say!("{} has moved, as snapshot {}", status.scope, head.number);
+                moved += 1;
+            }
+            Ok(_) => current += 1,
+            Err(super::Failure::Refused(problem)) => {
+                say!("{} has not moved: {problem}", status.scope);
+                failed += 1;
+            }
+            Err(other) => return Err(other),
+        }
+    }
+    let summary = format!("{moved} moved, {current} up to date, {failed} failed");
+    if failed > 0 { Err(failure!("{summary}")) } else { output::print(summary + "\n") }
 }
 
 pub async fn export(

@@ -16,6 +16,7 @@ macro_rules! failure {
 mod args;
 
 mod client;
+mod companion;
 mod connect;
 mod copy;
 mod forward;
@@ -24,6 +25,7 @@ mod mcp;
 mod offline;
 mod operations;
 mod output;
+mod oversight;
 mod progress;
 mod run;
 mod scopes;
@@ -155,6 +157,7 @@ async fn execute(Args { global, command }: Args) -> Outcome<i32> {
             output::print(&script)
         }
         Command::Serve { listen } => serve::serve(&global, listen).await,
+        Command::Companion => return companion::accompany(&global).await,
         Command::InitPod { protocol, isolate } => {
             let Err(error) = crate::engine::kubernetes::init_pod(protocol, isolate) else {
                 return Ok(0);
@@ -208,13 +211,25 @@ async fn simple(client: &Client, command: args::SimpleCommand) -> Outcome {
         Stop { scope } => scopes::act(client, &scope, "/stop").await,
         Discard { scope } => scopes::act(client, &scope, "/discard").await,
         Rm { scope } => client.scope(&scope)?.delete("").done().await,
-        Log { scope, format } => history::log(client, &scope, format).await,
+        Ps { scope, format } => oversight::processes(client, &scope, format).await,
+        Usage { format } => oversight::usage(client, format).await,
+        Reload => oversight::reload(client).await,
+        Preview { scope, revoke: Some(id), .. } => {
+            client.scope(&scope)?.at("previews", &id)?.delete("").done().await
+        }
+        Preview { scope, port: Some(port), ttl, format, .. } => {
+            oversight::preview(client, &scope, port, ttl, format).await
+        }
+        Preview { scope, format, .. } => oversight::previews(client, &scope, format).await,
+        Log { scope, commands: true, format } => oversight::commands(client, &scope, format).await,
+        Log { scope, format, .. } => history::log(client, &scope, format).await,
         Diff(args) => history::diff(client, args).await,
         Tag { scope, name, snapshot } => history::tag(client, &scope, &name, snapshot).await,
         Untag { scope, name } => client.scope(&scope)?.at("names", &name)?.delete("").done().await,
         Rollback { scope, snapshot } => history::rollback(client, &scope, snapshot).await,
         Fork { scope, to, snapshot } => history::fork(client, &scope, &to, snapshot).await,
-        Upgrade { scope, yes } => history::upgrade(client, &scope, yes).await,
+        Upgrade { scope: Some(scope), yes, .. } => history::upgrade(client, &scope, yes).await,
+        Upgrade { yes, .. } => history::upgrade_all(client, yes).await,
         SetTemplate { scope, template } => {
             let body = wire::TemplateRequest { template };
             client.scope(&scope)?.put("/template").json(&body).done().await

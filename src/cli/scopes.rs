@@ -12,7 +12,7 @@ use crate::server::rest::wire;
 
 const PAGE: usize = 1000;
 
-pub async fn list(client: &Client, format: Format) -> Outcome {
+pub async fn all(client: &Client) -> Outcome<Vec<ScopeStatus>> {
     let (mut scopes, mut has_more) = (Vec::<ScopeStatus>::new(), true);
     while has_more {
         let after = scopes.last().map(|last| last.scope.to_string()).unwrap_or_default();
@@ -21,7 +21,12 @@ pub async fn list(client: &Client, format: Format) -> Outcome {
         has_more = page.len() >= PAGE;
         scopes.extend(page);
     }
-    let header = ["SCOPE", "STATE", "SNAPSHOT", "STORED", "WAITING", "USED", "HOLDS"];
+    Ok(scopes)
+}
+
+pub async fn list(client: &Client, format: Format) -> Outcome {
+    let scopes = all(client).await?;
+    let header = ["SCOPE", "STATE", "SNAPSHOT", "STORED", "WAITING", "USED", "HOLDS", "LABEL"];
     let row = |status: &ScopeStatus| {
         [
             status.scope.to_string(),
@@ -31,6 +36,7 @@ pub async fn list(client: &Client, format: Format) -> Outcome {
             status.waiting.to_string(),
             or_dash(status.used_at.map(output::time)),
             or_dash(Some(status.holds.join(", "))),
+            or_dash(status.label.as_ref()),
         ]
     };
     format.show(&scopes, Some(header), scopes.iter().map(row))?;

@@ -6,21 +6,24 @@ use super::{Failure, Outcome};
 
 pub const SIGPIPE: i32 = 13;
 
-pub struct Signals([(i32, Signal); 3]);
+pub struct Signals(Vec<(i32, Signal)>);
+
+fn listen(kind: SignalKind) -> Outcome<(i32, Signal)> {
+    let stream = signal(kind).map_err(|error| failure!("cannot handle signals: {error}"))?;
+    Ok((kind.as_raw_value(), stream))
+}
 
 impl Signals {
     /// From here on they no longer end the process, so that it can save first.
     pub fn listen() -> Outcome<Self> {
-        let listen = |kind: SignalKind| {
-            signal(kind)
-                .map(|stream| (kind.as_raw_value(), stream))
-                .map_err(|error| failure!("cannot handle signals: {error}"))
-        };
-        Ok(Self([
-            listen(SignalKind::interrupt())?,
-            listen(SignalKind::terminate())?,
-            listen(SignalKind::hangup())?,
-        ]))
+        let (Self(mut all), hangups) = Self::listen_with_hangups_apart()?;
+        all.push((SignalKind::hangup().as_raw_value(), hangups));
+        Ok(Self(all))
+    }
+
+    pub fn listen_with_hangups_apart() -> Outcome<(Self, Signal)> {
+        let ending = vec![listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?];
+        Ok((Self(ending), listen(SignalKind::hangup())?.1))
     }
 
     pub async fn next(&mut self) -> i32 {

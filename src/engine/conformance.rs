@@ -238,8 +238,10 @@ async fn a_capture_restores_and_the_next_has_only_what_changed(rig: &Rig) {
     let (items, _) = capture(&source, None, "first").await;
     assert_eq!(contents(&items), ["system", "one", "same"]);
 
-    let mut restore =
-        copy.open(Request::Restore { tag: "first".into(), give_to_user: false }).await.unwrap();
+    let mut restore = copy
+        .open(Request::Restore { held: None, tag: "first".into(), give_to_user: false })
+        .await
+        .unwrap();
     for input in [Input::Items { items }, Input::End] {
         restore.input().send(input).await.unwrap();
     }

@@ -76,6 +76,17 @@ pub trait Engine: Send + Sync {
     /// Stops a container at once, and keeps it.
     async fn stop(&self, name: &str) -> Result<()>;
 
+    /// Stops a container whose guest has been told that it is parked. Fails unless its status then
+    /// says so, or if keeping it would take more than disk space.
+    async fn park(&self, _name: &str) -> Result<()> {
+        Err(Error::ContainerUnusable("this engine keeps no stopped containers".into()))
+    }
+
+    /// The free bytes on the disk that has the containers, if that is known.
+    async fn free_space(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// Stops a container in good order, and gives it this build's guest. It keeps its files.
     async fn reinstall_guest(&self, name: &str) -> Result<()>;
 
@@ -171,12 +182,24 @@ pub enum Status {
 pub enum Stop {
     /// The guest ended in good order, with the files on the disk.
     Flushed,
+    /// The same, after it was told that it is parked. Nobody has started it since.
+    Parked,
     Killed,
     /// The engine found it dead when it started itself.
     PowerLost,
 }
 
+impl Stop {
+    pub fn is_flushed(self) -> bool {
+        matches!(self, Self::Flushed | Self::Parked)
+    }
+}
+
 impl Status {
+    pub fn is_parked(&self) -> bool {
+        matches!(self, Self::Stopped { how: Stop::Parked, .. })
+    }
+
     /// Fails as [`Engine::connect`] does.
     pub fn require_running(self) -> Result<()> {
         match self {

@@ -24,11 +24,15 @@ pub struct Client {
     link: Arc<Link>,
     pass: Pass,
     ephemeral: bool,
+    /// Who makes its file calls, if not the sandbox's user.
+    user: Option<String>,
+    /// What its writes give their files.
+    attributes: Option<protocol::Attributes>,
 }
 
 impl Client {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { pass: link.pass(), link, ephemeral: false }
+        Self { pass: link.pass(), link, ephemeral: false, user: None, attributes: None }
     }
 
     pub fn link(&self) -> &Arc<Link> {
@@ -53,11 +57,26 @@ impl Client {
         Self { ephemeral: true, ..self.clone() }
     }
 
+    /// The same client, with its file calls made as `user`.
+    pub fn as_user(&self, user: String) -> Self {
+        Self { user: Some(user), ..self.clone() }
+    }
+
+    pub fn with_attributes(&self, attributes: protocol::Attributes) -> Self {
+        Self { attributes: Some(attributes), ..self.clone() }
+    }
+
     pub async fn open(&self, request: Request) -> Result<Call> {
         self.link.open_in(self.pass, request).await
     }
 
-    pub async fn run(&self, command: &Command, template: &Template) -> Result<Call> {
+    /// With `announce`, the first output is its process id.
+    pub async fn run(
+        &self,
+        command: &Command,
+        template: &Template,
+        announce: bool,
+    ) -> Result<Call> {
         let launch = command.launch()?;
         if launch.terminal.is_some() {
             return Err(Error::InvalidRequest(
@@ -66,13 +85,14 @@ impl Client {
         }
         let timeout = command.timeout.unwrap_or(Some(template.exec_timeout));
         let timeout_ms = timeout.map(|limit| u64::try_from(limit.as_millis()).unwrap_or(u64::MAX));
-        self.open(Request::Run { launch, timeout_ms, output_limit: command.max_output }).await
+        self.open(Request::Run { launch, timeout_ms, output_limit: command.max_output, announce })
+            .await
     }
 
     pub async fn exec(&self, command: Command, template: &Template) -> Result<Output> {
         let limit = command.max_output.unwrap_or(template.max_output);
         let command = command.max_output(limit);
-        let mut call = self.run(&command, template).await?;
+        let mut call = self.run(&command, template, false).await?;
         let input = call.input();
         let feed = async {
             match command.input {
@@ -106,7 +126,8 @@ impl Client {
     }
 
     pub async fn file(&self, request: FileRequest) -> Result<Call> {
-        self.open(Request::File { request, ephemeral: self.ephemeral }).await
+        self.open(Request::File { request, ephemeral: self.ephemeral, user: self.user.clone() })
+            .await
     }
 
     pub async fn change(&self, request: FileRequest) -> Result<()> {
@@ -128,6 +149,7 @@ impl Client {
             how,
             mode: options.mode,
             modified: options.modified.map(Into::into),
+            attributes: self.attributes.clone(),
         };
         if self.file(request).await?.feed(content).await? == Reply::Done {
             Ok(())

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use holdover_guest::protocol::frame::{self, Decoder};
 use holdover_guest::protocol::{
-    CHUNK, Failure, Identity, Malformed, Setup, ToGuest, ToHost, VERSION,
+    CHUNK, Failure, Identity, MISSED_PATHS, Malformed, Setup, ToGuest, ToHost, VERSION,
 };
 use tokio::io::{AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::sync::mpsc;
@@ -16,7 +16,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::call::Incoming;
 use super::connection::Connection;
-use crate::model::{Cause, Error, EventKind, Result, printable};
+use crate::model::{Cause, Error, EventKind, Result, brief, printable};
 use crate::support::runtime::ByteStream;
 
 /// How many times within its patience the host checks on a quiet guest.
@@ -161,13 +161,15 @@ async fn read(
                 }
                 ToHost::Credit { call, bytes } => connection.credited(call, bytes),
                 ToHost::DiskFilled { used } => notify(News::Event(EventKind::DiskFilled { used })),
+                ToHost::Missed { count, paths } => {
+                    let paths = paths.iter().take(MISSED_PATHS).map(|path| brief(path)).collect();
+                    notify(News::Event(EventKind::ChangesMissed { count, paths }))
+                }
                 ToHost::ServiceFailed { name, failure } => {
                     notify(News::Event(service_failed(&name, failure)))
                 }
                 ToHost::Pong { clock_ms } => connection.assurance.note_clock(clock_ms),
-                ToHost::Warning { text } => {
-                    notify(News::Warning(format!("{:.1024}", printable(&text))))
-                }
+                ToHost::Warning { text } => notify(News::Warning(brief(&text))),
                 ToHost::Terminating => notify(News::Terminating),
                 ToHost::Welcome { .. } | ToHost::Ready { .. } | ToHost::Superseded { .. } => {
                     return Err(malformed());

@@ -1,6 +1,7 @@
 //! What the clones of one hold share.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use holdover_actors::PermitGuard;
 use holdover_guest::protocol::Request;
@@ -11,12 +12,16 @@ use crate::guest::Client;
 use crate::model::{Error, Result};
 use crate::scope::Sandboxes;
 use crate::support::runtime::Io;
+use crate::support::trace;
 
 /// Dropping it ends the hold as unfinished.
 pub struct Held {
     permit: Arc<PermitGuard<Sandboxes>>,
     /// A child's processes end before its permit does.
     processes: Option<Processes>,
+    is_done: AtomicBool,
+    trace: trace::Span,
+    /// Cancelled once it is done, or has been given up.
     pub finished: CancellationToken,
 }
 
@@ -37,8 +42,18 @@ impl Processes {
 }
 
 impl Held {
-    pub fn new(permit: PermitGuard<Sandboxes>, processes: Option<Processes>) -> Arc<Self> {
-        Arc::new(Self { permit: Arc::new(permit), processes, finished: CancellationToken::new() })
+    pub fn new(
+        permit: PermitGuard<Sandboxes>,
+        processes: Option<Processes>,
+        trace: trace::Span,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            permit: Arc::new(permit),
+            processes,
+            is_done: false.into(),
+            trace,
+            finished: CancellationToken::new(),
+        })
     }
 
     /// Ends the hold as done. Fails if it had already been abandoned or ended.
@@ -48,6 +63,8 @@ impl Held {
             None => Ok(()),
         };
         let finished = self.permit.finish().await;
+        self.is_done.store(true, SeqCst);
+        self.trace.end(std::time::SystemTime::now());
         self.finished.cancel();
         finished.map_err(Error::from).and(killed)
     }
@@ -55,8 +72,9 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let Some(processes) = self.processes.take().filter(|_| !self.finished.is_cancelled())
-        else {
+        // A span that has ended takes no status.
+        self.trace.fail("unfinished");
+        let Some(processes) = self.processes.take().filter(|_| !self.is_done.load(SeqCst)) else {
             return;
         };
         let (permit, Processes { io, span, .. }) = (self.permit.clone(), processes.clone());

@@ -204,19 +204,13 @@ async fn live(
 ) -> Result<CloseReport> {
     let in_full = launch.in_full;
     let core = Arc::new(io.run(Core::open(launch, io.clone())).await?);
-    let settings = core.settings.get();
-    let bounds = Bounds {
-        sandboxes: settings.max_sandboxes,
-        waiters_per_scope: settings.max_waiters_per_scope,
-        waiters: settings.max_waiters,
-    };
     let instance = Arc::new(Instance {
         core: core.clone(),
-        registry: Registry::start(Arc::new(Sandboxes(core.clone())), bounds),
+        registry: Registry::start(Arc::new(Sandboxes(core.clone())), bounds(&core.settings.get())),
         collecting: Mutex::default(),
     });
 
-    let mut helpers = Vec::new();
+    let (mut helpers, trail) = (Vec::new(), io.spawn(core.clone().keep_trail_written()));
     let agreeing =
         core.catalog.is_shared().then(|| io.spawn(super::membership::watch(core.clone())));
     if in_full {
@@ -228,6 +222,7 @@ async fn live(
         helpers.push(io.spawn(maintenance::watch_for_stranded(instance.clone(), closing.clone())));
         helpers.push(io.spawn(maintenance::keep_current(core.clone(), closing.clone())));
         helpers.push(io.spawn(super::pool::keep_full(core.clone(), closing.clone())));
+        helpers.push(io.spawn(super::parked::keep_within_bounds(core.clone(), closing.clone())));
     }
     // If the caller has gone, so has its `Life`, and closing has begun.
     drop(started.take().map(|started| started.send(Ok((instance.clone(), tasks.clone())))));
@@ -269,6 +264,11 @@ async fn live(
     if timeout_at(deadline + LAST_MOMENT, tasks.cancel_and_join()).await.is_err() {
         tracing::error!("a background task blocks its thread, and could not be cancelled");
     }
+    if in_full && core.settings.get().all_templates().any(|(_, it)| it.park_timeout.is_some()) {
+        // Closing may have parked more than there is room for.
+        let core = core.clone();
+        helpers.push(io.spawn(async move { super::parked::prune(&core).await.map(drop) }));
+    }
     for helper in helpers {
         // What these leave undone is in the catalog, and the next start does it.
         match timeout_at(deadline, helper).await {
@@ -276,10 +276,20 @@ async fn live(
             unfinished => tracing::warn!(?unfinished, "cleaning up did not finish"),
         }
     }
-    drop(agreeing);
+    drop((agreeing, trail));
     core.events.close();
     close_catalog(&core).await;
+    // This thread has nothing else left to do.
+    core.tracer.close();
     Ok(report)
+}
+
+pub(crate) fn bounds(settings: &Settings) -> Bounds {
+    Bounds {
+        sandboxes: settings.max_sandboxes,
+        waiters_per_scope: settings.max_waiters_per_scope,
+        waiters: settings.max_waiters,
+    }
 }
 
 async fn close_catalog(core: &Arc<Core>) {

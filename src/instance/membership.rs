@@ -21,7 +21,7 @@ fn witness(process: &str) -> Path {
     Path::from_iter(["replicas", process])
 }
 
-async fn renew(core: &Core) -> Result<()> {
+pub async fn renew(core: &Core) -> Result<()> {
     core.catalog.renew_member(&json!(terms(&core.settings.get())).to_string()).await?;
     core.catalog.remove_former_members().await
 }

@@ -6,7 +6,8 @@ pub mod fake;
 pub mod held;
 pub mod life;
 pub mod maintenance;
-mod membership;
+pub mod membership;
+mod parked;
 mod pool;
 pub mod tasks;
 
@@ -30,12 +31,14 @@ use crate::support::data_dir;
 use crate::support::events::Publisher;
 use crate::support::metrics::Metrics;
 use crate::support::runtime::{Io, within};
+use crate::support::trace::Tracer;
 
 const LEAVING: Duration = Duration::from_secs(1);
 
 impl Core {
     pub async fn open(launch: Launch, io: Io) -> Result<Self> {
         let Launch { settings, objects, unpaired, engine, catalog, .. } = launch;
+        let tracer = Tracer::from_environment()?;
         let is_own_store = settings.store_url.is_none() && objects.is_none();
         let mut store = match objects {
             Some(objects) => Store::custom(objects, settings.store_timeout),
@@ -68,11 +71,19 @@ impl Core {
             ports: Ports::default(),
             events: Publisher::new(),
             metrics,
+            tracer,
+            turns: Default::default(),
+            trail: Default::default(),
+            authority: Default::default(),
             catalog_went_back: Notify::new(),
+            compared: Default::default(),
+            parked: Notify::new(),
             lacks_limits: false.into(),
         };
         let joined = async {
-            if paired? {
+            let is_recovered = paired?;
+            core.prepare_for(&core.settings.get()).await?;
+            if is_recovered {
                 reconcile::reconcile_all(&core).await?.iter().for_each(
                     |skipped| tracing::error!(scope = skipped.scope.as_ref().map(display), error = %skipped.error, "a scope could not be recovered from the store"),
                 );
@@ -87,6 +98,9 @@ impl Core {
     }
 
     pub async fn close(&self) {
+        if let Err(error) = self.write_trail().await {
+            tracing::error!(%error, "the last entries of the audit trail are lost");
+        }
         if self.catalog.is_shared()
             && let Err(error) =
                 within(LEAVING, "leaving the cluster", self.catalog.remove_member()).await
@@ -107,7 +121,7 @@ pub struct Instance {
 
 impl Instance {
     /// Whether this process holds a container of the scope.
-    async fn has_container(&self, scope: &Scope) -> Result<bool> {
+    pub async fn has_container(&self, scope: &Scope) -> Result<bool> {
         Ok(self.registry.inspect(Some(scope.clone())).await?.iter().any(|view| view.status.live))
     }
 
@@ -120,6 +134,17 @@ impl Instance {
         work: impl FnOnce(tokio::sync::OwnedMutexGuard<Owner>) -> F + Send + 'static,
     ) -> Result<T> {
         scope.validate()?;
+        self.maintain_any(scope, needs, wait, work).await
+    }
+
+    /// The same for a scope that the catalog has named, which may be a hidden one.
+    async fn maintain_any<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+        &self,
+        scope: &Scope,
+        needs: Needs,
+        wait: Duration,
+        work: impl FnOnce(tokio::sync::OwnedMutexGuard<Owner>) -> F + Send + 'static,
+    ) -> Result<T> {
         let (job, value) = job(async move |mut owner| {
             // Discarding and deleting are the ways out, so they depend on as little as they can.
             if needs != Needs::Nothing {

@@ -119,6 +119,16 @@ impl Allowed {
     }
 }
 
+/// The names by which a sandbox reaches itself. Loopback is its own, unless the list names the host's.
+pub fn own_loopback(list: &[Allowed]) -> String {
+    let is_own = |name: &&str| {
+        let host = name.parse().map_or_else(|_| Host::Name(name.to_string()), Host::Address);
+        !list.iter().any(|entry| entry.names(&host))
+    };
+    Vec::from_iter(["localhost", "sandbox", "127.0.0.1", "::1"].into_iter().filter(is_own))
+        .join(",")
+}
+
 /// Checked before a name is resolved, since even a DNS lookup can carry data out.
 pub fn allows_host(list: &[Allowed], host: &Host, port: u16) -> bool {
     list.iter().any(|entry| entry.allows(host, port))

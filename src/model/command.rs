@@ -129,6 +129,24 @@ impl Command {
         Self { child, ..self }
     }
 
+    /// Its text, and who runs it, for the audit trail.
+    pub(crate) fn describe(&self) -> (String, Option<String>) {
+        let quoted = |word: &Vec<u8>| {
+            let word = String::from_utf8_lossy(word);
+            let is_plain = |c: char| c.is_alphanumeric() || "-_./=:,+@%".contains(c);
+            if !word.is_empty() && word.chars().all(is_plain) {
+                word.into()
+            } else {
+                format!("'{}'", word.replace('\'', r"'\''"))
+            }
+        };
+        let text = match &self.program {
+            Program::Shell { text, .. } => String::from_utf8_lossy(text).into_owned(),
+            Program::Argv { argv } => argv.iter().map(quoted).collect::<Vec<String>>().join(" "),
+        };
+        (text, self.user.clone())
+    }
+
     /// Fails if it could not be run, so that no sandbox need be started to find that out.
     pub fn check(&self) -> Result<()> {
         self.launch().map(drop)

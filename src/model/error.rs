@@ -117,6 +117,25 @@ pub enum Error {
     #[error("{0}")]
     ProcessExists(String),
 
+    /// The tenant is at one of its quotas, and so gets no new scope.
+    #[error(
+        "the tenant has reached its `{key}` of {limit}, so it gets no new scope; delete a scope, or ask the operator for more"
+    )]
+    QuotaExceeded {
+        /// The setting.
+        key: &'static str,
+        /// Its value.
+        limit: u64,
+    },
+
+    /// The scope has no preview with this id.
+    #[error("there is no such preview; it may have expired")]
+    PreviewNotFound,
+
+    /// The sandbox has no Jupyter kernel for a cell's language, or that kernel did not start.
+    #[error("{0}")]
+    KernelUnavailable(String),
+
     /// A service exited with a failure, or was killed. Only events carry this.
     #[error("it {0}; `holdover service logs` shows its output")]
     ServiceFailed(crate::model::ExitStatus),
@@ -416,6 +435,9 @@ impl Error {
             Self::ContainerUnusable(_) => "container_unusable",
             Self::ProcessNotFound(_) => "process_not_found",
             Self::ProcessExists(_) => "process_exists",
+            Self::QuotaExceeded { .. } => "quota_exceeded",
+            Self::PreviewNotFound => "preview_not_found",
+            Self::KernelUnavailable(_) => "kernel_unavailable",
             Self::ServiceFailed(_) => "service_failed",
             Self::ScopeNotFound(_) => "scope_not_found",
             Self::ScopeExists(_) => "scope_exists",
@@ -489,6 +511,11 @@ pub(crate) fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// The start of a text that an engine or a guest has sent, fit for a message.
+pub(crate) fn brief(text: &str) -> String {
+    format!("{:.1024}", printable(text))
 }
 
 /// The message of an error's innermost source, which is usually the most specific.

@@ -76,6 +76,13 @@ pub enum EventKind {
         /// The bytes that it had used.
         used: u64,
     },
+    /// A walk of the sandbox found changes that its journal had missed. They are saved now.
+    ChangesMissed {
+        /// How many.
+        count: u64,
+        /// The first few.
+        paths: Vec<String>,
+    },
     /// The sandbox asked the proxy for something that its allowlist does not name.
     EgressRefused {
         /// The name or address that it asked for.

@@ -1,5 +1,6 @@
 //! Descriptions of files, and options for writing them.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -85,16 +86,10 @@ pub struct FileInfo {
 impl From<protocol::FileInfo> for FileInfo {
     fn from(file: protocol::FileInfo) -> Self {
         let protocol::FileInfo { name, kind, size, mode, uid, gid, modified, target, .. } = file;
-        let kind = match kind {
-            protocol::FileKind::File => FileKind::File,
-            protocol::FileKind::Directory => FileKind::Directory,
-            protocol::FileKind::Symlink => FileKind::Symlink,
-            protocol::FileKind::Fifo | protocol::FileKind::Other => FileKind::Other,
-        };
         let target = target.map(|target| OsString::from_vec(target).into());
         Self {
             name: OsString::from_vec(name),
-            kind,
+            kind: kind.into(),
             size,
             mode,
             uid,
@@ -102,6 +97,58 @@ impl From<protocol::FileInfo> for FileInfo {
             modified: modified.to_system_time(),
             target,
         }
+    }
+}
+
+impl From<protocol::FileKind> for FileKind {
+    fn from(kind: protocol::FileKind) -> Self {
+        match kind {
+            protocol::FileKind::File => Self::File,
+            protocol::FileKind::Directory => Self::Directory,
+            protocol::FileKind::Symlink => Self::Symlink,
+            protocol::FileKind::Fifo | protocol::FileKind::Other => Self::Other,
+        }
+    }
+}
+
+/// The full description of a path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "server", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct FileDetails {
+    /// Its absolute path.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = String))]
+    pub path: PathBuf,
+    /// What `stat` gives.
+    #[serde(flatten)]
+    pub info: FileInfo,
+    /// Its owner's name, or else number.
+    pub owner: String,
+    /// The same for its group.
+    pub group: String,
+    /// Where a symlink leads in the end, unless it is broken.
+    #[serde(with = "json")]
+    #[cfg_attr(feature = "server", schema(value_type = Option<String>))]
+    pub real_path: Option<PathBuf>,
+    /// What is there.
+    #[cfg_attr(feature = "server", schema(value_type = Option<String>))]
+    pub real_kind: Option<FileKind>,
+    /// Up to 16 KiB of its extended attributes under `user.`, without that, as text.
+    pub attributes: BTreeMap<String, String>,
+}
+
+impl From<protocol::FileDetails> for FileDetails {
+    fn from(details: protocol::FileDetails) -> Self {
+        let protocol::FileDetails { file, owner, group, real, attributes } = details;
+        let (mut info, text) =
+            (FileInfo::from(file), |bytes| String::from_utf8_lossy(bytes).into_owned());
+        let path = PathBuf::from(&info.name);
+        info.name = path.file_name().unwrap_or_default().into();
+        let (real_kind, real_path) =
+            real.map(|(kind, path)| (kind.into(), OsString::from_vec(path).into())).unzip();
+        let attributes = attributes.iter().map(|(name, value)| (text(name), text(value))).collect();
+        Self { path, info, owner, group, real_path, real_kind, attributes }
     }
 }
 

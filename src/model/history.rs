@@ -21,7 +21,9 @@ pub struct Snapshot {
     #[serde(with = "json")]
     #[cfg_attr(feature = "server", schema(value_type = String, format = DateTime))]
     pub created_at: SystemTime,
-    /// What made it: `turn`, `checkpoint`, `rollback`, `fork`, `seed`, `import`, `upgrade` or `rescue`.
+    /// The label of the lease that made it.
+    pub label: Option<String>,
+    /// What made it: `turn`, `checkpoint`, `autosave`, `rollback`, `fork`, `seed`, `import`, `upgrade` or `rescue`.
     #[cfg_attr(feature = "server", schema(value_type = String))]
     pub origin: Origin,
     /// Its names. A named snapshot is never collected.
@@ -47,6 +49,8 @@ pub enum Origin {
     Turn,
     /// A checkpoint in mid-lease.
     Checkpoint,
+    /// A lease's own save of what had changed. It is kept only while it is the latest, or is named.
+    Autosave,
     /// A rollback.
     Rollback,
     /// A fork of another scope.
@@ -68,6 +72,7 @@ impl Origin {
         match self {
             Self::Turn => "turn",
             Self::Checkpoint => "checkpoint",
+            Self::Autosave => "autosave",
             Self::Rollback => "rollback",
             Self::Fork => "fork",
             Self::Seed => "seed",

@@ -36,7 +36,7 @@ pub struct ScopeStatus {
     #[cfg_attr(feature = "server", schema(value_type = String))]
     pub scope: Scope,
     /// `starting`, `leased`, `draining`, `stopping`, `snapshotting`, `idle`, `unsaved`,
-    /// `maintaining`, `shutting_down`, `detached` or `gone`.
+    /// `maintaining`, `shutting_down`, `parked`, `detached` or `gone`.
     #[cfg_attr(feature = "server", schema(value_type = String))]
     pub state: ScopeState,
     /// Its template, once it has one.
@@ -45,6 +45,8 @@ pub struct ScopeStatus {
     pub container: Option<String>,
     /// Its latest snapshot.
     pub snapshot: Option<u64>,
+    /// The label of the lease that has it.
+    pub label: Option<String>,
     /// The labels of its holds.
     pub holds: Vec<String>,
     /// How many callers wait for it in this process.

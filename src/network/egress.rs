@@ -10,38 +10,33 @@ use bytes::Bytes;
 use holdover_guest::protocol::{PROXY_PORT, Request as GuestRequest};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
-use hyper::header::{self, HeaderMap};
-use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::narrowing::{Narrowing, Permission};
-use super::{Tunnel, is_hop_by_hop};
+use super::rules::{Origin, Permission};
+use super::upstream::Upstream;
+use super::{Failure, Narrowing, Rules, SharedAuthority, Tunnel};
 use crate::guest::{Connection, Share};
 use crate::model::allowlist::{self, Allowed, Host};
 use crate::model::{EventKind, Result, root_cause};
 
-const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const DIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const HALF_CLOSED: Duration = Duration::from_secs(300);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const BUFFER: usize = 64 << 10;
+const NOT_LISTED: &str = "is not on this sandbox's allowlist; its operator can add it to `allow`";
 
-type Answer = Response<Either<Incoming, Full<Bytes>>>;
+pub(super) type Answer = Response<Either<Incoming, Full<Bytes>>>;
 
 /// The variables by which programs find the proxy.
 pub fn proxy_variables(list: &[Allowed]) -> impl Iterator<Item = (String, String)> + use<> {
-    // Loopback is the sandbox's own, unless the list names the host's.
-    let is_own = |name: &&str| {
-        let host = name.parse().map_or_else(|_| Host::Name(name.to_string()), Host::Address);
-        !list.iter().any(|entry| entry.names(&host))
-    };
-    let loopback = ["localhost", "sandbox", "127.0.0.1", "::1"];
-    let direct = loopback.into_iter().filter(is_own).collect::<Vec<_>>().join(",");
+    let direct = allowlist::own_loopback(list);
     let proxy = format!("http://127.0.0.1:{PROXY_PORT}");
     [("http_proxy", proxy.clone()), ("https_proxy", proxy), ("no_proxy", direct)]
         .into_iter()
@@ -49,34 +44,18 @@ pub fn proxy_variables(list: &[Allowed]) -> impl Iterator<Item = (String, String
         .chain([("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned())])
 }
 
-/// A connection out of the host, and the right to it.
-type Outside = (TcpStream, Permission);
-
-struct Proxy {
-    list: Vec<Allowed>,
-    narrowing: watch::Receiver<Narrowing>,
-    publish: Arc<dyn Fn(EventKind) + Send + Sync>,
+/// What a connection becomes once its `CONNECT` has been answered.
+enum Outside {
+    Tunnel(TcpStream, Box<Permission>),
+    #[cfg(feature = "credentials")]
+    Intercepted(Box<super::intercept::Interception>),
 }
 
-/// Serves the sandbox's connections to the proxy for as long as this attachment lasts.
-pub async fn offer_proxy(
-    connection: Arc<Connection>,
-    list: Vec<Allowed>,
-    narrowing: watch::Receiver<Narrowing>,
-    publish: Arc<dyn Fn(EventKind) + Send + Sync>,
-) {
-    let (proxy, mut serving) = (Arc::new(Proxy { list, narrowing, publish }), JoinSet::new());
-    while connection.is_open() {
-        match accept(&connection).await {
-            Ok(tunnel) => drop(serving.spawn(proxy.clone().serve(tunnel).in_current_span())),
-            // The sandbox may have no thread to spare just now.
-            Err(error) => {
-                tracing::debug!(%error, "the proxy could not take a connection");
-                tokio::time::sleep(RETRY_PAUSE).await;
-            }
-        }
-        while serving.try_join_next().is_some() {}
-    }
+pub struct Proxy {
+    pub rules: Rules,
+    #[cfg_attr(not(feature = "credentials"), expect(dead_code))]
+    pub authority: SharedAuthority,
+    pub publish: Box<dyn Fn(EventKind) + Send + Sync>,
 }
 
 async fn accept(connection: &Arc<Connection>) -> Result<Tunnel> {
@@ -85,9 +64,25 @@ async fn accept(connection: &Arc<Connection>) -> Result<Tunnel> {
 }
 
 /// Why a request was not forwarded, worded for the command that made it.
-struct Refusal(StatusCode, String);
+pub(super) struct Refusal(pub StatusCode, pub String);
 
 impl Proxy {
+    /// Serves the sandbox's connections to the proxy for as long as this attachment lasts.
+    pub async fn offer(self: Arc<Self>, connection: Arc<Connection>) {
+        let mut serving = JoinSet::new();
+        while connection.is_open() {
+            match accept(&connection).await {
+                Ok(tunnel) => drop(serving.spawn(self.clone().serve(tunnel).in_current_span())),
+                // The sandbox may have no thread to spare just now.
+                Err(error) => {
+                    tracing::debug!(%error, "the proxy could not take a connection");
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+            }
+            while serving.try_join_next().is_some() {}
+        }
+    }
+
     async fn serve(self: Arc<Self>, tunnel: Tunnel) {
         let (upgrade, mut upgrades) = mpsc::channel(1);
         let answer = hyper::service::service_fn(|request| {
@@ -102,10 +97,18 @@ impl Proxy {
             .with_upgrades()
             .await;
         let relayed = async {
-            served.map_err(std::io::Error::other)?;
-            let Ok((inside, (outside, permission))) = upgrades.try_recv() else { return Ok(()) };
-            let inside = TokioIo::new(inside.await.map_err(std::io::Error::other)?);
-            permission.guard(relay(inside, outside)).await.unwrap_or(Ok(()))
+            served?;
+            let Ok((inside, outside)) = upgrades.try_recv() else { return Ok::<_, Failure>(()) };
+            match outside {
+                Outside::Tunnel(outside, permission) => {
+                    let relay = relay(TokioIo::new(inside.await?), outside);
+                    Ok(permission.guard(relay).await.unwrap_or(Ok(()))?)
+                }
+                #[cfg(feature = "credentials")]
+                Outside::Intercepted(interception) => {
+                    interception.serve(&self, inside.await?).await
+                }
+            }
         };
         // The command sees its connection close, which is the only way to tell it.
         if let Err(error) = relayed.await {
@@ -124,61 +127,89 @@ impl Proxy {
             Some("http") if !is_tunnel => target.port_u16().or(Some(80)),
             _ => None,
         };
-        let (host, port) = target.host().zip(port).ok_or_else(|| {
+        let (name, port) = target.host().zip(port).ok_or_else(|| {
             let why = "this is a proxy; send it CONNECT HOST:PORT, or a whole http:// URL";
             Refusal(StatusCode::BAD_REQUEST, why.into())
         })?;
-        let outside = self.dial(host, port).await?;
+        let host = Host::parse(name).ok_or_else(|| self.refuse(name, port, NOT_LISTED))?;
+        let origin = Origin { is_tls: is_tunnel, host, port };
         if is_tunnel {
             // A connection is upgraded only once, so the channel has room.
-            drop(upgrade.try_send((hyper::upgrade::on(&mut request), outside)));
+            drop(
+                upgrade
+                    .try_send((hyper::upgrade::on(&mut request), self.open(name, origin).await?)),
+            );
             return Ok(Response::new(Either::Right(Full::default())));
         }
-        forward(request, &target, outside).await.map_err(|error| {
-            let why = format!("{host}:{port} did not answer: {}", root_cause(&*error));
-            Refusal(StatusCode::BAD_GATEWAY, why)
-        })
+        let (socket, permission) = self.dial(name, &origin).await?;
+        let permission = Permission { credentials: self.rules.credentials(&origin), ..permission };
+        let authority = target.authority().and_then(|it| it.as_str().rsplit('@').next());
+        let forward = async {
+            Upstream::over(socket, permission)
+                .await?
+                .send(request, authority.unwrap_or_default())
+                .await
+        };
+        let answer = forward
+            .await
+            .map_err(|error| Refusal::unreachable(name, &origin, "did not answer", &*error))?;
+        Ok(answer.map(Either::Left))
+    }
+
+    async fn open(&self, name: &str, origin: Origin) -> Result<Outside, Refusal> {
+        #[cfg(feature = "credentials")]
+        if !self.rules.credentials(&origin).is_empty() {
+            return Ok(Outside::Intercepted(self.intercept(name, origin).await?.into()));
+        }
+        let (socket, permission) = self.dial(name, &origin).await?;
+        Ok(Outside::Tunnel(socket, permission.into()))
+    }
+
+    fn refuse(&self, name: &str, port: u16, why: &str) -> Refusal {
+        let host = format!("{name:.253}");
+        let message = format!("{host}:{port} {why}");
+        (self.publish)(EventKind::EgressRefused { host, port, reason: message.clone() });
+        Refusal(StatusCode::FORBIDDEN, message)
     }
 
     /// Connects to the very address that was checked, so that DNS rebinding cannot swap it.
-    async fn dial(&self, name: &str, port: u16) -> Result<Outside, Refusal> {
-        let refuse = |why: &str| {
-            let host = format!("{name:.253}");
-            let message = format!("{host}:{port} {why}");
-            (self.publish)(EventKind::EgressRefused { host, port, reason: message.clone() });
-            Refusal(StatusCode::FORBIDDEN, message)
-        };
+    pub(super) async fn dial(
+        &self,
+        name: &str,
+        origin: &Origin,
+    ) -> Result<(TcpStream, Permission), Refusal> {
+        let (mut rules, host, port) = (self.rules.clone(), &origin.host, origin.port);
+        let refuse = |why: &str| self.refuse(name, port, why);
         let failed = |error: std::io::Error| {
             Refusal(StatusCode::BAD_GATEWAY, format!("cannot reach {name}:{port}: {error}"))
         };
-        let host = Host::parse(name).filter(|host| allowlist::allows_host(&self.list, host, port));
-        let host = host.ok_or_else(|| {
-            refuse("is not on this sandbox's allowlist; its operator can add it to `allow`")
-        })?;
-        let mut narrowing = self.narrowing.clone();
-        let known = narrowing.wait_for(|now| *now != Narrowing::Unknown).await;
+        if !rules.allows(|list| allowlist::allows_host(list, host, port)) {
+            return Err(refuse(NOT_LISTED));
+        }
+        let known = rules.narrowing.wait_for(|now| *now != Narrowing::Unknown).await;
         let lease = known.map_or(Narrowing::Unknown, |known| known.clone());
         let narrowed = || refuse("is not in the `allow` of the lease that has this sandbox now");
-        let mut addresses: Vec<SocketAddr> = match &host {
-            _ if !lease.keeps_host(&host, port) => return Err(narrowed()),
+        let mut addresses: Vec<SocketAddr> = match host {
+            _ if !lease.keeps_host(host, port) => return Err(narrowed()),
             Host::Address(address) => vec![(*address, port).into()],
             Host::Name(name) => timed(tokio::net::lookup_host((name.as_str(), port)))
                 .await
                 .map_err(failed)?
                 .collect(),
         };
-        addresses.retain(|address| allowlist::allows_address(&self.list, *address));
+        addresses.retain(|address| rules.allows(|list| allowlist::allows_address(list, *address)));
         if addresses.is_empty() {
             return Err(refuse(
                 "has a private, loopback or link-local address, which the allowlist must name itself",
             ));
         }
         let mut failure = None;
-        for address in addresses.into_iter().filter(|address| lease.keeps(&host, *address)) {
+        for address in addresses.into_iter().filter(|address| lease.keeps(host, *address)) {
             match timed(TcpStream::connect(address)).await {
                 Ok(socket) => {
                     socket.set_nodelay(true).map_err(failed)?;
-                    return Ok((socket, Permission { narrowing, host, address }));
+                    let (origin, credentials) = (origin.clone(), Vec::new());
+                    return Ok((socket, Permission { rules, origin, address, credentials }));
                 }
                 Err(error) => failure = Some(error),
             }
@@ -189,7 +220,10 @@ impl Proxy {
 
 /// Copies both ways. A killed command looks like one that has only stopped sending, so a
 /// half-closed connection times out.
-async fn relay(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::io::Result<()> {
+pub(super) async fn relay(
+    inside: impl AsyncRead + AsyncWrite,
+    outside: impl AsyncRead + AsyncWrite,
+) -> std::io::Result<()> {
     async fn copy(
         from: impl AsyncRead + Unpin,
         mut to: impl AsyncWrite + Unpin,
@@ -198,7 +232,7 @@ async fn relay(inside: impl AsyncRead + AsyncWrite, outside: TcpStream) -> std::
         to.shutdown().await
     }
     let ((from_inside, to_inside), (from_outside, to_outside)) =
-        (tokio::io::split(inside), outside.into_split());
+        (tokio::io::split(inside), tokio::io::split(outside));
     let (mut up, mut down) =
         (pin!(copy(from_inside, to_outside)), pin!(copy(from_outside, to_inside)));
     tokio::select! {
@@ -211,33 +245,20 @@ async fn timed<T>(work: impl Future<Output = std::io::Result<T>>) -> std::io::Re
     timeout(DIAL_TIMEOUT, work).await?
 }
 
-async fn forward(
-    mut request: Request<Incoming>,
-    target: &Uri,
-    (outside, permission): Outside,
-) -> Result<Answer, Box<dyn std::error::Error + Send + Sync>> {
-    *request.uri_mut() = target.path_and_query().map_or("/", |path| path.as_str()).parse()?;
-    drop_hop_by_hop(request.headers_mut());
-    // Name the host that was checked, and not another virtual host on the same server.
-    let authority = target.authority().and_then(|authority| authority.as_str().rsplit('@').next());
-    request.headers_mut().insert(header::HOST, authority.unwrap_or_default().parse()?);
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(TokioIo::new(outside)).await?;
-    // The task ends with the response's body, which reports its errors.
-    tokio::spawn(permission.guard(connection));
-    let mut answer = sender.send_request(request).await?;
-    drop_hop_by_hop(answer.headers_mut());
-    Ok(answer.map(Either::Left))
-}
-
-fn drop_hop_by_hop(headers: &mut HeaderMap) {
-    let names: Vec<_> =
-        headers.keys().filter(|name| is_hop_by_hop(name.as_str())).cloned().collect();
-    names.iter().for_each(|name| drop(headers.remove(name)));
-}
-
 impl Refusal {
-    fn into_answer(self) -> Answer {
+    pub fn unreachable(
+        name: &str,
+        origin: &Origin,
+        how: &str,
+        error: &(dyn std::error::Error + 'static),
+    ) -> Self {
+        Self(
+            StatusCode::BAD_GATEWAY,
+            format!("{name}:{} {how}: {}", origin.port, root_cause(error)),
+        )
+    }
+
+    pub fn into_answer(self) -> Answer {
         let Self(status, why) = self;
         let why = format!("Holdover: {why}");
         let mut answer = Response::new(Either::Right(Full::from(format!("{why}\n"))));

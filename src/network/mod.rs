@@ -1,29 +1,33 @@
 //! Connections into and out of sandboxes. They use the guest's channel, so a sandbox needs no
 //! network interface.
 
+#[cfg(feature = "credentials")]
+mod authority;
 mod egress;
+#[cfg(feature = "credentials")]
+mod intercept;
 mod narrowing;
 mod ports;
+mod rules;
 mod tunnel;
+mod upstream;
 
-pub(crate) use egress::{offer_proxy, proxy_variables};
+#[cfg(feature = "credentials")]
+pub(crate) use authority::Authority;
+pub(crate) use egress::{Proxy, proxy_variables};
 pub(crate) use narrowing::Narrowing;
 pub(crate) use ports::Ports;
+pub(crate) use rules::Rules;
 pub use tunnel::Tunnel;
 
-/// The headers that belong to one connection, and that no proxy passes on.
-pub(crate) fn is_hop_by_hop(name: &str) -> bool {
-    matches!(
-        name,
-        "connection"
-            | "keep-alive"
-            | "proxy-authenticate"
-            | "proxy-authorization"
-            | "proxy-connection"
-            | "te"
-            | "trailer"
-            | "transfer-encoding"
-            | "upgrade"
-            | "expect"
-    )
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Without the feature there is never one.
+#[cfg(not(feature = "credentials"))]
+pub(crate) struct Authority {
+    pub certificate: String,
+    pub spare_roots: String,
 }
+
+/// It is made once a template has a proxy.
+pub(crate) type SharedAuthority = std::sync::Arc<std::sync::OnceLock<Authority>>;

@@ -3,8 +3,6 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::sync::watch;
-
 use crate::model::allowlist::{self, Allowed, Host};
 
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -31,25 +29,6 @@ impl Narrowing {
             Self::None => true,
             Self::To(list) => test(list),
             Self::Unknown => false,
-        }
-    }
-}
-
-/// The right to one connection, which a later lease may take away.
-pub(super) struct Permission {
-    pub narrowing: watch::Receiver<Narrowing>,
-    pub host: Host,
-    pub address: SocketAddr,
-}
-
-impl Permission {
-    /// Runs the connection's `work`, and drops it before it moves another byte once it is forbidden.
-    pub async fn guard<T>(mut self, work: impl Future<Output = T>) -> Option<T> {
-        let forbidden = self.narrowing.wait_for(|now| !now.keeps(&self.host, self.address));
-        tokio::select! {
-            biased;
-            _ = forbidden => None,
-            outcome = work => Some(outcome),
         }
     }
 }

@@ -37,6 +37,10 @@ impl Ports {
         lock(&self.open).get(scope).map(|open| open.notices.clone())
     }
 
+    pub fn link(&self, scope: &Scope) -> Option<Arc<Link>> {
+        lock(&self.open).get(scope)?.link.upgrade().filter(|link| link.is_connected())
+    }
+
     pub async fn once_open(&self, scope: &Scope) -> (Arc<Link>, Notices) {
         loop {
             let opened = self.opened.notified();

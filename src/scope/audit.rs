@@ -10,7 +10,7 @@ use crate::model::{Error, Result};
 use crate::scope::reconcile;
 use crate::store::catalog::Standing;
 use crate::store::records;
-use crate::store::snapshot::{PackRecord, Space};
+use crate::store::snapshot::{Index, Space};
 
 /// How many store objects a save may list on average: in a folder, and in any other store. A scope
 /// with more is listed at only some of its saves.
@@ -38,17 +38,16 @@ async fn probe(space: &Space, published: u64) -> Result<Option<Findings>> {
     Ok((ours && !later).then_some(Findings { published, damaged: None }))
 }
 
-async fn list(space: &Space, packs: &[PackRecord]) -> Result<Findings> {
+async fn list(space: &Space, index: &Index) -> Result<Findings> {
     let files = space.files().await?;
-    let damaged = packs.iter().find(|pack| pack.trusted && !Space::lists_whole(&files, pack));
+    let mut damaged = space.lost_pack(&files, &index.packs);
+    if damaged.is_none() {
+        damaged = index.base_damage().await?;
+    }
     if damaged.is_some() {
         space.store.require_marker().await?;
     }
-    Ok(Findings {
-        published: records::newest(&files),
-        damaged: damaged
-            .map(|pack| format!("the pack {} is missing or cut short", space.path(&pack.id))),
-    })
+    Ok(Findings { published: records::newest(&files), damaged })
 }
 
 impl Stored {
@@ -58,20 +57,22 @@ impl Stored {
         claim: &Claim,
         depth: Depth,
     ) -> Result<impl Future<Output = Result<Findings>> + use<>> {
-        let (space, index) = self.objects(claim).await?;
+        let index = self.objects(claim).await?;
+        let space = index.space.clone();
         let is_remote = !space.store.is_local();
         self.listing_credit += LISTED_PER_SAVE[usize::from(is_remote)];
         // About one record goes with each pack.
-        let lists = depth == Depth::EveryPack || self.listing_credit >= index.packs.len() * 2;
+        let objects = (index.packs.len() + index.borrowed().len()) * 2;
+        let lists = depth == Depth::EveryPack || self.listing_credit >= objects;
         if lists {
             self.listing_credit = 0;
         }
-        let (published, packs) = (self.published, index.packs.clone());
+        let published = self.published;
         Ok(async move {
             let quick = if lists { None } else { probe(&space, published).await? };
             match quick {
                 Some(findings) => Ok(findings),
-                None => list(&space, &packs).await,
+                None => list(&space, &index).await,
             }
         })
     }
@@ -86,6 +87,14 @@ impl Owner {
             (self.claim.notices)(Notice::Deposed);
         }
         checked
+    }
+
+    /// The same, but only if the claim may have been made in a catalog that had gone back.
+    pub(super) async fn require_compared(&mut self) -> Result<()> {
+        match self.claim.is_unreconciled && self.claim.may_be_behind {
+            true => self.require_current().await,
+            false => Ok(()),
+        }
     }
 
     async fn check_catalog(&mut self) -> Result<()> {
@@ -104,6 +113,7 @@ impl Owner {
                 return Err(Error::OwnershipLost);
             }
             (self.claim.is_unreconciled, self.stored.published) = (false, reconciled.published);
+            core.compared.add(&self.claim.scope);
         }
         let Ok(ours) = self.claim.fence().cloned() else { return Ok(()) };
         let revision = match core.catalog.standing(&ours.scope_id).await? {
@@ -134,8 +144,9 @@ impl Owner {
     async fn reinstate(&mut self) -> Result<u64> {
         let (core, record) = (self.core.clone(), self.claim.record()?.clone());
         let scope_id = &record.fence.scope_id;
-        reconcile::reconcile_id(&core, scope_id).await?;
-        if let Some(ours) = self.stored.known_head()
+        if reconcile::reconcile_id(&core, scope_id).await?.is_erased {
+            return Err(Error::OwnershipLost);
+        } else if let Some(ours) = self.stored.known_head()
             && let Some(now) = core.catalog.head(scope_id).await?
             && ours.is_none_or(|ours| {
                 now.number >= ours.number && now.content.root != ours.content.root
@@ -202,6 +213,16 @@ impl Owner {
 
     /// Makes sure that removing the container loses nothing.
     pub(super) async fn confirm(&mut self) -> Result<()> {
+        if let Some(container) = self.slot.in_use().filter(|container| container.is_clean())
+            && container.finds_unsaved_change().await
+        {
+            self.slot.note_dirty(None);
+        }
+        self.confirm_store().await
+    }
+
+    /// Makes sure that the store has all that the container is known to have.
+    pub(super) async fn confirm_store(&mut self) -> Result<()> {
         let confirm = async {
             if self.slot.in_use().is_none() {
                 return Ok(());

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use holdover_actors::machine::{Claimed, Saved, Services, Started, Timers};
-use holdover_actors::{Driver, Notice, Notices, Receipt, Scope};
+use holdover_actors::machine::{Claimed, Maintained, Saved, Services, Started, Timers};
+use holdover_actors::{Driver, Ending, Notice, Notices, Receipt, Scope};
 use holdover_guest::protocol::{self, Setup};
 use tokio::time::Instant;
 
@@ -52,7 +52,7 @@ fn link_to(core: &Core, Borrowed { id, user, env, .. }: Borrowed) -> Arc<Link> {
     })
 }
 
-fn no_snapshots() -> Step<()> {
+fn no_snapshots<T: Send + 'static>() -> Step<T> {
     let refusal =
         "a container of your own has no snapshots and no services; acquire a scope for those";
     ready(Err(Error::InvalidRequest(refusal.into()))).boxed()
@@ -93,6 +93,7 @@ impl Driver<Sandboxes> for BorrowedDriver {
                 start: Start::Warm,
                 snapshot: None,
                 took_over: false,
+                scope_id: None,
             };
             Ok((Started::Ready(timers), Some(ready)))
         };
@@ -131,20 +132,20 @@ impl Driver<Sandboxes> for BorrowedDriver {
     }
 
     /// The guest exits when its input ends.
-    fn remove(&self) -> Step<()> {
+    fn remove(&self, _: Ending) -> Step<()> {
         lock(&self.link).take().inspect(|link| link.close());
         ready(Ok(())).boxed()
     }
 
     fn halt(&self) -> Step<()> {
-        self.remove()
+        self.remove(Ending::Stopped)
     }
 
-    fn maintain(&self, _: Job) -> Step<()> {
+    fn maintain(&self, _: Job) -> Step<Maintained> {
         no_snapshots()
     }
 
     fn disown(&self) -> Step<()> {
-        self.remove()
+        self.remove(Ending::Stopped)
     }
 }

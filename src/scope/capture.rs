@@ -11,15 +11,12 @@ use crate::model::{Error, EventKind, Origin, Result, Work};
 use crate::scope::Core;
 use crate::scope::image_cache::Cached;
 use crate::store::catalog::NewSnapshot;
-use crate::store::snapshot::{
-    Access, Builder, Index, ObjectId, Reader, Root, Space, Writer, Written,
-};
+use crate::store::snapshot::{Access, Builder, Index, ObjectId, Reader, Root, Writer, Written};
 use crate::support::runtime::Bridge;
 
 /// Where a capture goes.
 pub(super) struct Destination {
     pub scope: Scope,
-    pub space: Space,
     /// What need not be stored again.
     pub index: Arc<Index>,
     /// The snapshot from which the guest may send only the difference.
@@ -43,7 +40,7 @@ pub(super) async fn capture(
     Container { link, facts, .. }: &Container,
     boot: Option<&str>,
     pass: Option<Pass>,
-    Destination { scope, space, index, base, limits, origin }: Destination,
+    Destination { scope, index, base, limits, origin }: Destination,
 ) -> Result<Capture> {
     let request = Request::Capture { base: base.map(|root| root.0.to_vec()) };
     let mut call = match pass {
@@ -59,8 +56,12 @@ pub(super) async fn capture(
     };
     let publisher = core.clone();
     let receive = move |bridge: &Bridge| {
-        let ((content, summary), written) = Writer::with(&space, &index, bridge, |writer| {
-            let mut reader = Reader::new(&space, &index, bridge, Access::Sparse);
+        let ((content, summary), written) = Writer::with(&index, bridge, |writer| {
+            let mut reader = Reader::new(&index, bridge, Access::Sparse);
+            match base {
+                Some(root) => writer.keep([root]),
+                None => writer.check_everything()?,
+            }
             let base = base.map_or(Ok(Root::default()), |root| reader.root(root))?;
             let mut builder = Builder::new(reader, writer, base, limits)
                 .with_image_paths(|| bridge.wait(image_paths.read()));
@@ -75,6 +76,7 @@ pub(super) async fn capture(
                 }
                 tell(EventKind::Progress { work: Work::Save, done: builder.bytes, total: None });
             };
+            publisher.metrics.scanned(summary.walked);
             let (root, changed_files) = builder.finish()?;
             let (totals, root) = (root.totals(), writer.put_root(&root)?);
             Ok((NewSnapshot { root, totals, changed_files, ..blank }, summary))

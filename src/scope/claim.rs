@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Core, reconcile};
 use crate::model::{Error, Result};
 use crate::settings::{Settings, Template};
-use crate::store::catalog::{Fence, Owned, ScopeRecord};
+use crate::store::catalog::{Fence, Owned, Quota, ScopeRecord};
 use crate::store::snapshot::Space;
 use crate::support::tenure::Tenure;
 
@@ -35,6 +35,8 @@ pub struct Claim {
     pub record: Option<ScopeRecord>,
     /// Whether the claim may have been made in a catalog that was behind the store.
     pub is_unreconciled: bool,
+    /// Whether the catalog could have been behind at all. It may have caught up since the claim.
+    pub may_be_behind: bool,
     /// Whether there has been a lease since the catalog was last told of one.
     pub was_used: bool,
     /// The lock, and the task that tells the actor when it is wanted or lost.
@@ -52,6 +54,7 @@ impl Claim {
             settings,
             record: None,
             is_unreconciled: false,
+            may_be_behind: true,
             was_used: false,
             lock: None,
         }
@@ -72,20 +75,30 @@ impl Claim {
             );
         });
         self.lock = Some((watcher, owned));
+        self.may_be_behind = self.can_lapse() || !self.core.compared.has(&self.scope);
         loop {
             // First, so that the fence shows any step back that the catalog takes after the comparison.
             self.raise_epoch().await?;
-            // A store that is down must not keep anybody from a delete, nor on one machine from an
+            // A store that is down must not keep anybody from a discard, nor on one machine from an
             // unsaved container.
             let reconciled = reconcile::reconcile(&self.core, &self.scope).await.ok();
-            if reconciled.is_none_or(|reconciled| !reconciled.has_changed) {
+            if reconciled.is_none_or(|it| !it.has_changed) && self.still_has_name().await? {
                 let published = reconciled.map_or(0, |reconciled| reconciled.published);
                 // Another process may have brought the catalog up to date in between.
                 self.is_unreconciled = reconciled.is_none()
                     || self.fence().map_or(0, |ours| ours.revision) < published;
+                if !self.is_unreconciled {
+                    self.core.compared.add(&self.scope);
+                }
                 return Ok(published);
             }
         }
+    }
+
+    /// Somebody else may have brought the catalog up to date since the claim, and found the scope deleted.
+    async fn still_has_name(&self) -> Result<bool> {
+        Ok(!self.may_be_behind
+            || self.core.catalog.scope_id(&self.scope).await?.as_deref() == self.scope_id().ok())
     }
 
     async fn raise_epoch(&mut self) -> Result<()> {
@@ -108,7 +121,15 @@ impl Claim {
             }
         }
         if self.record.is_none() {
-            self.record = Some(self.core.catalog.create_scope(&self.scope, template).await?);
+            let tenant = self.settings.tenants.get(self.scope.tenant());
+            let quota =
+                tenant.map(|it| Quota { scopes: it.max_scopes, stored_bytes: it.max_stored_bytes });
+            self.record = Some(
+                self.core
+                    .catalog
+                    .create_scope(&self.scope, template, quota.unwrap_or_default())
+                    .await?,
+            );
         }
         Ok(())
     }

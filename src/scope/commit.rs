@@ -1,35 +1,53 @@
 //! Gives the scope a new head: first in the catalog, and then in the store's records.
 
-use holdover_actors::Scope;
+use holdover_actors::Notice;
 
 use super::pinned::Pinned;
 use super::{Owner, image_cache, reconcile};
-use crate::model::{Error, Origin, Result, SnapshotRef};
+use crate::model::{Error, Origin, Result};
 use crate::settings::SeedScope;
-use crate::store::catalog::{NewSnapshot, SnapshotRecord};
-use crate::store::snapshot::{self, Access, ImagePaths, Index, Reader, Root, Writer, Written};
+use crate::store::catalog::{Cause, ContainerState, NewSnapshot, SnapshotRecord};
+use crate::store::snapshot::{self, Access, ImagePaths, Reader, Root, Writer, Written};
 use crate::support::runtime::Bridge;
 
 impl Owner {
-    /// Moves the head to a snapshot whose new packs are durable. With `is_final`, nothing in the
-    /// scope's container writes any more.
+    /// Moves the head to a snapshot whose new packs are durable.
     pub(super) async fn commit(
         &mut self,
         content: NewSnapshot,
         written: Written,
-        is_final: bool,
+        cause: Cause,
     ) -> Result<SnapshotRecord> {
         // The fence cannot show that a catalog was already behind when the scope was claimed.
         if self.claim.is_unreconciled {
             self.require_current().await?;
         }
+        let is_a_leases =
+            matches!(content.origin, Origin::Turn | Origin::Checkpoint | Origin::Autosave);
+        let content = NewSnapshot { label: self.label.clone().filter(|_| is_a_leases), ..content };
         let Self { claim, slot, stored, .. } = self;
         slot.take_over(claim).await?;
         slot.note_dirty(None);
-        let (snapshot, packs) = stored.advance(claim, content, written, is_final).await?;
-        slot.note_dirty(Some(!is_final));
+        let outdated = slot.container.take_if(|_| cause == Cause::RolledBack);
+        let advanced = stored.advance(claim, content, written, &cause).await;
+        match outdated {
+            Some(mut container) if advanced.is_ok() => {
+                container.state = ContainerState::Empty;
+                slot.container = Some(container);
+            }
+            // The commit may yet be on the disk. A new claim finds out what the container is.
+            Some(_) => (claim.notices)(Notice::Deposed),
+            None => {}
+        }
+        let (snapshot, packs) = advanced?;
+        slot.note_dirty(Some(cause == Cause::Saved { is_final: false }));
         let container = slot.in_use().map(|container| container.link.name.clone());
-        let published = stored.publish_commit(claim, snapshot.clone(), packs, container).await;
+        let published = match cause {
+            // Only a whole record names a source.
+            Cause::Forked(_) => stored.publish(claim).await,
+            _ => stored.publish_commit(claim, snapshot.clone(), packs, container).await,
+        };
+        self.core.pool.note_commit(&self.claim.settings, &self.claim.scope);
         self.confirm_head(&snapshot, published).await.map(|()| snapshot)
     }
 
@@ -64,27 +82,6 @@ impl Owner {
         confirmed
     }
 
-    /// Copies another scope's snapshot into this one, as its head.
-    pub(super) async fn copy_in(
-        &mut self,
-        source: &Pinned,
-        template: &str,
-        origin: Origin,
-    ) -> Result<SnapshotRecord> {
-        self.claim.ensure_record(template).await?;
-        let (space, index) = self.stored.objects(&self.claim).await?;
-        let (from, content) = (source.pin.objects().await?, source.snapshot.content.clone());
-        let copy = move |bridge: &_| {
-            let mut reader = Reader::new(&from.0, &from.1, bridge, Access::Bulk);
-            Writer::with(&space, &index, bridge, |writer| {
-                snapshot::copy(&mut reader, writer, content.root)
-            })
-        };
-        let ((), written) = self.core.io.blocking(copy).await?;
-        let content = NewSnapshot { origin, changed_files: content.totals.files, ..content };
-        self.commit(content, written, true).await
-    }
-
     /// Commits the tree that `make` gives from the head's, with the rest of its description from
     /// `content`. The tree may use the packs that are `written` already.
     pub(super) async fn commit_tree(
@@ -93,31 +90,29 @@ impl Owner {
         mut written: Written,
         make: impl FnOnce(&Bridge, &mut Reader, &mut Writer, &Root) -> Result<Root> + Send + 'static,
     ) -> Result<SnapshotRecord> {
-        let (head, (space, index)) = (
-            self.stored.head(&self.claim).await?.map(|head| head.content.root),
-            self.stored.objects(&self.claim).await?,
-        );
-        let (mut index, from) = (Index::clone(&index), space.clone());
+        let head = self.stored.head(&self.claim).await?.map(|head| head.content.root);
+        let mut index = self.stored.objects(&self.claim).await?;
+        let space = index.space.clone();
         written.add_to(&mut index);
         let image = match &content.image {
             Some(image) => image_cache::read_paths(&self.core, &image.id).await?,
             None => Vec::new(),
         };
         let write = move |bridge: &Bridge| {
-            let mut reader = Reader::new(&from, &index, bridge, Access::Bulk);
+            let mut reader = Reader::new(&index, bridge, Access::Sparse);
             // A damaged head is one reason for a rollback.
             let head = match head.map(|root| reader.root(root)).transpose() {
                 Err(Error::Corrupt(_)) if content.origin == Origin::Rollback => None,
                 head => head?,
             };
             let head = head.unwrap_or_default();
-            let ((root, id), added) = Writer::with(&from, &index, bridge, |writer| {
+            let ((root, id), added) = Writer::with(&index, bridge, |writer| {
                 let root = make(bridge, &mut reader, writer, &head)?;
                 writer.put_root(&root).map(|id| (root, id))
             })?;
             drop(reader);
             added.add_to(&mut index);
-            let mut reader = Reader::new(&from, &index, bridge, Access::Sparse);
+            let mut reader = Reader::new(&index, bridge, Access::Sparse);
             let changed_files = match snapshot::count_changes(
                 &mut reader,
                 &head,
@@ -139,7 +134,9 @@ impl Owner {
                 {
                     return Ok(head);
                 }
-                self.commit(content, written, true).await
+                let is_rollback = content.origin == Origin::Rollback;
+                let cause = if is_rollback { Cause::RolledBack } else { Cause::FINAL_SAVE };
+                self.commit(content, written, cause).await
             }
             Err(error) => {
                 // A pack that was missing may be put back before the next try.
@@ -152,23 +149,16 @@ impl Owner {
 
     /// `None` for the seed itself, which has to start from nothing.
     pub(super) async fn pin_seed(&self, seed: &SeedScope) -> Result<Option<Pinned>> {
-        let source = Scope::new(&seed.scope).in_tenant(self.claim.scope.tenant());
-        if source == self.claim.scope {
-            return Ok(None);
+        match seed.scope == self.claim.scope.name() {
+            true => Ok(None),
+            false => Pinned::of_seed(&self.core, seed, self.claim.scope.tenant()).await.map(Some),
         }
-        let snapshot = seed.snapshot.as_deref().map_or(Ok(SnapshotRef::Latest), str::parse)?;
-        Pinned::open(&self.core, &source, &snapshot).await.map(Some).map_err(|error| match error {
-            Error::ScopeNotFound(_) | Error::SnapshotNotFound(_) => {
-                Error::Setup(format!("`seed_scope`: {error}"))
-            }
-            other => other,
-        })
     }
 
     pub(super) async fn seed_from(&mut self, seed: &SeedScope, template: &str) -> Result<()> {
         let Some(pinned) = self.pin_seed(seed).await? else { return Ok(()) };
-        let copied = self.copy_in(&pinned, template, Origin::Seed).await;
+        let seeded = self.rest_on(&pinned, template, Origin::Seed).await;
         pinned.pin.close().await;
-        copied.map(drop)
+        seeded.map(drop)
     }
 }

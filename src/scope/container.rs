@@ -5,17 +5,17 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::future::OptionFuture;
 use holdover_actors::Scope;
-use holdover_guest::protocol::{Output, Reply, Request, Setup};
+use holdover_guest::protocol::{Limits, Output, Reply, Request, Setup};
 use tokio::sync::watch;
 
 use super::claim::Claim;
 use super::image_cache::{self, Cached};
-use super::{Core, isolation, reconcile};
+use super::{Core, Seeded, isolation, reconcile};
 use crate::engine::{Blueprint, Engine, Stop};
 use crate::guest::{Incoming, Link, NotConnected};
 use crate::model::{Allowed, Error, Image, Result};
 use crate::network::Narrowing;
-use crate::settings::{Coverage, Network, Template};
+use crate::settings::{Coverage, Injection, Network, Template};
 use crate::store::catalog::{Boot, ContainerFacts, ContainerRecord, ContainerState};
 
 /// Enough for the paths of an image with several million entries.
@@ -43,8 +43,17 @@ pub struct Container {
     pub last_stop: Option<Stop>,
     /// Whether it has been started again, and its services have not.
     pub was_restarted: bool,
+    /// Whether a rollback has changed its files since its last lease.
+    pub is_restored: bool,
+    /// What it was filled with while it was in the pool.
+    pub seeded: Option<Seeded>,
     /// It lasts until the lease's processes have been stopped.
     pub narrowing: watch::Sender<Narrowing>,
+    /// The credentials of its lease.
+    pub lent: watch::Sender<Arc<[Injection]>>,
+    /// What its guest has been told of its template.
+    guest_terms: blake3::Hash,
+    limits: Limits,
 }
 
 impl Drop for Container {
@@ -70,12 +79,16 @@ fn setup(name: &str, facts: &ContainerFacts, template: &Template) -> Setup {
         whole_filesystem: facts.coverage == Coverage::Filesystem,
         excluded: facts.excluded.clone(),
         volumes: facts.volumes.clone(),
+        mounts: (template.mounts.iter().map(|mount| mount.to.clone()))
+            .chain(template.pod.volume_claims.iter().map(|claim| claim.to.clone()))
+            .collect(),
         prune_before: None,
         limits: template.limits(),
         disk: template.disk,
         proxy,
         sudo: template.sudo,
         capabilities: template.capabilities.clone(),
+        ..Setup::default()
     }
 }
 
@@ -84,12 +97,17 @@ impl Container {
         let ContainerRecord { name, facts, state, dirty, boot, .. } = record;
         let (engine, setup, may_prune) =
             (core.engine.clone(), setup(&name, &facts, template), !template.full_scan);
+        let authority = core.authority.clone();
         let link = Link::new(
             name.clone(),
             core.io.clone(),
             core.settings.get().engine_timeout,
             move || {
-                let (engine, name, setup) = (engine.clone(), name.clone(), setup.clone());
+                let (engine, name, mut setup) = (engine.clone(), name.clone(), setup.clone());
+                if let Some(it) = authority.get().filter(|_| setup.proxy) {
+                    (setup.authority, setup.spare_roots) =
+                        (it.certificate.clone(), it.spare_roots.clone());
+                }
                 async move {
                     let (streams, created) = engine.connect(&name).await?;
                     let made = created
@@ -113,8 +131,29 @@ impl Container {
             seen_boot: None,
             last_stop: None,
             was_restarted: false,
+            is_restored: false,
+            seeded: None,
             narrowing: watch::Sender::default(),
+            lent: watch::Sender::default(),
+            guest_terms: template.guest_terms(),
+            limits: template.limits(),
         }
+    }
+
+    /// The limits for a save of it. A reload that lowers them must not fail a turn that has begun.
+    pub fn limits(&self, now: Limits) -> Limits {
+        let Limits { bytes, entries, depth } = self.limits;
+        Limits {
+            bytes: bytes.max(now.bytes),
+            entries: entries.max(now.entries),
+            depth: depth.max(now.depth),
+        }
+    }
+
+    /// Whether it is as one that was made for this template now would be.
+    pub fn fits(&self, template: &Template) -> bool {
+        self.facts.fingerprint == template.fingerprint()
+            && self.guest_terms == template.guest_terms()
     }
 
     /// A container that has a name and does not exist yet.
@@ -237,6 +276,15 @@ impl Container {
             Reply::Identity { identity } => Ok(Boot::from(&identity)),
             _ => Err(Error::unexpected_answer()),
         }
+    }
+
+    /// Has the guest walk the files, unless it has since it last relied on its journal. A guest that
+    /// cannot must not keep its container from going.
+    pub async fn finds_unsaved_change(&self) -> bool {
+        let check = async { self.link.open(Request::Check).await?.reply().await };
+        let failed = |error: &Error| tracing::debug!(%error, "could not check a sandbox's files");
+        self.link.is_connected()
+            && check.await.inspect_err(failed).is_ok_and(|it| it == Reply::Changed)
     }
 
     /// Ends the sandbox's processes. With a `service_grace`, its services end too.

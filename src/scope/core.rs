@@ -6,16 +6,18 @@ use std::sync::atomic::AtomicBool;
 use holdover_actors::{Ending, Happening, Scope};
 use tokio::sync::Notify;
 
-use super::Pool;
+use super::reconcile::Compared;
+use super::{Pool, Trail, Turns};
 use crate::engine::Engine;
 use crate::model::{Error, EventKind, Result};
-use crate::network::Ports;
+use crate::network::{Ports, SharedAuthority};
 use crate::settings::CurrentSettings;
 use crate::store::catalog::{Catalog, ContainerRecord};
 use crate::store::snapshot::Store;
 use crate::support::events::Publisher;
 use crate::support::metrics::Metrics;
 use crate::support::runtime::Io;
+use crate::support::trace::Tracer;
 
 pub struct Core {
     pub settings: CurrentSettings,
@@ -27,8 +29,15 @@ pub struct Core {
     pub ports: Ports,
     pub events: Publisher,
     pub metrics: Metrics,
+    pub tracer: Tracer,
+    pub turns: Turns,
+    pub trail: Trail,
+    pub authority: SharedAuthority,
     /// Notified when one scope shows that the catalog is behind the store, since others then are too.
     pub catalog_went_back: Notify,
+    pub compared: Compared,
+    /// Notified when a container has been parked.
+    pub parked: Notify,
     /// Whether the log has said that the engine does not enforce a limit.
     pub lacks_limits: AtomicBool,
 }
@@ -39,9 +48,30 @@ impl Core {
         Ok(self.engine.nature().is_shared && record.facts.engine_id == self.engine.info().await?.id)
     }
 
+    /// Makes the proxy's certificate authority, if these settings have a use for one.
+    #[cfg_attr(not(feature = "credentials"), expect(unused_variables))]
+    pub async fn prepare_for(&self, settings: &crate::settings::Settings) -> Result<()> {
+        #[cfg(feature = "credentials")]
+        if self.authority.get().is_none()
+            && settings
+                .all_templates()
+                .any(|(_, it)| it.network == crate::settings::Network::Allowlist)
+        {
+            use crate::network::Authority;
+            let key = self.catalog.kept("authority_key", &Authority::new_key()?).await?;
+            let authority = self.io.blocking(move |_| Authority::new(&key)).await?;
+            self.authority.get_or_init(|| authority);
+        }
+        Ok(())
+    }
+
     /// Logs, counts and publishes what has happened in a sandbox.
     pub(super) fn report(&self, scope: &Scope, kind: EventKind) {
         match &kind {
+            EventKind::SaveFailed(error) => {
+                tracing::error!(%scope, tenant = scope.tenant(), %error, "the save failed");
+                self.metrics.failed("save", error);
+            }
             EventKind::ContainerDied(error) => {
                 tracing::warn!(%scope, %error, "the container died");
                 self.metrics.failed("container", error);
@@ -53,6 +83,10 @@ impl Core {
             EventKind::DiskFilled { used } => {
                 tracing::warn!(%scope, used, "the sandbox kept filling the disk, so its processes were killed");
             }
+            EventKind::ChangesMissed { count, paths } => {
+                tracing::error!(%scope, count, ?paths, "a walk found changes that the journal had missed, and they are saved now; please report this");
+                self.metrics.missed_changes.inc_by(*count);
+            }
             _ => {}
         }
         self.events.publish(scope, kind);
@@ -62,6 +96,7 @@ impl Core {
     pub(super) fn observe(&self, scope: &Scope, happening: Happening<Error>) {
         let Core { events, metrics, .. } = self;
         let tenant = scope.tenant();
+        self.turns.observe(scope, &happening);
         let event = match happening {
             Happening::Admitted { waited } => {
                 return metrics.queue_wait.observe(waited.as_secs_f64());
@@ -86,9 +121,7 @@ impl Core {
                 EventKind::Saved(receipt)
             }
             Happening::SaveFailed(error) => {
-                metrics.failed("save", &error);
-                tracing::error!(%scope, tenant, %error, "the save failed");
-                EventKind::SaveFailed(error)
+                return self.report(scope, EventKind::SaveFailed(error));
             }
             Happening::StartFailed(error) => {
                 let error = error.redacted();

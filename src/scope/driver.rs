@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use holdover_actors::machine::{Claimed, Saved, Services, Started};
-use holdover_actors::{Backend, Driver, Happening, Load, Notices, Pending, Scope};
-use tokio::sync::{OwnedMutexGuard, oneshot};
+use holdover_actors::machine::{Claimed, Maintained, Saved, Services, Started};
+use holdover_actors::{Backend, Driver, Ending, Happening, Load, Notices, Pending, Scope};
+use tokio::sync::{OwnedMutexGuard, oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::borrowed::BorrowedDriver;
-use super::{Core, Owner};
+use super::{Core, Owner, TurnLog};
 use crate::engine::Borrowed;
 use crate::guest::{Client, Link};
 use crate::model::{Allowed, Error, Result, Start};
-use crate::settings::Template;
+use crate::settings::{Injection, Template};
 use crate::support::runtime::lock;
 use crate::support::tenure::Tenure;
 
@@ -29,7 +29,9 @@ pub struct Request {
     pub ttl: Option<Duration>,
     pub max_defer: Option<Duration>,
     pub allow: Option<Arc<[Allowed]>>,
+    pub credentials: Arc<[Injection]>,
     pub borrowed: Option<Borrowed>,
+    pub log: Option<Arc<TurnLog>>,
 }
 
 impl Request {
@@ -50,6 +52,20 @@ pub struct Ready {
     pub snapshot: Option<u64>,
     pub tenure: Tenure,
     pub took_over: bool,
+    /// A container of the caller's own has none.
+    pub scope_id: Option<String>,
+}
+
+/// What a lease has of its sandbox. Dropping it takes the lease's credentials back.
+struct Lent {
+    link: Arc<Link>,
+    credentials: watch::Sender<Arc<[Injection]>>,
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.credentials.send_if_modified(|now| !std::mem::take(now).is_empty());
+    }
 }
 
 pub type Job = Box<dyn FnOnce(OwnedMutexGuard<Owner>) -> BoxFuture<'static, Result<()>> + Send>;
@@ -111,8 +127,8 @@ struct ScopeDriver {
     core: Arc<Core>,
     /// A step that was cut short lets go of this before the next one starts.
     owner: Arc<tokio::sync::Mutex<Owner>>,
-    /// The lease's link, which must be sealed without waiting for `owner`.
-    leased: Arc<Mutex<Option<Arc<Link>>>>,
+    /// What must be taken from the lease without waiting for `owner`.
+    leased: Arc<Mutex<Option<Lent>>>,
     /// Cancelled once the latest removal is in a lease's way.
     hurry: Mutex<CancellationToken>,
 }
@@ -148,21 +164,28 @@ impl Driver<Sandboxes> for ScopeDriver {
     fn start(&self, request: &Request, unsaved: bool) -> Step<(Started, Option<Ready>)> {
         let (request, leased) = (request.clone(), self.leased.clone());
         self.step(async move |mut owner| {
+            request.log.iter().for_each(|log| owner.core.turns.admit(log));
             let Some(mut ready) = owner.start(&request, unsaved).await? else {
                 return Ok((Started::Outdated, None));
             };
-            *lock(&leased) = Some(ready.client.link().clone());
+            let credentials = owner.slot.get()?.lent.clone();
+            *lock(&leased) =
+                Some(Lent { link: ready.client.link().clone(), credentials: credentials.clone() });
+            if !request.credentials.is_empty() {
+                credentials.send_replace(request.credentials.clone());
+            }
+            request.log.iter().for_each(|log| log.note_leased(ready.start));
             request.adjust(&mut ready.template);
             Ok((Started::Ready(ready.template.timers()), Some(ready)))
         })
     }
 
     fn seal(&self) {
-        lock(&self.leased).take().inspect(|link| link.seal());
+        lock(&self.leased).take().inspect(|lent| lent.link.seal());
     }
 
     fn revoke(&self) {
-        lock(&self.leased).as_ref().inspect(|link| link.revoke());
+        lock(&self.leased).as_ref().inspect(|lent| lent.link.revoke());
     }
 
     fn stop(&self, services: Services) -> Step<()> {
@@ -181,10 +204,13 @@ impl Driver<Sandboxes> for ScopeDriver {
         self.step(async |mut owner| owner.confirm().await)
     }
 
-    fn remove(&self) -> Step<()> {
+    fn remove(&self, reason: Ending) -> Step<()> {
         let hurry = CancellationToken::new();
         *lock(&self.hurry) = hurry.clone();
         self.step(async move |mut owner| {
+            if matches!(reason, Ending::Expired | Ending::Evicted | Ending::Closed) {
+                owner.park().await;
+            }
             let Owner { slot, claim, .. } = &mut *owner;
             slot.begin_removal(claim).await?;
             hurry.run_until_cancelled(slot.finish_removal()).await.unwrap_or(Ok(()))
@@ -199,8 +225,15 @@ impl Driver<Sandboxes> for ScopeDriver {
         self.step(async |mut owner| owner.slot.halt().await)
     }
 
-    fn maintain(&self, job: Job) -> Step<()> {
-        self.step(job)
+    fn maintain(&self, job: Job) -> Step<Maintained> {
+        let (done, owner) = (self.step(job), self.owner.clone());
+        let kept = async move {
+            done.await?;
+            // Only a lease's jobs run side by side, and a lease has a container.
+            let has_container = owner.try_lock().map_or(true, |it| it.slot.container.is_some());
+            Ok(Maintained { has_container })
+        };
+        kept.boxed()
     }
 
     fn disown(&self) -> Step<()> {

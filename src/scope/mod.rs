@@ -3,7 +3,7 @@
 //!
 //! An [`Owner`] has four parts, each with its own state: its `Claim` on the scope, what is `Stored`,
 //! the `Slot` for its container, and its `Services`. The steps that use several of them are in
-//! `start`, `save`, `discard`, `restart`, `audit`, `commit` and `history`. Only the actor reaches an owner,
+//! `start`, `save`, `discard`, `restart`, `park`, `audit`, `commit`, `forks` and `history`. Only the actor reaches an owner,
 //! through the [`driver`].
 
 mod audit;
@@ -16,10 +16,12 @@ mod container;
 mod core;
 mod discard;
 mod driver;
+pub mod forks;
 mod history;
 pub mod image_cache;
 pub mod isolation;
 mod owner;
+mod park;
 pub mod peers;
 pub mod pinned;
 mod pool;
@@ -35,6 +37,8 @@ mod setup;
 mod slot;
 mod start;
 mod stored;
+mod trail;
+mod turns;
 mod upgrade;
 
 pub use borrowed::queue_of;
@@ -43,5 +47,8 @@ pub use container::{Container, discard_container, discard_unused, unknown_contai
 pub use core::Core;
 pub use driver::{Ready, Request, Sandboxes, job};
 pub use owner::Owner;
-pub use pool::Pool;
+pub use pool::{Pool, Seeded};
 pub use rescue::rescue;
+pub use restore::{Fill, System};
+pub use trail::Trail;
+pub use turns::{TurnLog, Turns};

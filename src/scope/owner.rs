@@ -10,8 +10,10 @@ use super::claim::Claim;
 use super::services::Services;
 use super::slot::Slot;
 use super::stored::Stored;
-use super::{Core, reconcile};
-use crate::model::{EventKind, Result};
+use super::{Core, forks, reconcile};
+use crate::model::{Error, EventKind, Result};
+use crate::store::catalog::ContainerState;
+use crate::store::records;
 
 /// What the owner of one scope knows, and the only way to change the scope.
 pub struct Owner {
@@ -19,6 +21,8 @@ pub struct Owner {
     pub(super) slot: Slot,
     pub(super) stored: Stored,
     pub(super) services: Services,
+    /// That of the latest lease, until its changes have been saved.
+    pub(super) label: Option<String>,
     /// Last, so that the lock is dropped last.
     pub(super) claim: Claim,
 }
@@ -31,6 +35,7 @@ impl Owner {
             slot: Slot::default(),
             stored: Stored::default(),
             services: Services::default(),
+            label: None,
             claim,
         }
     }
@@ -87,8 +92,13 @@ impl Owner {
                 self.erase().await
             }
             _ if self.claim.settings.gc_interval.is_zero() => Ok(()),
-            Some(_) if self.stored.is_untidy => self.collect().await.map(drop),
-            Some(_) if self.stored.has_committed => self.collect_if_due().await,
+            Some(_) if self.stored.is_untidy || self.stored.has_committed => {
+                if self.is_collection_due().await? {
+                    self.collect().await.map(drop)
+                } else {
+                    Ok(())
+                }
+            }
             _ => Ok(()),
         }
     }
@@ -104,7 +114,12 @@ impl Owner {
     pub async fn remove_container(&mut self) -> Result<()> {
         self.claim.record()?;
         self.slot.spare_unsaved_elsewhere(&self.claim).await?;
-        self.slot.remove(&self.claim).await
+        self.slot.remove(&self.claim).await?;
+        self.remove_parked().await
+    }
+
+    pub async fn remove_parked(&mut self) -> Result<()> {
+        self.slot.abandon(&self.claim, ContainerState::is_parked).await
     }
 
     /// Gives up the scope's container, wherever that is. With none, gives up the stranded ones.
@@ -115,24 +130,50 @@ impl Owner {
         let is_elsewhere = self.slot.is_elsewhere;
         self.slot
             .abandon(&self.claim, |state| {
-                state.is_in_use() || (state.holds_work() && !is_elsewhere)
+                state.is_in_use() || state.is_parked() || (state.holds_work() && !is_elsewhere)
             })
             .await
     }
 
     pub async fn delete(&mut self) -> Result<()> {
+        // A catalog that has gone back may give the name to an earlier scope, and this one would stay.
+        match self.require_compared().await {
+            // Deleting is the way out for a scope whose records are damaged.
+            Ok(()) | Err(Error::Corrupt(_)) => {}
+            Err(error) => return Err(error),
+        }
         self.erase().await?;
+        self.core.turns.forget(&self.claim.scope);
         self.core.events.publish(&self.claim.scope, EventKind::Deleted);
         Ok(())
     }
 
-    /// Removes the scope's containers, then its record, then its packs.
+    /// Removes the scope's containers, then its name, and then its packs unless a fork needs them.
     async fn erase(&mut self) -> Result<()> {
-        let fence = self.claim.fence()?.clone();
+        let (core, fence, name) =
+            (self.core.clone(), self.claim.fence()?.clone(), self.claim.scope.clone());
         self.slot.remove(&self.claim).await?;
         self.slot.abandon(&self.claim, |_| true).await?;
-        self.core.catalog.delete_scope(&fence).await?;
-        (self.slot, self.stored, self.services, self.claim.record) = Default::default();
-        reconcile::erase(&self.core, &fence.scope_id, Some(&self.claim.scope)).await
+        core.catalog.hide_scope(&fence).await?;
+        (self.slot, self.stored, self.services) = Default::default();
+        core.pool.note_commit(&self.claim.settings, &name);
+        let erased = async {
+            if forks::erase_unless_forked(&core, &fence.scope_id, Some(&name)).await? {
+                return Ok(());
+            } else if reconcile::reconcile_id(&core, &fence.scope_id).await?.has_changed {
+                return Err(Error::OwnershipLost);
+            }
+            match self.stored.publish(&mut self.claim).await {
+                // A collection has taken it up already.
+                Err(Error::OwnershipLost) if core.catalog.is_hidden(&fence.scope_id).await? => {
+                    records::publish(&core.catalog, &core.store.space(&fence.scope_id)).await?
+                }
+                published => published?,
+            }
+            core.store.delete(&records::name_path(&core.catalog.store_id, &name)).await
+        };
+        let erased = erased.await;
+        (self.stored, self.claim.record) = Default::default();
+        erased
     }
 }

@@ -8,9 +8,10 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use crate::model::{Error, Result, SnapshotRef};
-use crate::scope::{Core, reconcile};
+use crate::scope::{Core, forks, reconcile};
+use crate::settings::SeedScope;
 use crate::store::catalog::{ScopeSummary, SnapshotRecord};
-use crate::store::snapshot::{Index, Space};
+use crate::store::snapshot::Index;
 use crate::support::runtime::random_id;
 
 /// How long the pin of a process that has died delays collection.
@@ -34,7 +35,10 @@ pub struct Pin {
 
 impl Pin {
     pub async fn open(core: &Arc<Core>, scope: &Scope) -> Result<Self> {
-        let summary = existing(core, scope).await?;
+        Self::of(core, existing(core, scope).await?).await
+    }
+
+    pub async fn of(core: &Arc<Core>, summary: ScopeSummary) -> Result<Self> {
         let (close, closed) = oneshot::channel();
         let (report, pinned) = oneshot::channel();
         let keeper = core.io.detach(keep(core.clone(), summary.id.clone(), report, closed));
@@ -52,10 +56,8 @@ impl Pin {
     }
 
     /// To be asked for after the snapshots, so that it has every pack that they need.
-    pub async fn objects(&self) -> Result<(Space, Index)> {
-        let space = self.core.store.space(&self.scope.id);
-        let index = Index::load(&space, self.core.catalog.packs(&self.scope.id).await?).await?;
-        Ok((space, index))
+    pub async fn objects(&self) -> Result<Index> {
+        forks::index_of(&self.core, self.core.store.space(&self.scope.id)).await
     }
 
     /// Unlike dropping it, waits until the pin is gone.
@@ -92,6 +94,16 @@ pub struct Pinned {
 }
 
 impl Pinned {
+    pub async fn of_seed(core: &Arc<Core>, seed: &SeedScope, tenant: &str) -> Result<Self> {
+        let source = Scope::new(&seed.scope).in_tenant(tenant);
+        Self::open(core, &source, &seed.wanted()?).await.map_err(|error| match error {
+            Error::ScopeNotFound(_) | Error::SnapshotNotFound(_) => {
+                Error::Setup(format!("`seed_scope`: {error}"))
+            }
+            other => other,
+        })
+    }
+
     pub async fn open(core: &Arc<Core>, scope: &Scope, snapshot: &SnapshotRef) -> Result<Self> {
         let pin = Pin::open(core, scope).await?;
         match pin.snapshots().await.and_then(|snapshots| SnapshotRecord::pick(snapshots, snapshot))

@@ -3,27 +3,38 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
+use holdover_actors::Scope;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Notify;
 
 use super::Container;
 use crate::model::Image;
+use crate::settings::{Settings, Template};
 use crate::store::catalog::ContainerState;
+use crate::store::snapshot::ObjectId;
 use crate::support::runtime::lock;
 
 /// By template.
 type Ready = HashMap<String, Vec<Container>>;
 
+/// The snapshot of a template's seed that a container of the pool holds.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Seeded {
+    pub scope_id: String,
+    pub root: ObjectId,
+}
+
 pub struct Pool {
     ready: Mutex<Ready>,
     size: Gauge,
-    pub taken: Notify,
+    /// Notified when a container has been taken, or a seed has changed.
+    pub is_outdated: Notify,
 }
 
 impl Container {
-    pub fn can_serve(&self, image: &Image, fingerprint: &str) -> bool {
+    pub fn can_serve(&self, image: &Image, template: &Template) -> bool {
         self.facts.image.reference.id == image.reference.id
-            && self.facts.fingerprint == fingerprint
+            && self.fits(template)
             && self.link.is_connected()
             && !self.link.is_terminating()
     }
@@ -31,7 +42,7 @@ impl Container {
 
 impl Pool {
     pub fn new(size: Gauge) -> Self {
-        Self { ready: Mutex::default(), size, taken: Notify::new() }
+        Self { ready: Mutex::default(), size, is_outdated: Notify::new() }
     }
 
     /// Looks at or changes the containers that are ready.
@@ -42,17 +53,27 @@ impl Pool {
         value
     }
 
+    /// Hears that a scope has a new head, or has been deleted.
+    pub(super) fn note_commit(&self, settings: &Settings, scope: &Scope) {
+        let mut seeds = settings.all_templates().filter_map(|(_, it)| it.seed_scope.as_ref());
+        if seeds.any(|seed| seed.scope == scope.name()) {
+            self.is_outdated.notify_one();
+        }
+    }
+
     pub(super) fn take(
         &self,
-        template: &str,
+        name: &str,
         image: &Image,
-        fingerprint: &str,
+        template: &Template,
+        fits: impl Fn(Option<&Seeded>) -> bool,
     ) -> Option<Container> {
         let mut container = self.with(|ready| {
-            let containers = ready.get_mut(template)?;
-            self.taken.notify_one();
-            let found =
-                containers.iter().position(|container| container.can_serve(image, fingerprint))?;
+            let containers = ready.get_mut(name)?;
+            self.is_outdated.notify_one();
+            let found = containers
+                .iter()
+                .position(|it| it.can_serve(image, template) && fits(it.seeded.as_ref()))?;
             Some(containers.swap_remove(found))
         })?;
         // The scope may know the same image by another name.

@@ -1,6 +1,8 @@
 //! Brings the catalog up to date from the store's records.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,9 +11,11 @@ use holdover_actors::Scope;
 use object_store::path::Path;
 
 use crate::model::{EventKind, Result, Skipped};
-use crate::scope::Core;
+use crate::scope::{Core, forks};
+use crate::store::catalog::is_hidden;
 use crate::store::records;
 use crate::support::reserve::NEARLY_FULL;
+use crate::support::runtime::lock;
 
 const PARALLEL_SCOPES: usize = 8;
 
@@ -22,6 +26,26 @@ fn tombstone(scope_id: &str) -> Path {
     Path::from_iter(["deleted", scope_id])
 }
 
+/// The scopes that this process has compared with the store. A catalog on one machine goes back in time
+/// only while nothing runs, so it is known to be current for these.
+#[derive(Default)]
+pub struct Compared {
+    all: AtomicBool,
+    some: Mutex<HashSet<Scope>>,
+}
+
+impl Compared {
+    pub fn has(&self, scope: &Scope) -> bool {
+        self.all.load(SeqCst) || lock(&self.some).contains(scope)
+    }
+
+    pub(super) fn add(&self, scope: &Scope) {
+        if !self.all.load(SeqCst) {
+            lock(&self.some).insert(scope.clone());
+        }
+    }
+}
+
 /// What comparing a scope with its records found.
 #[derive(Default, Clone, Copy)]
 pub struct Reconciled {
@@ -29,6 +53,8 @@ pub struct Reconciled {
     pub published: u64,
     /// Whether the catalog was behind.
     pub has_changed: bool,
+    /// Whether the scope has been erased, so that its id must never be used again.
+    pub is_erased: bool,
     /// Whether the catalog now has the scope, with a snapshot.
     has_head: bool,
     /// Whether the catalog has changes that the store lacks.
@@ -47,7 +73,12 @@ pub async fn reconcile(core: &Core, scope: &Scope) -> Result<Reconciled> {
     }
     match core.store.read(&records::name_path(&core.catalog.store_id, scope)).await? {
         Some(scope_id) if known.as_deref().map(str::as_bytes) != Some(&scope_id) => {
-            let found = reconcile_id(core, &String::from_utf8_lossy(&scope_id)).await?;
+            let scope_id = String::from_utf8_lossy(&scope_id);
+            let found = reconcile_id(core, &scope_id).await?;
+            if core.catalog.is_hidden(&scope_id).await? {
+                // Its name must not be used again before the store knows of the delete.
+                records::publish(&core.catalog, &core.store.space(&scope_id)).await?;
+            }
             Ok(if found.has_changed { found } else { reconciled })
         }
         Some(_) => Ok(reconciled),
@@ -67,26 +98,27 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
     let has_history = head > 0 || revision > 0;
     let as_it_is = Reconciled {
         published,
-        has_changed: false,
         has_head: head > 0,
         is_unpublished: has_history && published < revision.max(1),
+        ..Reconciled::default()
     };
+    let erased = Reconciled { is_erased: true, ..Reconciled::default() };
     if standing.is_none()
         && catalog.deleted_scopes().await?.iter().any(|deleted| deleted == scope_id)
     {
         // Its name must not be used again before it has a tombstone.
-        return erase(core, scope_id, None).await.map(|()| Reconciled::default());
+        return erase(core, scope_id, None).await.map(|()| erased);
     } else if is_deleted {
-        // Its id must never be used again, whatever a catalog that has gone back remembers of it.
+        // Whatever a catalog that has gone back remembers of it.
         let has_changed = standing.is_some() && forget_if_deleted(core, scope_id).await?;
-        return space.erase().await.map(|()| Reconciled { has_changed, ..Reconciled::default() });
+        return space.erase().await.map(|()| Reconciled { has_changed, ..erased });
     } else if published <= revision {
         return Ok(as_it_is);
     }
     let record = records::read(&space, published).await;
     // After the catalog, since the tombstone is written before the catalog forgets the delete.
     if standing.is_none() && core.store.has(&tombstone).await? {
-        return space.erase().await.map(|()| Reconciled::default());
+        return space.erase().await.map(|()| erased);
     }
     let record = record?;
     if record.store_id != catalog.store_id {
@@ -94,9 +126,12 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
     } else if let Some(namesake) =
         catalog.scope_id(&record.scope()).await?.filter(|id| id != scope_id)
     {
-        forget_if_deleted(core, &namesake).await?;
+        // It has been deleted since, and has either a tombstone or a record under no name.
+        if !forget_if_deleted(core, &namesake).await? {
+            catch_up_if_hidden(core, &namesake).await?;
+        }
     }
-    if catalog.catch_up(scope_id, &record).await? {
+    if catalog.catch_up(scope_id, &record).await? && !is_hidden(&record.scope()) {
         let (scope, snapshot) = (record.scope(), record.head);
         tracing::warn!(%scope, tenant = scope.tenant(), snapshot, "the catalog had gone back in time, and has caught up from the store");
         core.events.publish(&scope, EventKind::CaughtUp { snapshot });
@@ -106,8 +141,20 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
         published,
         has_changed: true,
         has_head: record.head > 0,
-        is_unpublished: false,
+        ..Reconciled::default()
     })
+}
+
+async fn catch_up_if_hidden(core: &Core, scope_id: &str) -> Result<()> {
+    let space = core.store.space(scope_id);
+    let published = records::newest(&space.files().await?);
+    if published > 0 {
+        let record = records::read(&space, published).await?;
+        if is_hidden(&record.scope()) {
+            core.catalog.catch_up(scope_id, &record).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Says whether the scope has a tombstone, which the catalog had gone back to before.
@@ -130,9 +177,18 @@ pub async fn reconcile_all(core: &Core) -> Result<Vec<Skipped>> {
         let error = reconcile_and_publish(core, scope_id.clone()).await.err()?;
         // The error is what matters, and the catalog may be its cause.
         let record = core.catalog.describe(&scope_id).await.unwrap_or_default();
-        Some(Skipped { scope: record.map(|record| record.scope()), error })
+        Some(Skipped {
+            scope: record.map(|record| record.scope()).filter(|it| !is_hidden(it)),
+            error,
+        })
     });
-    Ok(each.buffer_unordered(PARALLEL_SCOPES).filter_map(std::future::ready).collect().await)
+    let skipped: Vec<_> =
+        each.buffer_unordered(PARALLEL_SCOPES).filter_map(std::future::ready).collect().await;
+    if skipped.is_empty() {
+        core.compared.all.store(true, SeqCst);
+        *lock(&core.compared.some) = HashSet::new();
+    }
+    Ok(skipped)
 }
 
 pub async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> {
@@ -145,7 +201,7 @@ pub async fn reconcile_and_publish(core: &Core, scope_id: String) -> Result<()> 
 /// Erases a deleted scope from the store, and leaves a tombstone for any earlier catalog. With
 /// `scope`, the caller owns that name.
 pub async fn erase(core: &Core, scope_id: &str, scope: Option<&Scope>) -> Result<()> {
-    let space = core.store.space(scope_id);
+    let (space, markers) = (core.store.space(scope_id), forks::markers(&core.store, scope_id));
     let was_saved = scope.is_none() || !space.files().await?.is_empty();
     // The tombstone goes first, so that no catalog brings half a scope back. A full disk has no room for it yet.
     let is_full = core.store.free_space() < 2 * NEARLY_FULL;
@@ -155,7 +211,7 @@ pub async fn erase(core: &Core, scope_id: &str, scope: Option<&Scope>) -> Result
     if was_saved {
         core.store.put(&tombstone(scope_id), Bytes::new()).await?;
     }
-    space.erase().await?;
+    tokio::try_join!(space.erase(), markers.erase())?;
     if let Some(scope) = scope.filter(|_| was_saved) {
         core.store.delete(&records::name_path(&core.catalog.store_id, scope)).await?;
     }

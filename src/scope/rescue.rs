@@ -13,7 +13,7 @@ use crate::scope::pinned::Pin;
 use crate::settings::Template;
 use crate::store::catalog::{ContainerRecord, ContainerState, NewSnapshot};
 use crate::store::records;
-use crate::store::snapshot::Space;
+use crate::store::snapshot::{Index, Space};
 
 /// Keeps what a stranded container of this replica holds as a side snapshot, and removes it. Gives
 /// the snapshot's number, unless the container had nothing new.
@@ -77,13 +77,16 @@ async fn save_beside(
         revived => revived?,
     };
     container.stop_processes(Some(template.service_grace)).await?;
-    let (space, index) = pin.objects().await?;
+    let mut index = pin.objects().await?;
+    if index.base_damage().await?.is_some() {
+        index = Index::load(index.space, index.packs, None).await?;
+    }
+    let (space, has_source) = (index.space.clone(), index.base.is_some());
     let (mut needed, files, limits) =
         (index.packs.clone(), space.files().await?, template.limits());
     needed.retain(|pack| pack.trusted && Space::lists_whole(&files, pack));
     let destination = Destination {
         scope: scope.clone(),
-        space: space.clone(),
         index: index.into(),
         base: None,
         limits,
@@ -115,7 +118,13 @@ async fn save_beside(
     };
     let snapshot = core
         .catalog
-        .commit_beside(scope_id, (published, &needed), &record.name, content, &written.packs)
+        .commit_beside(
+            scope_id,
+            (published, &needed, has_source),
+            &record.name,
+            content,
+            &written.packs,
+        )
         .await?
         .number;
     tracing::warn!(%scope, snapshot, "work that had no receipt is kept as a side snapshot");

@@ -41,7 +41,7 @@ impl Owner {
                 self.core.engine.status(&container.link.name).await?
         {
             container.last_stop = Some(how);
-            if how != Stop::Flushed && self.is_expendable().await? {
+            if !how.is_flushed() && self.is_expendable().await? {
                 return self.give_up_container(reason).await;
             } else if how == Stop::PowerLost {
                 return self.set_aside().await;
@@ -67,7 +67,7 @@ impl Owner {
             if container.is_clean()
                 && let Status::Stopped { how, .. } =
                     self.core.engine.status(&container.link.name).await?
-                && how != Stop::Flushed
+                && !how.is_flushed()
                 && self.is_expendable().await?
             {
                 self.slot.forget_lost(&self.claim).await?;
@@ -103,7 +103,7 @@ impl Owner {
         if container.boot.is_none() && container.facts.coverage == Coverage::Filesystem {
             return self.check_unmarked(&now.id).await;
         } else if let Some(before) = container.boot.clone().filter(|before| before.id != now.id) {
-            let is_flushed = container.last_stop == Some(Stop::Flushed);
+            let is_flushed = container.last_stop.is_some_and(Stop::is_flushed);
             // A runtime with a kernel of its own shows another machine at every start. But the machine
             // has stayed up if this owner, or the engine, has had the container all along.
             let was_seen_all_along =

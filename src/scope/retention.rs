@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, UNIX_EPOCH};
 
+use crate::model::Origin;
 use crate::settings::Template;
 use crate::store::catalog::SnapshotRecord;
 
@@ -17,6 +18,8 @@ pub struct Retention {
 
 impl Retention {
     pub const EVERYTHING: Self = Self { latest: usize::MAX, within: Duration::ZERO, days: 0 };
+
+    pub const NOTHING: Self = Self { latest: 0, ..Self::EVERYTHING };
 
     pub fn of(template: &Template) -> Self {
         Self {
@@ -33,9 +36,16 @@ impl Retention {
     /// Splits a history, newest first, into what is kept and what is not. Ages are counted from the
     /// head and not from now, so that an unused scope loses nothing.
     pub fn split(self, history: Vec<SnapshotRecord>) -> (Vec<SnapshotRecord>, Vec<SnapshotRecord>) {
-        let head = history.iter().find(|snapshot| !snapshot.is_side()).map(|head| head.created_at);
+        let is_autosave = |snapshot: &SnapshotRecord| snapshot.content.origin == Origin::Autosave;
+        let mut heads = history.iter().filter(|snapshot| !snapshot.is_side()).peekable();
+        let latest = heads.peek().map(|head| head.number).filter(|_| self.latest > 0);
+        let head = heads.find(|snapshot| !is_autosave(snapshot)).map(|head| head.created_at);
         let (mut count, mut days) = (0, HashSet::new());
         history.into_iter().partition(|snapshot| {
+            // It takes no other snapshot's place, and makes none older.
+            if is_autosave(snapshot) && self.latest != usize::MAX {
+                return latest == Some(snapshot.number) || !snapshot.names.is_empty();
+            }
             let age = head
                 .and_then(|head| head.duration_since(snapshot.created_at).ok())
                 .unwrap_or_default();
@@ -56,7 +66,6 @@ impl Retention {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Origin;
     use crate::store::catalog::NewSnapshot;
 
     /// The snapshots are given newest first, by the minute at which they were made.
@@ -65,10 +74,10 @@ mod tests {
             number: *minute,
             created_at: UNIX_EPOCH + Duration::from_secs(minute * 60),
             names: Vec::from_iter((*minute == 1).then(|| "first".into())),
-            content: NewSnapshot::blank(if *minute == 9999 {
-                Origin::Rescue
-            } else {
-                Origin::Turn
+            content: NewSnapshot::blank(match minute {
+                9999 => Origin::Rescue,
+                9000..9999 => Origin::Autosave,
+                _ => Origin::Turn,
             }),
         };
         let (kept, _) = retention.split(minutes.iter().map(snapshot).collect());
@@ -85,5 +94,16 @@ mod tests {
         let by_day = Retention { days: 3, ..by_count };
         assert_eq!(kept(by_day, &history), [9999, 7300, 7290, 4400, 1500, 1]);
         assert_eq!(kept(Retention::EVERYTHING, &history), history);
+    }
+
+    #[test]
+    fn an_autosave_is_kept_while_it_is_the_head_and_pushes_out_none() {
+        let turns = [7300, 7290, 7240, 7239, 4400, 1500, 20];
+        let history = [&[9999, 9002, 9001], &turns[..]].concat();
+        for (latest, within, days) in [(1, 0, 0), (1, 3600, 0), (1, 0, 3)] {
+            let retention = Retention { latest, within: Duration::from_secs(within), days };
+            let expected = [vec![9999, 9002], kept(retention, &turns)].concat();
+            assert_eq!(kept(retention, &history), expected);
+        }
     }
 }

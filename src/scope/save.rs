@@ -11,8 +11,10 @@ use super::Owner;
 use super::audit::Depth;
 use super::capture::{Capture, Destination, capture};
 use crate::guest::Pass;
-use crate::model::{Error, Origin, Result};
-use crate::store::catalog::NewSnapshot;
+use crate::model::{Allowed, Error, EventKind, Origin, Result};
+use crate::network::Narrowing;
+use crate::store::catalog::{Cause, NewSnapshot};
+use crate::store::snapshot::Index;
 
 /// How often a stop or a save begins again at once, when its container or its stream has died.
 const RETRIES: usize = 2;
@@ -29,13 +31,15 @@ impl Owner {
 
     pub(super) fn save(&mut self) -> BoxFuture<'_, Result<Saved>> {
         Box::pin(async move {
-            let saved = match self.snapshot(None).await {
+            let saved = match self.snapshot(None, Origin::Turn).await {
                 Err(error) if self.can_retry(&error) => {
-                    self.stop_and_retry(async |owner| owner.snapshot(None).await).await
+                    self.stop_and_retry(async |owner| owner.snapshot(None, Origin::Turn).await)
+                        .await
                 }
                 other => other,
             };
             let (receipt, busy) = self.note_failure(saved).await?;
+            self.label = None;
             Ok(Saved {
                 receipt,
                 serving: busy && !self.services.were_ended,
@@ -46,8 +50,29 @@ impl Owner {
 
     /// Saves in mid-lease, with the lease's processes frozen and not killed.
     pub async fn checkpoint(&mut self, pass: Pass) -> Result<Receipt> {
+        self.save_in_lease(pass, Origin::Checkpoint).await
+    }
+
+    /// The same, in the place of the last such save. Nobody waits for it, so it reports its own failure.
+    pub async fn autosave(&mut self, pass: Pass) -> Result<()> {
+        match self.save_in_lease(pass, Origin::Autosave).await {
+            Ok(_) => Ok(()),
+            Err(ended @ Error::LeaseEnded(_)) => Err(ended),
+            Err(error) => {
+                self.core.report(&self.claim.scope, EventKind::SaveFailed(error.clone()));
+                self.note_failure(Err(error)).await
+            }
+        }
+    }
+
+    /// Replaces what the lease leaves of its template's allowlist.
+    pub fn narrow(&self, allow: Option<Arc<[Allowed]>>) -> Result<()> {
+        self.slot.get().map(|it| it.narrow(allow.map_or(Narrowing::None, Narrowing::To)))
+    }
+
+    async fn save_in_lease(&mut self, pass: Pass, origin: Origin) -> Result<Receipt> {
         let leased = self.slot.link()?;
-        let saved = self.snapshot(Some(pass)).await;
+        let saved = self.snapshot(Some(pass), origin).await;
         if !self.slot.link().is_ok_and(|link| Arc::ptr_eq(&link, &leased)) {
             // It was found restarted, before its link could report that.
             (self.claim.notices)(Notice::Died);
@@ -57,10 +82,6 @@ impl Owner {
 
     /// Records a service, or with `None` forgets it.
     pub async fn set_service(&mut self, name: &str, launch: Option<Launch>) -> Result<()> {
-        // A new revision in a catalog that has gone back would hide that it has.
-        if self.claim.is_unreconciled && (launch.is_some() || self.services.has(name)) {
-            self.require_current().await?;
-        }
         self.services.set(&self.claim, name, launch).await
     }
 
@@ -125,19 +146,19 @@ impl Owner {
     }
 
     /// Gives the receipt, and whether any process was running. With a `pass` it is a checkpoint.
-    async fn snapshot(&mut self, pass: Option<Pass>) -> Result<(Receipt, bool)> {
+    async fn snapshot(&mut self, pass: Option<Pass>, origin: Origin) -> Result<(Receipt, bool)> {
         self.require_current().await?;
         self.slot.require_whole(&self.claim).await?;
         self.check_boot().await?;
         let Capture { mut call, content, summary, written } = match self
-            .capture_and_audit(pass)
+            .capture_and_audit(pass, origin)
             .await
         {
             // The container has every file, so damage in the store is no reason to lose them.
             Err(Error::Corrupt(damage)) => {
                 tracing::error!(scope = %self.claim.scope, damage, "the store has lost data, so every file is saved afresh");
                 self.stored.distrust(&self.claim).await?;
-                self.capture_and_audit(pass).await?
+                self.capture_and_audit(pass, origin).await?
             }
             other => other?,
         };
@@ -150,6 +171,8 @@ impl Owner {
             head.root == content.root
                 && images.is_some_and(|(old, new)| old.id == new.id)
                 && head.origin != Origin::Seed
+                // A receipt must not name a snapshot that the next one pushes out.
+                && (head.origin != Origin::Autosave || origin == Origin::Autosave)
         };
         match self.stored.head(&self.claim).await? {
             Some(head) if unchanged(&head.content) && written.packs.is_empty() => {
@@ -162,7 +185,7 @@ impl Owner {
                 self.claim.mark_used().await?;
             }
             _ => {
-                let record = self.commit(content, written, is_final).await?;
+                let record = self.commit(content, written, Cause::Saved { is_final }).await?;
                 (receipt.snapshot, receipt.changed_files, receipt.bytes_written) =
                     (record.number, record.content.changed_files, record.content.bytes_written);
             }
@@ -181,18 +204,18 @@ impl Owner {
 
     /// Where a capture of the scope's container goes, as a difference from the head if possible.
     async fn destination(&mut self, origin: Origin) -> Result<Destination> {
-        let Self { claim, stored, .. } = self;
+        let Self { claim, stored, slot, .. } = self;
         stored.delete_doubtful_packs(claim).await?;
         let is_suspect = stored.head_is_suspect(claim).await?;
-        let (space, index) = stored.objects(claim).await?;
+        let index = stored.objects(claim).await?;
         let base = stored.head(claim).await?.map(|head| head.content.root);
-        let (index, base) = if is_suspect { Default::default() } else { (index, base) };
+        let (index, base) =
+            if is_suspect { (Index::empty(claim.space()?).into(), None) } else { (index, base) };
         Ok(Destination {
             scope: claim.scope.clone(),
-            space,
             index,
             base,
-            limits: claim.template().limits(),
+            limits: slot.get()?.limits(claim.template().limits()),
             origin,
         })
     }
@@ -210,9 +233,8 @@ impl Owner {
     }
 
     /// The two run side by side, so that the audit takes none of the turn's time.
-    async fn capture_and_audit(&mut self, pass: Option<Pass>) -> Result<Capture> {
-        let destination =
-            self.destination(pass.map_or(Origin::Turn, |_| Origin::Checkpoint)).await?;
+    async fn capture_and_audit(&mut self, pass: Option<Pass>, origin: Origin) -> Result<Capture> {
+        let destination = self.destination(origin).await?;
         let (audit, container) =
             (self.stored.begin_audit(&self.claim, Depth::Save).await?, self.slot.get()?);
         let capture =

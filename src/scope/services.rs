@@ -73,7 +73,7 @@ impl Services {
         self.recorded.is_empty()
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> bool {
         self.recorded.contains_key(name)
     }
 

@@ -80,21 +80,22 @@ impl Slot {
         let (weak, scope) = (Arc::downgrade(&claim.core), claim.scope.clone());
         let report = move |kind| drop(weak.upgrade().inspect(|core| core.report(&scope, kind)));
         let (io, notices) = (claim.core.io.clone(), claim.notices.clone());
-        let template = claim.template();
-        let allowed = (template.network == Network::Allowlist).then(|| template.allow.clone());
-        let narrowing = container.narrowing.subscribe();
+        let proxy = (claim.template().network == Network::Allowlist).then(|| {
+            let rules = network::Rules {
+                settings: claim.core.settings.subscribe(),
+                template: claim.record.as_ref().map(|it| it.template.clone()).unwrap_or_default(),
+                narrowing: container.narrowing.subscribe(),
+                lent: container.lent.subscribe(),
+            };
+            let (authority, publish) = (claim.core.authority.clone(), Box::new(report.clone()));
+            Arc::new(network::Proxy { rules, authority, publish })
+        });
         container.link.log_under(claim.scope.root_span());
         container.link.bind_to(claim.tenure());
         container.link.set_epoch(claim.fence()?.epoch);
         container.link.listen(move |event| match event {
             LinkEvent::Connected(connection) => {
-                let Some(allowed) = allowed.clone() else { return };
-                io.detach(network::offer_proxy(
-                    connection,
-                    allowed,
-                    narrowing.clone(),
-                    Arc::new(report.clone()),
-                ));
+                proxy.clone().map(|proxy| io.detach(proxy.offer(connection)));
             }
             LinkEvent::Died(error) => {
                 report(EventKind::ContainerDied(error));
@@ -104,7 +105,13 @@ impl Slot {
                 tracing::warn!("the engine is about to remove the sandbox, so it is saved now");
                 notices(Notice::Terminating);
             }
-            LinkEvent::Reported(kind) => report(kind),
+            LinkEvent::Reported(kind) => {
+                let is_change = matches!(kind, EventKind::ChangesMissed { .. });
+                report(kind);
+                if is_change {
+                    notices(Notice::Changed);
+                }
+            }
         });
         self.container = Some(container);
         Ok(())
@@ -241,7 +248,8 @@ impl Slot {
     /// Removes containers whose removal failed earlier. Nobody else may try while the scope is owned.
     pub async fn remove_unused(&self, claim: &Claim) -> Result<()> {
         for record in claim.core.catalog.containers_of(claim.scope_id()?).await? {
-            if !record.state.holds_work() && record.replica == claim.core.catalog.replica {
+            let is_unused = !record.state.holds_work() && !record.state.is_parked();
+            if is_unused && record.replica == claim.core.catalog.replica {
                 let removal = discard_unused(&claim.core, record);
                 leave_for_collection(
                     within(REMOVING_OLD, "removing an old container", removal).await,

@@ -4,11 +4,11 @@ use holdover_guest::protocol::{SYSTEM_ROOT, WORKSPACE_ROOT};
 
 use super::container::require_same_boot;
 use super::peers::Peers;
-use super::{Container, Owner, Ready, Request, seed, setup};
+use super::{Container, Owner, Ready, Request, Seeded, seed, setup};
 use crate::guest::Client;
 use crate::model::{Error, EventKind, Image, ImageRef, Origin, Result, Start};
 use crate::settings::{Coverage, ImageChange, Network, Template};
-use crate::store::catalog::{Boot, ContainerState, SnapshotRecord};
+use crate::store::catalog::{Boot, ContainerState, NewSnapshot, SnapshotRecord};
 
 impl Owner {
     /// `None` means that the container must be replaced first, as when its template has changed.
@@ -21,20 +21,24 @@ impl Owner {
         if request.allow.is_some() && template.network == Network::Open {
             return Err(Error::CannotNarrow("a sandbox whose network is `open`"));
         }
-        // If the catalog had gone back, another replica may have taken this container's place.
-        if self.claim.is_unreconciled && self.claim.can_lapse() {
-            self.require_current().await?;
+        template.require_credentials()?;
+        if !request.credentials.is_empty() && template.network != Network::Allowlist {
+            return Err(Error::InvalidRequest(
+                "the proxy adds credentials, so they need a template with `network = \"allowlist\"`".into(),
+            ));
+        }
+        // If the catalog had gone back, another container may have taken this one's place.
+        match self.require_compared().await {
+            // The scope is claimed again, and the caller need not hear of it.
+            Err(Error::OwnershipLost) if self.slot.container.is_some() => return Ok(None),
+            checked => checked?,
         }
         if unsaved {
             self.slot.require_whole(&self.claim).await?;
         }
         let took_over = self.slot.is_elsewhere;
         let start = match self.slot.in_use() {
-            Some(warm)
-                if !unsaved
-                    && (warm.facts.fingerprint != template.fingerprint()
-                        || warm.link.is_terminating()) =>
-            {
+            Some(warm) if !unsaved && (!warm.fits(&template) || warm.link.is_terminating()) => {
                 return Ok(None);
             }
             // No save is tried during a lease, so this one's writes would go with the earlier ones.
@@ -46,7 +50,7 @@ impl Owner {
             Some(_) => {
                 self.revive().await?;
                 self.mark_dirty().await?;
-                Start::Warm
+                if self.slot.get()?.is_restored { Start::Restored } else { Start::Warm }
             }
             None => self.start_cold(&name, &template).await?,
         };
@@ -73,8 +77,9 @@ impl Owner {
         let started = self.services.start(&self.claim, link.clone()).await;
         started.inspect_err(|_| container.narrow(before))?;
         core.ports.open(&self.claim.scope, &link, &self.claim.notices);
-        self.claim.was_used = true;
+        (self.claim.was_used, self.slot.get_mut()?.is_restored) = (true, false);
         self.services.keep_changes();
+        self.label.clone_from(&request.label);
         tracing::info!(scope = %self.claim.scope, %start, "leased");
         core.metrics.leases_started.get_or_create(&[("start", start.to_string())]).inc();
         core.events.publish(&self.claim.scope, EventKind::LeaseStarted { start });
@@ -82,6 +87,7 @@ impl Owner {
             client,
             tenure: self.claim.tenure(),
             took_over,
+            scope_id: Some(self.claim.scope_id()?.to_owned()),
             template_name: name,
             template,
             start,
@@ -117,8 +123,13 @@ impl Owner {
         let stays_on = head.as_ref().and_then(|head| head.content.image.clone());
         self.provision(name, template, stays_on).await?;
         self.slot.take_over(&self.claim).await?;
+        self.put_to_use().await?;
+        Ok(if is_new(head.as_ref()) { Start::New } else { Start::Restored })
+    }
 
-        // Only now is it the scope's files. Saved any earlier, it would replace them with a part.
+    /// Only from now on is the container the scope's files. Saved any earlier, it would replace
+    /// them with a part.
+    pub(super) async fn put_to_use(&mut self) -> Result<()> {
         let container = self.slot.get_mut()?;
         let boot = Boot::from(&container.link.connection().await?.identity);
         // It counts as seen again only once it is marked.
@@ -128,8 +139,7 @@ impl Owner {
             Some(Boot { filled: saved_roots(container.facts.coverage), ..boot.clone() });
         container.state = ContainerState::InUse { error: None };
         self.slot.record(&self.claim).await?;
-        self.trust_boot(&boot.id).await?;
-        Ok(if is_new(head.as_ref()) { Start::New } else { Start::Restored })
+        self.trust_boot(&boot.id).await
     }
 
     /// Gives the scope a container with the head in it, which the catalog does not yet take for its
@@ -140,24 +150,20 @@ impl Owner {
         own: &Template,
         stays_on: Option<ImageRef>,
     ) -> Result<()> {
-        let (core, head) = (self.core.clone(), self.stored.head(&self.claim).await?);
-        let template = &Peers::read(&core).await?.widen(name, own);
+        let head = self.stored.head(&self.claim).await?;
+        let template = &Peers::read(&self.core).await?.widen(name, own);
         let (image, moved) = self.choose_image(stays_on, template).await?;
         self.claim.ensure_record(name).await?;
-        let Self { slot, claim, .. } = self;
-        if let Some(pooled) = core.pool.take(name, &image, &template.fingerprint()) {
-            slot.adopt(claim, pooled)?;
-        } else {
-            let mut container = Container::planned(&core, image, template).await?;
-            container.facts.fingerprint = own.fingerprint();
-            let request = container.create(template, Some(&claim.scope));
-            slot.adopt(claim, container)?;
-            slot.record(claim).await?;
-            slot.create(claim, request).await?;
-            slot.get_mut()?.launch(&core, template).await?;
-        }
-        if let Some(head) = &head {
-            self.restore(head, template, moved).await?;
+        let content = head.as_ref().map(|head| &head.content);
+        // Unless it has files of another image, which a difference would not drop.
+        let reusable = content.filter(|head| !moved || head.image.is_none());
+        let has_head = (content.is_some() && self.wake(reusable, &image, own).await?)
+            || self.take_seeded(name, reusable, &image, template).await?;
+        if !has_head {
+            self.take_empty(name, image, own, template).await?;
+            if let Some(head) = content {
+                self.restore(head, template, moved).await?;
+            }
         }
         let (client, is_new) = (Client::new(self.slot.link()?), is_new(head.as_ref()));
         if !is_new && !moved {
@@ -170,6 +176,58 @@ impl Owner {
             setup::run(&client, template).await?;
         }
         Ok(())
+    }
+
+    /// Takes a container of the pool that holds a snapshot of the scope's seed, and brings it to the
+    /// `head`. Says whether it could.
+    async fn take_seeded(
+        &mut self,
+        name: &str,
+        head: Option<&NewSnapshot>,
+        image: &Image,
+        template: &Template,
+    ) -> Result<bool> {
+        let (catalog, scope_id) = (&self.core.catalog, self.claim.scope_id()?);
+        let Some(head) = head.filter(|_| template.seed_scope.is_some()) else { return Ok(false) };
+        // Only these scopes' snapshots can be read through this one's index.
+        let lineage = catalog.lineage(catalog.source_of(scope_id).await?).await?;
+        let is_kin = |seeded: &Seeded| {
+            seeded.scope_id == scope_id || lineage.iter().any(|it| it.scope_id == seeded.scope_id)
+        };
+        let fits = |seeded: Option<&Seeded>| seeded.is_some_and(is_kin);
+        let Some(mut pooled) = self.core.pool.take(name, image, template, fits) else {
+            return Ok(false);
+        };
+        let outdated = pooled.seeded.take().map(|it| it.root).filter(|root| *root != head.root);
+        self.slot.adopt(&self.claim, pooled)?;
+        if let Some(held) = outdated
+            && let Err(error) = self.bring_up_to_date(held, head).await
+        {
+            tracing::debug!(%error, "the pool's container cannot serve, so it is removed");
+            return self.slot.begin_removal(&self.claim).await.map(|()| false);
+        }
+        Ok(true)
+    }
+
+    async fn take_empty(
+        &mut self,
+        name: &str,
+        image: Image,
+        own: &Template,
+        template: &Template,
+    ) -> Result<()> {
+        let Self { core, slot, claim, .. } = self;
+        let is_empty = |seeded: Option<&Seeded>| seeded.is_none();
+        if let Some(pooled) = core.pool.take(name, &image, template, is_empty) {
+            return slot.adopt(claim, pooled);
+        }
+        let mut container = Container::planned(core, image, template).await?;
+        container.facts.fingerprint = own.fingerprint();
+        let request = container.create(template, Some(&claim.scope));
+        slot.adopt(claim, container)?;
+        slot.record(claim).await?;
+        slot.create(claim, request).await?;
+        slot.get_mut()?.launch(core, template).await
     }
 
     /// The image to run, and whether it is another than the one that the scope was `saved_on`.
@@ -212,7 +270,7 @@ fn is_new(head: Option<&SnapshotRecord>) -> bool {
 }
 
 /// The top-level names of the filesystems that a snapshot has.
-fn saved_roots(coverage: Coverage) -> Vec<String> {
+pub(super) fn saved_roots(coverage: Coverage) -> Vec<String> {
     let system = (coverage == Coverage::Filesystem).then_some(SYSTEM_ROOT);
     let name = |root| String::from_utf8_lossy(root).into();
     system.into_iter().chain([WORKSPACE_ROOT]).map(name).collect()

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::claim::Claim;
+use super::forks;
 use crate::model::{Error, Result};
-use crate::store::catalog::{NewSnapshot, Record, SnapshotRecord};
+use crate::store::catalog::{Cause, NewSnapshot, Record, SnapshotRecord, is_hidden};
 use crate::store::records;
 use crate::store::snapshot::{Index, PackRecord, Space, Written};
 
@@ -40,17 +41,20 @@ impl Stored {
         Ok(self.head.clone().flatten())
     }
 
-    pub async fn objects(&mut self, claim: &Claim) -> Result<(Space, Arc<Index>)> {
-        let space = claim.space()?;
-        if self.index.is_none() {
-            // By the head, the owner sees when the catalog has moved on from these packs.
-            self.head(claim).await?;
-            let index =
-                Index::load(&space, claim.core.catalog.packs_as(claim.fence()?).await?).await?;
-            self.is_suspect |= index.has_new_damage;
-            self.index = Some(Arc::new(index));
-        }
-        Ok((space, self.index.clone().unwrap_or_default()))
+    pub async fn objects(&mut self, claim: &Claim) -> Result<Arc<Index>> {
+        let index = match self.index.clone() {
+            Some(index) => index,
+            None => {
+                // By the head, the owner sees when the catalog has moved on from these packs.
+                self.head(claim).await?;
+                let space = claim.space()?;
+                let base = forks::base_of(&claim.core, &space).await?;
+                let packs = claim.core.catalog.packs_as(claim.fence()?).await?;
+                self.index.insert(Arc::new(Index::load(space, packs, base).await?)).clone()
+            }
+        };
+        self.is_suspect |= index.take_new_damage();
+        Ok(index)
     }
 
     /// Takes in the packs that a rescue has added.
@@ -96,7 +100,8 @@ impl Stored {
     }
 
     pub async fn publish_if_behind(&mut self, claim: &mut Claim) -> Result<()> {
-        if self.is_behind(claim)? && self.head(claim).await?.is_some() {
+        if self.is_behind(claim)? && (is_hidden(&claim.scope) || self.head(claim).await?.is_some())
+        {
             self.publish(claim).await?;
         }
         Ok(())
@@ -128,6 +133,7 @@ impl Stored {
             snapshots: vec![snapshot],
             packs,
             services: Vec::new(),
+            source: None,
         };
         records::write(&claim.space()?, record).await?;
         self.published = revision;
@@ -144,12 +150,14 @@ impl Stored {
     pub async fn head_is_suspect(&mut self, claim: &Claim) -> Result<bool> {
         let distrusted = claim.core.catalog.count_distrusted_packs(claim.scope_id()?).await?;
         if distrusted > 0 && !self.is_suspect {
-            let (_, index) = self.objects(claim).await?;
-            if distrusted > index.packs.iter().filter(|pack| !pack.trusted).count() {
+            let index = self.objects(claim).await?;
+            let trusted = index.packs.iter().map(|pack| pack.trusted);
+            let trusted = trusted.chain(index.base.as_ref().map(|base| base.trusted));
+            if distrusted > trusted.filter(|is_trusted| !is_trusted).count() {
                 // What was saved since may share blocks with the damaged packs.
                 self.distrust(claim).await?;
             } else if let Some(head) = self.head(claim).await? {
-                self.is_suspect |= !index.can_rely_on(head.content.root);
+                self.is_suspect |= !index.is_trusted(head.content.root).await?;
             }
         }
         Ok(self.is_suspect)
@@ -157,10 +165,10 @@ impl Stored {
 
     /// Deletes what a failed commit did not record, so that its retries cannot fill the store.
     pub async fn delete_doubtful_packs(&mut self, claim: &Claim) -> Result<()> {
-        let (space, index) = self.objects(claim).await?;
+        let index = self.objects(claim).await?;
         while let Some(pack) = self.doubtful.last() {
             if index.packs.iter().all(|recorded| recorded.id != *pack) {
-                space.delete_file(&Space::file_name(pack)).await?;
+                index.space.delete_file(&Space::file_name(pack)).await?;
             }
             self.doubtful.pop();
         }
@@ -173,16 +181,16 @@ impl Stored {
         claim: &mut Claim,
         content: NewSnapshot,
         written: Written,
-        is_final: bool,
+        cause: &Cause,
     ) -> Result<(SnapshotRecord, Vec<PackRecord>)> {
         let after = self.head(claim).await?.map_or(0, |head| head.number);
         let (mut index, content) =
             (self.index.take(), NewSnapshot { bytes_written: written.bytes(), ..content });
         self.head = None;
         let (catalog, fence) = (&claim.core.catalog, claim.fence()?);
-        match catalog.commit(fence, after, content, &written.packs, is_final).await {
+        match catalog.commit(fence, after, content, &written.packs, cause).await {
             Ok((record, revision)) => {
-                index.iter_mut().for_each(|index| written.add_to(Arc::make_mut(index)));
+                index.iter_mut().for_each(|index| written.add_to(index));
                 (self.head, self.index, self.has_committed) =
                     (Some(Some(record.clone())), index, true);
                 claim.set_revision(revision);

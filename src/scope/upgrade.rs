@@ -26,9 +26,9 @@ impl Owner {
     async fn require_saved_by(&mut self, name: &str) -> Result<()> {
         let Some(head) = self.stored.head(&self.claim).await? else { return Ok(()) };
         let template = self.claim.settings.template(name)?.clone();
-        let (space, index) = self.stored.objects(&self.claim).await?;
+        let index = self.stored.objects(&self.claim).await?;
         let find = move |bridge: &Bridge| {
-            let mut reader = Reader::new(&space, &index, bridge, Access::Sparse);
+            let mut reader = Reader::new(&index, bridge, Access::Sparse);
             let (root, mut first) = (reader.root(head.content.root)?, None);
             let mut note = |path| first = first.take().or(Some(path));
             if template.snapshot == Coverage::Workspace {

@@ -1,8 +1,10 @@
-//! Serves Holdover over the network. `sessions` has what every protocol needs, and `rest` and `mcp`
-//! only translate to and from it and the public handles.
+//! Serves Holdover over the network. `sessions` has what every protocol needs, and `rest`, `mcp` and
+//! `e2b` only translate to and from it and the public handles. `previews` and `ui` need no token.
 
 #[cfg(feature = "mcp")]
 pub mod mcp;
+#[cfg(feature = "server")]
+mod previews;
 pub mod problem;
 #[cfg(feature = "server")]
 pub mod rest;
@@ -10,7 +12,7 @@ pub mod rest;
 mod sessions;
 
 /// Whether a URL leads to this machine, whatever DNS says.
-#[cfg(feature = "mcp")]
+#[cfg(feature = "server")]
 pub fn is_loopback(url: &url::Url) -> bool {
     url.host().is_some_and(|host| match host {
         url::Host::Domain(name) => name == "localhost",

@@ -95,9 +95,12 @@ impl ResponseError for Error {
             | Self::UnknownTemplate(_)
             | Self::TemplateRemoved(_)
             | Self::Source(_) => StatusCode::BAD_REQUEST,
-            Self::File { kind: PermissionDenied, .. } => StatusCode::FORBIDDEN,
+            Self::File { kind: PermissionDenied, .. } | Self::QuotaExceeded { .. } => {
+                StatusCode::FORBIDDEN
+            }
             Self::File { kind: NotFound, .. }
             | Self::ProcessNotFound(_)
+            | Self::PreviewNotFound
             | Self::ScopeNotFound(_)
             | Self::SnapshotNotFound(_) => StatusCode::NOT_FOUND,
             Self::ScopeBusy(_)
@@ -109,6 +112,7 @@ impl ResponseError for Error {
             | Self::EditMismatch(_)
             | Self::ContainerUnusable(_)
             | Self::ProcessExists(_)
+            | Self::KernelUnavailable(_)
             | Self::SaveCancelled
             | Self::WouldDropFiles { .. }
             | Self::ScopeExists(_) => StatusCode::CONFLICT,

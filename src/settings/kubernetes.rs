@@ -20,7 +20,7 @@ pub enum EngineKind {
 }
 
 /// Where and how pods are made.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Kubernetes {

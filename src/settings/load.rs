@@ -186,6 +186,13 @@ fn explain(error: ConfigError, file: Option<&Path>) -> Error {
         let (place, why) =
             (lines.next().unwrap_or_default(), lines.next_back().unwrap_or_default());
         Cause::from(format!("{place}: {why}"))
+    } else if let Some((_, rest)) =
+        text.split_once("invalid type: string ").or(text.split_once("invalid type: integer "))
+        && let Some((_, expected)) = rest.rsplit_once(", expected ")
+        && ["token", "credentials", "env", "_url"].iter().any(|secret| expected.contains(secret))
+    {
+        // The value that was in the wrong place may be a secret.
+        Cause::from(format!("a value has the wrong type: expected {expected}"))
     } else if let Some((unknown, rest)) = text.split_once(", expected one of ") {
         let (known, place) = rest
             .split_once(" for key ")

@@ -1,7 +1,10 @@
 //! Holdover's settings, and their validation.
 
+mod credentials;
 mod kubernetes;
 mod load;
+mod previews;
+mod reload;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -16,7 +19,11 @@ use holdover_actors::Scope;
 use serde::Deserialize;
 
 use crate::model::{Error, Result};
+pub use credentials::Credential;
+pub(crate) use credentials::Injection;
 pub use kubernetes::{EngineKind, Kubernetes, PodOptions, Toleration, VolumeClaim};
+pub(crate) use previews::PreviewDomain;
+pub(crate) use reload::CurrentSettings;
 pub use template::{Copied, Coverage, ImageChange, Mount, Network, SeedScope, Template};
 pub(crate) use units::LONGEST;
 
@@ -58,8 +65,14 @@ pub struct Settings {
     pub listen: String,
     /// The server's token, if not a generated one.
     pub token: Option<Secret>,
+    /// Further tokens that count as that one.
+    pub tokens: Vec<Secret>,
+    /// The domain under which previews are served, with a scheme and a port if not the server's.
+    pub preview_domain: String,
     /// The most sandboxes that run at once.
     pub max_sandboxes: usize,
+    /// The most containers that are kept parked.
+    pub max_parked: usize,
     /// The most callers that may wait for one scope.
     pub max_waiters_per_scope: usize,
     /// The most callers that may wait for all of one tenant's scopes.
@@ -94,13 +107,22 @@ pub struct Settings {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Tenant {
-    /// Its bearer token.
+    /// Its bearer token. It may be empty if there are `tokens`.
+    #[serde(default)]
     pub token: Secret,
+    /// Further tokens that count as that one.
+    #[serde(default)]
+    pub tokens: Vec<Secret>,
     /// The templates that it may use. The first is used when it names none.
     #[serde(default = "only_the_default_template")]
     pub templates: Vec<String>,
     /// The most sandboxes that it may have at once.
     pub max_sandboxes: Option<usize>,
+    /// With this many scopes, it gets no new one.
+    pub max_scopes: Option<u64>,
+    /// With this many bytes in the store, it gets no new scope. Its turns are still saved.
+    #[serde(default, deserialize_with = "units::some_size")]
+    pub max_stored_bytes: Option<u64>,
 }
 
 impl Tenant {
@@ -108,14 +130,22 @@ impl Tenant {
     pub fn new(token: impl Into<String>) -> Self {
         Self {
             token: Secret::new(token),
+            tokens: Vec::new(),
             templates: only_the_default_template(),
             max_sandboxes: None,
+            max_scopes: None,
+            max_stored_bytes: None,
         }
+    }
+
+    pub(crate) fn all_tokens(&self) -> impl Iterator<Item = &Secret> {
+        let has_first = self.tokens.is_empty() || !self.token.0.is_empty();
+        has_first.then_some(&self.token).into_iter().chain(&self.tokens)
     }
 }
 
 /// Text that is left out of `Debug` output.
-#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, Deserialize)]
 #[serde(transparent)]
 pub struct Secret(String);
 
@@ -240,6 +270,8 @@ impl Settings {
                 => "needs 1 to 256 bytes with no control characters";
             "advertise_url": self.advertise_url.iter().all(|url| url.parse().is_ok_and(is_url))
                 => "must look like http://10.0.0.5:7878";
+            "preview_domain": PreviewDomain::parse(&self.preview_domain).is_some()
+                => "must look like localhost, preview.example.com:8080 or https://preview.example.com";
             "gc_interval": self.gc_interval <= LONGEST => "must be at most 10 years";
             "templates.default": !self.templates.contains_key(DEFAULT_TEMPLATE)
                 => "is `[sandbox]`; move its keys there";
@@ -270,6 +302,7 @@ impl Settings {
             Ok(())
         };
         self.token.iter().try_for_each(|token| check_token("token", token))?;
+        self.tokens.iter().try_for_each(|token| check_token("tokens", token))?;
         for (name, tenant) in &self.tenants {
             let key = format!("tenants.{name}");
             require! {
@@ -278,7 +311,9 @@ impl Settings {
                 "{key}": is_name(name)
                     => "needs a name of 1 to 256 bytes with no control characters";
             }
-            check_token(&format!("{key}.token"), &tenant.token)?;
+            tenant
+                .all_tokens()
+                .try_for_each(|token| check_token(&format!("{key}.token"), token))?;
             require! {
                 "{key}.max_sandboxes": tenant.max_sandboxes != Some(0) => "must be at least 1";
                 "{key}.templates": !tenant.templates.is_empty()
@@ -292,18 +327,5 @@ impl Settings {
             }
         }
         Ok(())
-    }
-}
-
-/// The settings in force. A reader takes them once for each piece of work, and so sees one version.
-pub(crate) struct CurrentSettings(tokio::sync::watch::Sender<std::sync::Arc<Settings>>);
-
-impl CurrentSettings {
-    pub fn new(settings: Settings) -> Self {
-        Self(tokio::sync::watch::Sender::new(settings.into()))
-    }
-
-    pub fn get(&self) -> std::sync::Arc<Settings> {
-        self.0.borrow().clone()
     }
 }

@@ -8,8 +8,8 @@ use holdover_actors::machine::Timers;
 use holdover_guest::protocol::{GUEST_DIR, Limits, WORKSPACE, capability_number};
 use serde::{Deserialize, Serialize};
 
-use super::{EngineKind, LONGEST, PodOptions, Secret, is_name, require, units};
-use crate::model::{Allowed, Error, Image, Result, is_valid_variable};
+use super::{Credential, EngineKind, LONGEST, PodOptions, Secret, is_name, require, units};
+use crate::model::{Allowed, Error, Image, Result, SnapshotRef, is_valid_variable};
 
 /// Named settings for a sandbox. A scope remembers which template it was made with.
 #[derive(Debug, Clone, Deserialize)]
@@ -41,6 +41,10 @@ pub struct Template {
     /// What it can reach when `network` is `allowlist`.
     #[serde(deserialize_with = "units::allowlist")]
     pub allow: Vec<Allowed>,
+    /// Headers that the proxy adds to requests for some of those.
+    pub credentials: Vec<Credential>,
+    /// Whether each command is recorded, with its time, its lease's label and its result.
+    pub audit: bool,
     /// The container runtime, such as `runsc`. With Kubernetes, the runtime class.
     pub runtime: Option<String>,
     /// Whether setuid programs, such as `sudo`, can gain root inside the sandbox.
@@ -53,6 +57,10 @@ pub struct Template {
     /// How long a container stays warm. Zero removes it after each snapshot.
     #[serde(deserialize_with = "units::duration")]
     pub idle_timeout: Duration,
+    /// How long a container is kept, stopped, once it is no longer warm. Without it, 24 hours for
+    /// `holdover serve` and otherwise not at all.
+    #[serde(default, deserialize_with = "units::some_duration")]
+    pub park_timeout: Option<Duration>,
     /// A lease that goes unused for this long is released.
     #[serde(deserialize_with = "units::duration")]
     pub lease_ttl: Duration,
@@ -156,6 +164,12 @@ pub struct SeedScope {
     pub snapshot: Option<String>,
 }
 
+impl SeedScope {
+    pub(crate) fn wanted(&self) -> Result<SnapshotRef> {
+        self.snapshot.as_deref().map_or(Ok(SnapshotRef::Latest), str::parse)
+    }
+}
+
 /// A file or folder of Holdover's host, and its place in the sandbox.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -227,6 +241,15 @@ impl Template {
         blake3::hash(all.as_bytes()).to_hex()[..32].to_owned()
     }
 
+    /// Changes whenever its guest would be told something else. That is said once, when it connects.
+    pub(crate) fn guest_terms(&self) -> blake3::Hash {
+        let env = Vec::from_iter(self.env.iter().map(|(name, value)| (name, value.expose())));
+        let direct = crate::model::allowlist::own_loopback(&self.allow);
+        blake3::hash(
+            format!("{:?}", (env, direct, &self.shell, self.limits(), self.disk)).as_bytes(),
+        )
+    }
+
     /// `table` is where the template stands in a settings file.
     pub(super) fn validate(&self, table: &str, engine: EngineKind) -> Result<()> {
         let is_word = |text: &String| {
@@ -243,6 +266,14 @@ impl Template {
             require! {
                 "{table}.env": is_valid_variable(name, value.expose())
                     => "cannot set the variable {name:?}";
+            }
+        }
+        for credential in &self.credentials {
+            let problem = credential.check_form().err().unwrap_or_default();
+            require! {
+                "{table}.credentials": problem.is_empty() => "{problem}";
+                "{table}.credentials": self.network == Network::Allowlist
+                    => "needs `network = \"allowlist\"`; a template with another takes `credentials = []`";
             }
         }
         for name in &self.capabilities {
@@ -281,6 +312,7 @@ impl Template {
         let others = [
             ("max_defer", self.max_defer),
             ("idle_timeout", self.idle_timeout),
+            ("park_timeout", self.park_timeout.unwrap_or_default()),
             ("service_timeout", self.service_timeout),
             ("keep_within", self.keep_within),
             ("expire_after", self.expire_after),

@@ -141,9 +141,3 @@ fn a_setting_that_the_engine_cannot_apply_is_refused_by_name() {
     let settings = load("templates.gpu.pod.cpu_request = 2", &secrets).unwrap();
     assert_eq!(settings.templates["gpu"].pod.pull_secrets, ["a", "b"]);
 }
-
-impl CurrentSettings {
-    pub fn replace(&self, settings: Settings) {
-        self.0.send_replace(settings.into());
-    }
-}

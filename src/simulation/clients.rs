@@ -70,7 +70,7 @@ impl Client<'_> {
                 settings.sandbox.pids = self.random.u32(100..102);
                 holdover.instance.core.settings.replace(settings);
             }
-            14..18 => {
+            14..21 => {
                 let _alone = gate.write().await;
                 self.undo().await;
             }
@@ -81,25 +81,53 @@ impl Client<'_> {
         }
     }
 
-    /// Rolls back, discards or deletes.
+    /// Makes the scope, which has just been deleted, a fork of another's snapshot.
+    async fn fork(&mut self) -> Option<()> {
+        let (world, from) =
+            (&self.episode.world, (self.index + self.random.usize(1..3)) % SCOPES.len());
+        let source = &self.episode.models[from];
+        // So that the number goes on meaning that snapshot.
+        let gate = source.borrow().gate.clone();
+        let _shared = gate.try_read().ok().filter(|_| source.borrow().losses == 0)?;
+        let (number, writes) = world.pick(source.borrow().receipts.clone())?;
+        source.borrow_mut().was_forked = true;
+        self.model().tried.extend(&writes);
+        let forked =
+            self.holdover.fork(&Scope::new(SCOPES[from]), number, SCOPES[self.index]).await;
+        self.note(&format!("fork of {} {number}", SCOPES[from]), &forked);
+        self.model().reset_to(&writes, forked.is_ok());
+        self.model().receipts.push((forked.ok()?.number, writes));
+        world.count("forks");
+        Some(())
+    }
+
+    /// Rolls back, discards, or deletes and perhaps forks.
     async fn undo(&mut self) {
         let (scope, target) =
             (self.scope(), self.episode.world.pick(self.model().receipts.clone()));
         // Each of them gives up a container that could have mended a lost pack.
         self.episode.world.upheavals.fetch_add(1, SeqCst);
-        match (self.random.u8(..4), target) {
+        match (self.random.u8(..6), target) {
             (0, _) => {
                 self.note("discard", &self.holdover.discard(&scope).await);
                 self.model().acknowledged.clear();
             }
-            (1, _) => {
+            (kind @ 1..4, _) => {
                 let deleted = self.holdover.delete(&scope).await;
                 self.note("delete", &deleted);
                 self.model().reset_to(&Writes::new(), deleted.is_ok());
                 self.model().receipts.clear();
+                if deleted.is_ok() && kind > 1 {
+                    self.fork().await;
+                }
             }
             (_, Some((number, writes))) => {
                 let rolled_back = self.holdover.rollback(&scope, number).await;
+                if self.holdover.instance.has_container(&scope).await.unwrap_or(false)
+                    && rolled_back.is_ok()
+                {
+                    self.episode.world.count("rollbacks in place");
+                }
                 self.note(&format!("rollback to {number}"), &rolled_back);
                 self.model().reset_to(&writes, rolled_back.is_ok());
                 if rolled_back.is_ok() {

@@ -17,6 +17,7 @@ use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::Tally;
+use super::backup::Backup;
 use super::clients::Client;
 use super::model::{Model, Stored, Writes, parse};
 use super::plan::{Deployment, Fault, Plan};
@@ -27,28 +28,19 @@ use crate::engine::simulated::SimulatedEngine;
 use crate::instance::life::{Launch, Life};
 use crate::model::{Error, EventKind, Result};
 use crate::settings::Settings;
-use crate::store::catalog::Catalog;
+use crate::store::catalog::{Catalog, is_hidden};
+use crate::store::records;
 use crate::support::runtime::{Io, lock};
 use crate::support::testing;
 
 pub const SCOPES: [&str; 3] = ["a", "b", "c"];
 pub const MAX_DEFER: Duration = Duration::from_secs(2);
 const CLIENTS: u64 = 3;
-
-/// In an order in which they can be filled.
-const TABLES: [&str; 8] = [
-    "scopes",
-    "snapshots",
-    "snapshot_names",
-    "packs",
-    "pins",
-    "containers",
-    "services",
-    "deleted_scopes",
-];
+const BACKUP: Backup = Backup("past");
 
 const SETTINGS: &str = "
     max_sandboxes = 2
+    max_parked = 2
     acquire_timeout = '20s'
     engine_timeout = '6s'
     store_timeout = '6s'
@@ -160,17 +152,11 @@ async fn play(world: Arc<World>, slow_faults: mpsc::UnboundedReceiver<Fault>, fo
     untouched.write("transcript", "its own").await.unwrap();
 
     settings.sandbox.pool = Some(world.plan.has_pool.into());
+    settings.sandbox.park_timeout = world.plan.parks.then_some(Duration::from_hours(1));
     crate::support::data_dir::prepare(&settings.data_dir).unwrap();
     let catalog =
         Catalog::open(&settings, &Io::new(tokio::runtime::Handle::current())).await.unwrap();
-    catalog
-        .run_script(
-            TABLES
-                .map(|table| format!("CREATE TABLE past_{table} AS SELECT * FROM {table};"))
-                .concat(),
-        )
-        .await
-        .unwrap();
+    BACKUP.take(&catalog).await;
     let processes = if world.plan.deployment == Deployment::OneProcess { 1 } else { 2 };
     let episode = Episode {
         store_id: catalog.store_id.clone(),
@@ -203,6 +189,8 @@ async fn play(world: Arc<World>, slow_faults: mpsc::UnboundedReceiver<Fault>, fo
     assert_eq!(untouched.read("transcript").await.unwrap(), b"its own");
     assert_eq!(untouched.release().await.unwrap().snapshot, 1);
     bystander.close().await.unwrap();
+    let wakes = world.machines.iter().map(|machine| machine.wakes.load(SeqCst));
+    (0..wakes.sum::<u64>()).for_each(|_| world.count("wakes"));
     world.count("episodes");
 }
 
@@ -305,10 +293,7 @@ impl Episode {
     }
 
     pub async fn back_up_catalog(&self) {
-        let copy = TABLES.map(|table| {
-            format!("DELETE FROM past_{table}; INSERT INTO past_{table} SELECT * FROM {table};")
-        });
-        self.catalog.run_script(copy.concat()).await.unwrap();
+        BACKUP.take(&self.catalog).await;
         self.world.log("the catalog is backed up".into());
     }
 
@@ -363,7 +348,7 @@ impl Episode {
         let path = space
             .path(&self.world.pick(record.packs.clone()).filter(|_| record.packs.len() < 24)?.id);
         let bytes = space.store.read(&path).await.ok()??;
-        if !is_leased(&index) {
+        if !is_leased(&index) || self.models[index].borrow().was_forked {
             return None;
         }
         match &self.world.bucket {
@@ -395,12 +380,9 @@ impl Episode {
         if !is_cluster {
             self.world.crash_all(None);
         }
-        let empty = TABLES.iter().rev().map(|table| format!("DELETE FROM {table};"));
-        let fill =
-            TABLES.iter().map(|table| format!("INSERT INTO {table} SELECT * FROM past_{table};"));
         self.world.upheavals.fetch_add(1, SeqCst);
         self.world.count_fault(Fault::CatalogGoesBack, "");
-        self.catalog.run_script(empty.chain(fill).collect()).await.unwrap();
+        BACKUP.restore(&self.catalog).await;
         self.world.machines.iter().for_each(|machine| machine.note_catalog_went_back());
     }
 
@@ -423,8 +405,33 @@ impl Episode {
         }
         // Long enough for each process to rescue and collect.
         sleep(self.settings.gc_interval * 2).await;
+        self.check_deleted_sources(&self.any_process(random).await.0).await;
         self.is_over.set(true);
         self.slots.iter().for_each(|slot| slot.close.notify_one());
+    }
+
+    /// After a collection, a deleted scope has only the snapshots on which its forks rest.
+    async fn check_deleted_sources(&self, holdover: &Holdover) {
+        // A pin that a crash has left lasts on the real clock.
+        self.catalog.run_script("DELETE FROM pins".into()).await.unwrap();
+        let report = holdover.gc().await.unwrap();
+        let (store, mut all) = (self.world.store(), Vec::new());
+        for scope_id in records::scope_ids(&store).await.unwrap() {
+            all.extend(Stored::at(store.space(&scope_id)).await);
+        }
+        for Stored { space, record } in all.iter().filter(|it| is_hidden(&it.record.scope())) {
+            let sources = all.iter().filter_map(|fork| fork.record.source.as_ref());
+            let pinned = Writes::from_iter(
+                sources.filter(|it| it.scope_id == space.scope_id).map(|it| it.number),
+            );
+            let kept = Writes::from_iter(record.snapshots.iter().map(|snapshot| snapshot.number));
+            assert!(
+                kept == pinned && !kept.is_empty(),
+                "{} keeps {kept:?} for {pinned:?}: {report:?}",
+                space.scope_id
+            );
+            self.world.count("deleted sources");
+        }
     }
 
     /// Promises 5 to 7: no acknowledged write is gone without cause, and no container is left without one.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use holdover_actors::Scope;
 
 use super::process::Session;
@@ -17,7 +18,7 @@ use crate::api::{Lease, Release};
 use crate::model::{Error, Result};
 use crate::store::catalog::Record;
 use crate::store::records;
-use crate::store::snapshot::{self, Access, Index, Reader, Space};
+use crate::store::snapshot::{self, Access, Base, Index, Pack, Reader, Space};
 use crate::support::runtime::Io;
 
 /// The last is outside the workspace, and so is lost with a container's root.
@@ -46,6 +47,9 @@ pub struct Model {
     pub upheavals_before_lease: u64,
     pub lost_packs: Vec<(object_store::path::Path, Bytes)>,
     pub losses: u64,
+    /// Whether it has ever been forked. No pack of it is lost from then on, since no container could
+    /// mend that for its forks.
+    pub was_forked: bool,
     /// From a pack's loss until the next receipt: how many upheavals there had been before it.
     pub unmended_since: Option<u64>,
     /// Turns share this. A rollback or a delete has it alone, so that its outcome has one meaning.
@@ -96,18 +100,40 @@ impl Stored {
         let space = store.space(
             str::from_utf8(&scope_id.ok_or(Error::ScopeNotFound(scope.to_string()))?).unwrap(),
         );
+        Self::at(space).await
+    }
+
+    pub async fn at(space: Space) -> Result<Self> {
         let record = records::read(&space, records::newest(&space.files().await?)).await?;
         Ok(Self { space, record })
+    }
+
+    async fn base(&self) -> Result<Option<Base>> {
+        let (mut next, mut packs) = (self.record.source.clone(), Vec::new());
+        while let Some(source) = next {
+            let Self { space, record } = Self::at(self.space.sibling(&source.scope_id)).await?;
+            packs.splice(
+                ..0,
+                record.packs.into_iter().map(|record| Pack { space: space.clone(), record }),
+            );
+            next = record.source;
+        }
+        let packs = Arc::new(move |_| std::future::ready(Ok(packs.clone())).boxed());
+        Ok(self.record.source.as_ref().map(|source| Base {
+            root: source.root,
+            trusted: true,
+            packs,
+        }))
     }
 
     pub async fn writes(&self, number: u64) -> Result<Vec<u64>> {
         let found = self.record.snapshots.iter().find(|snapshot| snapshot.number == number);
         let root = found.ok_or(Error::SnapshotNotFound(number.to_string()))?.content.root;
-        let (space, index) =
-            (self.space.clone(), Index::load(&self.space, self.record.packs.clone()).await?);
+        let index =
+            Index::load(self.space.clone(), self.record.packs.clone(), self.base().await?).await?;
         let read = move |bridge: &_| {
             let (mut reader, mut content) =
-                (Reader::new(&space, &index, bridge, Access::Sparse), Vec::new());
+                (Reader::new(&index, bridge, Access::Sparse), Vec::new());
             let root = reader.root(root)?;
             for file in FILES {
                 match snapshot::find(&mut reader, &root, Path::new(file)) {

@@ -71,6 +71,7 @@ pub struct Plan {
     pub store_is_folder: bool,
     pub has_guest_kernels: bool,
     pub has_pool: bool,
+    pub parks: bool,
     pub schedule: Vec<Scheduled>,
 }
 
@@ -119,17 +120,25 @@ impl Plan {
                 schedule.push(Scheduled(gap, boundary, kinds[kind].1));
             }
         }
-        Self { seed, deployment, store_is_folder, has_guest_kernels, has_pool, schedule }
+        let parks = random.u8(..3) > 0;
+        Self { seed, deployment, store_is_folder, has_guest_kernels, has_pool, parks, schedule }
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { seed, deployment, store_is_folder, has_guest_kernels, has_pool, schedule } =
-            self;
+        let Self {
+            seed,
+            deployment,
+            store_is_folder,
+            has_guest_kernels,
+            has_pool,
+            parks,
+            schedule,
+        } = self;
         write!(
             formatter,
-            "SIMULATION_SEED={seed}: {deployment:?}, folder {store_is_folder}, guest kernels {has_guest_kernels}, pool {has_pool}\nSchedule:"
+            "SIMULATION_SEED={seed}: {deployment:?}, folder {store_is_folder}, guest kernels {has_guest_kernels}, pool {has_pool}, parking {parks}\nSchedule:"
         )?;
         schedule.iter().try_for_each(|Scheduled(gap, boundary, fault)| {
             write!(formatter, " +{gap} {boundary:?} {fault:?};")

@@ -37,6 +37,10 @@ metrics! {
         "How long holds kept a sandbox after its release";
     save: Histogram = seconds(), "save_seconds", "How long stopping and saving took";
     saved_bytes: Counter = Counter::default(), "saved_bytes", "Bytes that saves added to the store";
+    scans: Labelled<1> = Family::default(), "scans",
+        "Saves, by whether the guest walked the workspace or followed its journal";
+    missed_changes: Counter = Counter::default(), "missed_changes",
+        "Changes that a walk found, and the journal had not";
     forced_releases: Counter = Counter::default(), "forced_releases",
         "Releases that cut off holds or calls";
     unfinished_holds: Counter = Counter::default(), "unfinished_holds",
@@ -50,6 +54,7 @@ metrics! {
     sandboxes: Gauge = Gauge::default(), "sandboxes", "Live sandboxes";
     unsaved: Gauge = Gauge::default(), "unsaved_scopes", "Scopes whose last save failed";
     waiting: Gauge = Gauge::default(), "waiting", "Callers in queues";
+    parked: Gauge = Gauge::default(), "parked_containers", "Stopped containers that are kept as a cache";
     pooled: Gauge = Gauge::default(), "pooled_containers", "Containers that are ready for a scope";
 }
 
@@ -59,9 +64,18 @@ fn seconds() -> Histogram {
 
 impl Metrics {
     pub fn failed(&self, stage: &str, error: &Error) {
+        self.failed_as(stage, error.code());
+    }
+
+    pub fn failed_as(&self, stage: &str, code: &str) {
         self.failures
-            .get_or_create(&[("stage", stage.to_owned()), ("code", error.code().to_owned())])
+            .get_or_create(&[("stage", stage.to_owned()), ("code", code.to_owned())])
             .inc();
+    }
+
+    pub fn scanned(&self, walked: bool) {
+        let by = if walked { "walk" } else { "journal" };
+        self.scans.get_or_create(&[("by", by.to_owned())]).inc();
     }
 
     pub fn encode(&self) -> Result<String> {

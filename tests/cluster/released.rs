@@ -7,7 +7,8 @@ use crate::support::*;
 
 /// A rig in which nothing of this version has run, and the released version's server on it.
 async fn released_server(extra: &str) -> (Rig, Server) {
-    let mut rig = Rig::unopened(BUSYBOX, extra);
+    let mut rig =
+        Rig::unopened(BUSYBOX, &format!("# sandbox.park_timeout is unknown to it\n{extra}"));
     let mut command = rig.program(variable("TEST_RELEASED_BINARY"));
     command.args(["serve", "--log-format", "json"]);
     let server = Server::spawn(command).await.with_token_of(&rig);
@@ -62,6 +63,11 @@ async fn assert_everything_opens(rig: Rig, old: Server) {
     );
     lease.release().await.unwrap();
     assert_eq!(saved(&holdover, "stored", "first", "f").await, "one\n");
+    // A fork rests on its packs, and outlives it.
+    holdover.fork(&scope("stored"), 1, "fork").await.unwrap();
+    holdover.delete(&scope("stored")).await.unwrap();
+    assert!(holdover.gc().await.unwrap().removed.len() > 1);
+    assert_eq!(turn(&holdover, "fork", "cat link /etc/mine").await, "one\nmine");
     assert_eq!(holdover.verify(None).await.unwrap().damaged, []);
     holdover.stop(&scope("running")).await.unwrap();
     rig.close(holdover).await;

@@ -151,6 +151,8 @@ async fn access_to_some_scopes_binds_every_route() {
         ("?path=file", json!({})),
         ("?pattern=p", json!({})),
         ("", json!({"command": "true"})),
+        ("", json!({"code": "1"})),
+        ("", json!({"port": 80})),
         ("", json!({"label": "l"})),
         ("", json!({"signal": 9})),
         ("", json!({"snapshot": 1})),

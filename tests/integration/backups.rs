@@ -80,7 +80,7 @@ async fn the_store_brings_an_old_catalog_up_to_date() {
 }
 
 #[tokio::test]
-async fn a_service_started_while_the_store_is_away_does_not_hide_an_old_catalog() {
+async fn a_catalog_that_may_be_old_gives_no_lease_while_the_store_is_away() {
     let rig = Rig::new("").await;
     let server = Server::start(&rig).await;
     server.sh("/v1/scopes/a", "echo one > f").await;
@@ -91,13 +91,9 @@ async fn a_service_started_while_the_store_is_away_does_not_hide_an_old_catalog(
 
     let holdover = Holdover::builder(rig.settings()).on_demand().start().await.unwrap();
     std::fs::rename(rig.path("data/store"), rig.path("away")).unwrap();
-    let lease = acquire(&holdover, "a").await;
-    let started = lease.start_process("web", "sleep 600", Lifetime::Workspace).await;
-    assert_eq!(code(started), "store_failed");
-    sh(&lease, "echo three > f").await;
+    assert_eq!(code(holdover.acquire(scope("a")).await), "store_failed");
     std::fs::rename(rig.path("away"), rig.path("data/store")).unwrap();
-    drop(lease);
-    assert_eq!(turn(&holdover, "a", "cat f").await, "three");
+    assert_eq!(turn(&holdover, "a", "cat f").await, "two");
     assert_eq!(saved(&holdover, "a", "2", "f").await, "two\n");
     rig.close(holdover).await;
 }

@@ -74,7 +74,8 @@ async fn the_command_line_examples_work() {
 fn every_example_of_settings_is_valid() {
     let files =
         |folder| std::fs::read_dir(source(folder)).unwrap().map(|entry| entry.unwrap().path());
-    let pages = files("docs").flat_map(|page| blocks(&page, "toml"));
+    let pages = files("docs").filter(|file| file.extension() == Some("md".as_ref()));
+    let pages = pages.flat_map(|page| blocks(&page, "toml"));
     let examples: Vec<String> =
         pages.chain(files("config").map(|file| std::fs::read_to_string(file).unwrap())).collect();
     assert!(examples.len() >= 6);
@@ -130,6 +131,8 @@ async fn the_server_works_from_inside_a_container() {
         "--rm",
         "--name",
         &name,
+        "-e",
+        "HOLDOVER_SANDBOX__PARK_TIMEOUT=0",
         "-p",
         "127.0.0.1::7878",
         "-v",

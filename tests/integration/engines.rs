@@ -261,3 +261,28 @@ async fn a_service_runs_on_through_saves_and_what_it_writes_between_leases_is_sa
     holdover.delete(&scope("a")).await.unwrap();
     rig.close(holdover).await;
 }
+
+#[tokio::test]
+async fn a_container_is_kept_through_a_rollback_and_a_shutdown_wherever_that_is_safe() {
+    let rig = Rig::new("sandbox.park_timeout = '1h'").await;
+    let (holdover, is_gvisor) = (rig.start().await, std::env::var("TEST_RUNTIME").is_ok());
+    let append = format!("echo line | tee -a {FILES} > /dev/null; sleep 0.02; cat {FILES} | wc -l");
+    for lines in ["3", "6", "9"] {
+        assert_eq!(turn(&holdover, "a", &append).await, lines);
+    }
+    assert_eq!(journaled_saves(&holdover).await == 0, is_gvisor);
+    let first = container_of(&holdover, "a").await;
+    holdover.rollback(&scope("a"), 1).await.unwrap();
+    assert_eq!(turn(&holdover, "a", &append).await, "6");
+    assert!(is_gvisor || container_of(&holdover, "a").await == first);
+    holdover.close().await.unwrap();
+
+    let holdover = rig.start().await;
+    assert_eq!(turn(&holdover, "a", &append).await, "9");
+    assert_eq!(container_of(&holdover, "a").await == first, !is_gvisor);
+    holdover.stop(&scope("a")).await.unwrap();
+    assert_eq!(turn(&holdover, "a", &append).await, "12");
+    holdover.delete(&scope("a")).await.unwrap();
+    assert_eq!(metric(&holdover, "missed_changes_total").await, 0);
+    rig.close(holdover).await;
+}

@@ -9,7 +9,7 @@ use crate::support::docker::{TestImage, docker_with};
 use crate::support::*;
 
 /// Every entry of a container, as Docker itself reads it.
-async fn as_docker_sees_it(holdover: &Holdover, name: &str) -> BTreeMap<String, String> {
+pub async fn as_docker_sees_it(holdover: &Holdover, name: &str) -> BTreeMap<String, String> {
     let container = container_of(holdover, name).await;
     let mut entries = BTreeMap::new();
     // An export leaves volumes out.
@@ -52,7 +52,11 @@ async fn as_docker_sees_it(holdover: &Holdover, name: &str) -> BTreeMap<String, 
 }
 
 #[track_caller]
-fn assert_same(before: &BTreeMap<String, String>, after: &BTreeMap<String, String>, context: &str) {
+pub fn assert_same(
+    before: &BTreeMap<String, String>,
+    after: &BTreeMap<String, String>,
+    context: &str,
+) {
     let differing: Vec<_> = before
         .keys()
         .chain(after.keys())
@@ -101,7 +105,7 @@ async fn installed_packages_dotfiles_and_deletions_survive() {
     rig.close(holdover).await;
 }
 
-fn random_operation(random: &mut fastrand::Rng) -> String {
+pub fn random_operation(random: &mut fastrand::Rng) -> String {
     let mut path = || {
         let steps: Vec<_> = (0..random.usize(1..=4))
             .map(|_| *random.choice(&["a", "b", "c", "f", "g"]).unwrap())
@@ -130,11 +134,16 @@ fn random_operation(random: &mut fastrand::Rng) -> String {
     }
 }
 
-#[tokio::test]
-async fn random_changes_come_back_as_docker_exported_them() {
+pub async fn image_with_trees() -> TestImage {
     let image = TestImage::named();
     let tree = "for r in /workspace /opt /etc/deep; do for p in a b a/a a/b b/a a/a/a a/b/c b/a/b; do mkdir -p $r/$p; echo $p > $r/$p/f; echo > $r/$p/g; done; done";
     image.build(&format!("RUN {tree}")).await;
+    image
+}
+
+#[tokio::test]
+async fn random_changes_come_back_as_docker_exported_them() {
+    let image = image_with_trees().await;
     let rig = Rig::on(&image.0, "templates.full.full_scan = true").await;
     let holdover = rig.start().await;
     for (seed, template) in [(1, "default"), (2, "default"), (3, "full"), (4, "full")] {
@@ -143,9 +152,10 @@ async fn random_changes_come_back_as_docker_exported_them() {
         let mut lease = holdover.acquire(scope(&name)).template(template).await.unwrap();
         for _ in 0..3 {
             // Several saves of one container, so that each rests on the one before.
-            for _ in 0..4 {
+            // A long script nearly always has something that only a walk can follow.
+            for length in [12, 1, 2, 1, 3, 12, 2, 1, 1, 2, 3, 1, 2] {
                 let script: String =
-                    (0..12).map(|_| random_operation(&mut random) + "\n").collect();
+                    (0..length).map(|_| random_operation(&mut random) + "\n").collect();
                 lease.exec(&script).await.unwrap();
                 lease.checkpoint().await.unwrap();
                 history += &script;
@@ -155,6 +165,9 @@ async fn random_changes_come_back_as_docker_exported_them() {
             assert_same(&before, &as_docker_sees_it(&holdover, &name).await, &history);
         }
     }
+    assert_eq!(metric(&holdover, "missed_changes_total").await, 0);
+    let is_gvisor = std::env::var("TEST_RUNTIME").is_ok();
+    assert_eq!(journaled_saves(&holdover).await > 80, !is_gvisor);
     rig.close(holdover).await;
 }
 

@@ -150,6 +150,7 @@ async fn a_tenant_cannot_see_or_reach_anothers() {
     let reaches_acmes = |path: &str| {
         acmes[..4].iter().any(|(_, id)| path.contains(id))
             && !path.ends_with("secret/exec")
+            && !path.ends_with("secret/cancel")
             && !path.ends_with("/import")
             && !path.contains("/tools/")
     };
@@ -160,6 +161,8 @@ async fn a_tenant_cannot_see_or_reach_anothers() {
         json!({"signal": 9}),
         json!({"snapshot": 1}),
         json!({"to": "loot"}),
+        json!({"code": "1"}),
+        json!({"port": 80}),
         json!({"template": "agent"}),
         json!({"from": "a", "to": "b"}),
         json!({"name": "n", "command": "true"}),

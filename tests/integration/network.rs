@@ -116,35 +116,6 @@ async fn traffic_keeps_a_sandbox_up_and_a_stalled_reader_stalls_nothing() {
     rig.close(holdover).await;
 }
 
-const APP: &str = r#"
-import base64, hashlib, http.server, json, os, time
-class App(http.server.BaseHTTPRequestHandler):
-    def answer(self, status, *headers):
-        self.send_response(status)
-        for header in headers: self.send_header(*header)
-        self.end_headers()
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["content-length"]))
-        self.answer(201, ("Set-Cookie", "a=b"), ("X-App", "yes"), ("Content-Security-Policy", "default-src *"))
-        seen = {name.lower(): value for name, value in self.headers.items()}
-        self.wfile.write(json.dumps({"path": self.path, "headers": seen, "length": len(body)}).encode())
-    def do_GET(self):
-        if self.path.startswith("/old?"): return self.answer(307, ("Location", self.headers["x-to"]))
-        if self.path == "/stream":
-            self.answer(200)
-            self.wfile.write(b"first")
-            while not os.path.exists("go"): time.sleep(0.01)
-            return self.wfile.write(b"second")
-        if self.path != "/socket": return self.answer(204)
-        digest = hashlib.sha1((self.headers["sec-websocket-key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11").encode())
-        self.protocol_version = "HTTP/1.1"
-        self.answer(101, ("Upgrade", "websocket"), ("Connection", "Upgrade"), ("Sec-WebSocket-Accept", base64.b64encode(digest.digest()).decode()))
-        length, mask = self.rfile.read(2)[1] & 127, self.rfile.read(4)
-        text = bytes(byte ^ mask[i % 4] for i, byte in enumerate(self.rfile.read(length))).upper()
-        self.wfile.write(bytes([0x81, length]) + text)
-http.server.ThreadingHTTPServer(("127.0.0.1", 8000), App).serve_forever()
-"#;
-
 #[tokio::test]
 async fn the_proxy_streams_and_keeps_a_sandboxs_page_off_the_origin() {
     let rig = Rig::on(DEBIAN, "tenants.other.token = 'other'").await;
@@ -273,7 +244,7 @@ async fn forward_brings_a_port_to_loopback() {
     rig.assert_nothing_left().await;
 }
 
-const PUBLISH: &str = r#"
+pub const PUBLISH: &str = r#"
 mkdir -p site/simple/tiny tiny-1.dist-info; echo 'ANSWER = 42' > tiny.py; echo page > site/page
 printf 'Metadata-Version: 2.1\nName: tiny\nVersion: 1\n' > tiny-1.dist-info/METADATA
 printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > tiny-1.dist-info/WHEEL; touch tiny-1.dist-info/RECORD

@@ -1,8 +1,9 @@
 //! Registries, and an engine behind TLS.
 
+pub mod origin;
 mod registry;
 #[allow(dead_code, reason = "the tests of a cluster use the rest")]
-mod tls;
+pub mod tls;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

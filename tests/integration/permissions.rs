@@ -360,3 +360,18 @@ async fn nothing_left_in_a_synced_folder_locks_its_scope_out() {
     );
     rig.close(holdover).await;
 }
+
+#[tokio::test]
+async fn a_file_call_can_be_made_as_another_user() {
+    as_each_user(BUSYBOX, "", async |_, lease| {
+        let (root, other) = (lease.as_user("root"), lease.as_user("1234:56"));
+        let private = holdover::WriteOptions::default().mode(0o600);
+        root.write_stream("/tmp/private", once("secret"), private).await.unwrap();
+        assert_eq!(code(other.read("/tmp/private").await), "permission_denied");
+        assert_eq!(code(other.write("/tmp/private", "mine").await), "permission_denied");
+        other.write("/tmp/theirs", "text").await.unwrap();
+        assert_eq!(sh(&lease, "stat -c %u:%g /tmp/private /tmp/theirs").await, "0:0\n1234:56");
+        assert_eq!(code(lease.as_user("nobody-here").stat("/").await), "invalid_request");
+    })
+    .await;
+}

@@ -119,7 +119,7 @@ async fn the_next_owner_gets_past_a_connection_that_never_reads() {
     let mut rig = Rig::new("").await;
     crash_in_mid_turn(&rig).await;
     let read = FileRequest::Read { path: "large".into(), offset: 0, length: None };
-    let request = Request::File { request: read, ephemeral: false };
+    let request = Request::File { request: read, ephemeral: false, user: None };
     let reads = (1..9)
         .map(|call| frame::encode(&ToGuest::Open { call, request: request.clone() }).unwrap());
     let deaf = Intruder::connect(&rig.containers().await[0], &reads.collect::<Vec<_>>().concat());

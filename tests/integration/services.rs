@@ -261,6 +261,7 @@ async fn a_service_that_fails_is_restarted_stays_visible_and_runs_after_a_rollba
         holdover.rollback(&scope, good).await.unwrap();
         let lease = holdover.acquire(scope).await.unwrap();
         until_said(&lease, "web", "up\n").await;
+        assert_eq!(lease.process("web").output(0).await.unwrap().bytes, "up\n", "the old log");
         lease.process("web").signal(9).await.unwrap();
         until_said(&lease, "web", "up\nup\n").await;
         lease.process("web").stop().await.unwrap();

@@ -58,6 +58,13 @@ async fn glob_search_and_ranged_reads_are_right_and_bounded_on_busybox() {
             search(Search::regex("^9999.").limit(2)).await,
             ("numbers:99990:5 numbers:99991:5".into(), true)
         );
+        // The guest looks for a pattern's text in pieces of 64 KiB.
+        for before in [65_530, 65_535, 131_070] {
+            lease.write("split", ".".repeat(before) + "straddles").await.unwrap();
+            for pattern in ["straddles", "absent|straddles", r"\w+dles$"] {
+                assert_eq!(search(Search::regex(pattern)).await.0, "split:1:400", "{pattern}");
+            }
+        }
         assert_eq!(code(lease.search(Search::regex("(")).await), "invalid_pattern");
         assert_eq!(code(lease.search(Search::regex("a").path("missing")).await), "file_not_found");
 

@@ -64,6 +64,26 @@ async fn an_upgrade_seeds_again_and_drops_nothing_unasked() {
 }
 
 #[tokio::test]
+async fn upgrading_all_moves_only_outdated_scopes_and_goes_on_past_a_refusal() {
+    let image = TestImage::named();
+    image.build("RUN echo one > /version").await;
+    let rig = Rig::on(&image.0, "").await;
+    let server = Server::start(&rig).await;
+    server.sh("/v1/scopes/custom", "touch /etc/mine").await;
+    server.sh("/v1/scopes/plain", "echo mine > file").await;
+    image.build("RUN echo two > /version").await;
+    server.sh("/v1/scopes/new", "touch /etc/mine").await;
+
+    let output = rig.command(&["upgrade", "--all"]).output().await.unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && said.contains("1 moved, 1 up to date, 1 failed"), "{said}");
+    assert_eq!(server.sh("/v1/scopes/plain", "cat /version file").await, "two\nmine");
+    assert_eq!(rig.cli(&["upgrade", "--all", "--yes"]).await, "1 moved, 2 up to date, 0 failed\n");
+    assert_eq!(server.sh("/v1/scopes/new", "ls /etc/mine").await, "/etc/mine");
+    server.stop(&rig).await;
+}
+
+#[tokio::test]
 async fn a_scope_whose_template_is_gone_can_be_moved_to_another() {
     let mut rig = Rig::new("templates.old.pids = 100").await;
     rig.cli(&[

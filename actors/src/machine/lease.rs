@@ -19,6 +19,9 @@ pub struct Lease {
     permits: BTreeMap<PermitId, (Permit, Option<PermitId>)>,
     unfinished_holds: Vec<String>,
     last_used: Instant,
+    pub paused_at: Option<Instant>,
+    /// The last permit from before the pause. Calls up to it are frozen, and will not end by themselves.
+    last_frozen: Option<PermitId>,
     /// When and why it was released.
     released: Option<(Instant, Ending)>,
     /// While closing: when the lease is released by force, and when its holds are cut off.
@@ -33,6 +36,8 @@ impl Lease {
             permits: BTreeMap::new(),
             unfinished_holds: Vec::new(),
             last_used: now,
+            paused_at: None,
+            last_frozen: None,
             released: None,
             limits: None,
         }
@@ -49,7 +54,7 @@ impl Lease {
     pub fn labels(&self) -> Vec<String> {
         let label = |(permit, _): &(Permit, _)| match permit {
             Permit::Hold(label) => Some(label.clone()),
-            Permit::Call => None,
+            Permit::Call | Permit::Upkeep => None,
         };
         self.permits.values().filter_map(label).collect()
     }
@@ -66,18 +71,45 @@ impl Lease {
             (Some(hold), ..) if !self.has(hold) => {
                 return Err(Refusal::LeaseEnded(Ending::Released));
             }
-            (None, Some((_, reason)), Permit::Call) => return Err(Refusal::LeaseEnded(reason)),
+            (None, Some((_, reason)), Permit::Call | Permit::Upkeep) => {
+                return Err(Refusal::LeaseEnded(reason));
+            }
             _ if self.permits.len() >= MAX_PERMITS => return Err(Refusal::TooManyHolds),
             _ => {}
         }
+        self.note_use(&permit, now);
         self.permits.insert(id, (permit, via));
-        self.last_used = now;
         Ok(())
+    }
+
+    fn note_use(&mut self, permit: &Permit, now: Instant) {
+        if *permit != Permit::Upkeep {
+            self.last_used = now;
+        }
+    }
+
+    pub fn pause(&mut self, now: Instant) {
+        self.paused_at.get_or_insert(now);
+        self.last_frozen = self.permits.keys().next_back().copied();
+    }
+
+    pub fn resume(&mut self, now: Instant) {
+        (self.paused_at, self.last_used) = (None, now);
+    }
+
+    /// Whether it is paused, and no hold or later call has work left. Nothing is lost by ending such a lease.
+    pub fn is_dormant(&self) -> bool {
+        let has_work = |(id, (permit, _)): (&PermitId, &(Permit, _))| match permit {
+            Permit::Hold(_) => true,
+            Permit::Call => Some(*id) > self.last_frozen,
+            Permit::Upkeep => false,
+        };
+        self.paused_at.is_some() && !self.permits.iter().any(has_work)
     }
 
     pub fn remove(&mut self, id: PermitId, completion: Completion, now: Instant) {
         let Some((permit, _)) = self.permits.remove(&id) else { return };
-        self.last_used = now;
+        self.note_use(&permit, now);
         if let (Permit::Hold(label), Completion::Dropped) = (permit, completion)
             && self.unfinished_holds.len() < MAX_PERMITS
         {
@@ -125,6 +157,9 @@ impl Lease {
     }
 
     fn expiry(&self) -> Option<Instant> {
+        if let Some(paused_at) = self.paused_at {
+            return Some(paused_at + self.timers.idle_timeout);
+        }
         let in_use = self.permits.values().any(|(permit, _)| *permit == Permit::Call);
         (!in_use).then(|| self.last_used + self.timers.lease_ttl)
     }
@@ -139,14 +174,17 @@ impl Lease {
     /// Whether there is nothing more to wait for.
     pub fn is_drained(&self, now: Instant) -> bool {
         self.is_released()
-            && (self.permits.is_empty() || self.deadline().is_some_and(|at| at <= now))
+            && (self.permits.is_empty()
+                || self.is_dormant()
+                || self.deadline().is_some_and(|at| at <= now))
     }
 
     /// Why it ends, how long its holds kept it after the release, and its part of the receipt.
     /// A `cause` overrules the reason for its release.
     pub fn end(&self, cause: Option<Ending>, now: Instant) -> (Ending, Duration, Receipt) {
         let (released_at, reason) = self.released.unwrap_or((now, Ending::Forced));
-        let forced = !self.permits.is_empty() || reason == Ending::Forced;
+        let cuts_off = self.permits.values().any(|(permit, _)| *permit != Permit::Upkeep);
+        let forced = (cuts_off && !self.is_dormant()) || reason == Ending::Forced;
         let reason = if forced { Ending::Forced } else { reason };
         let (abandoned_holds, unfinished_holds) = (self.labels(), self.unfinished_holds.clone());
         let receipt = Receipt { forced, abandoned_holds, unfinished_holds, ..Receipt::default() };

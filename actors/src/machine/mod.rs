@@ -28,8 +28,8 @@ use crate::{Ending, Failure, Happening, Notice, Receipt, Refusal, ScopeState};
 pub use lease::MAX_PERMITS;
 use state::*;
 pub use types::{
-    Changes, Claimed, Completion, Done, Effect, Event, LeaseId, Needs, Outlook, Permit, PermitId,
-    Queue, Saved, Services, Started, Step, StepId, Timers, Turn,
+    Changes, Claimed, Completion, Done, Effect, Event, LeaseId, Maintained, Needs, Outlook, Permit,
+    PermitId, Queue, Saved, Services, Started, Step, StepId, Timers, Turn,
 };
 
 /// How long a save may take while a discard or a delete waits. A quick one still gives its receipt.
@@ -113,6 +113,12 @@ impl<E: Failure> Machine<E> {
                 self.effects.extend(lease.release(Ending::Forced, now).then_some(Effect::Released));
                 self.end_lease((changes == Changes::Discard).then_some(Ending::Discarded), now);
             }
+            (Event::Pause(id), Activity::Lease(lease)) if lease.id == id => lease.pause(now),
+            (Event::Resume(id), Activity::Lease(lease)) if lease.id == id => lease.resume(now),
+            (Event::Preempt, Activity::Lease(lease)) if lease.paused_at.is_some() => {
+                self.effects
+                    .extend(lease.release(Ending::Evicted, now).then_some(Effect::Released));
+            }
             (Event::WriteDone(permit, how), Activity::Lease(lease)) => {
                 lease.remove(permit, how, now)
             }
@@ -135,17 +141,25 @@ impl<E: Failure> Machine<E> {
                     Contents::Unsaved(_) => {}
                 })
             }
+            (Event::Noticed(Notice::Changed), Activity::Nothing) if self.container.is_some() => {
+                self.begin_save(Services::Keep, now)
+            }
             (Event::Noticed(Notice::Terminating), Activity::Step(_)) => self.is_terminating = true,
             (Event::Noticed(Notice::Terminating), _) => {
                 self.is_terminating = self.container.is_some()
             }
             (Event::Close(limit), _) => self.close(limit, now),
-            // A running step finds a dead container for itself. The rest concern what is over.
+            // A running step finds a dead container for itself, and a later one finds a change. The
+            // rest concern what is over.
             (
-                Event::Tick | Event::Noticed(Notice::Died) | Event::Withdraw | Event::StepEnded(..),
+                Event::Tick
+                | Event::Noticed(Notice::Died | Notice::Changed)
+                | Event::Withdraw
+                | Event::StepEnded(..),
                 _,
             ) => {}
             (Event::Release(_) | Event::Revoke | Event::CutOff(..) | Event::WriteDone(..), _) => {}
+            (Event::Pause(_) | Event::Resume(_) | Event::Preempt, _) => {}
         }
         self.check_deadlines(now);
         let is_starting =
@@ -205,6 +219,7 @@ impl<E: Failure> Machine<E> {
                 }
             },
             (Activity::Lease(lease), _) if lease.is_released() => ScopeState::Draining,
+            (Activity::Lease(lease), _) if lease.paused_at.is_some() => ScopeState::Paused,
             (Activity::Lease(_), _) => ScopeState::Leased,
             (Activity::Nothing, None) => ScopeState::Gone,
             (Activity::Nothing, Some(Contents::Unsaved(_))) => ScopeState::Unsaved,
@@ -214,6 +229,8 @@ impl<E: Failure> Machine<E> {
 
     /// What others see of the scope.
     pub fn status(&self) -> Status {
+        let paused_at =
+            if let Activity::Lease(lease) = &self.activity { lease.paused_at } else { None };
         Status {
             phase: self.phase(),
             holds: if let Activity::Lease(lease) = &self.activity {
@@ -222,7 +239,7 @@ impl<E: Failure> Machine<E> {
                 vec![]
             },
             live: self.container.is_some(),
-            idle_since: self.container.as_ref().and_then(|container| container.idle_since),
+            idle_since: paused_at.or(self.container.as_ref().and_then(|it| it.idle_since)),
             save_error: self.failed_save().map(|failed| failed.error.to_string()),
         }
     }
@@ -240,6 +257,11 @@ impl<E: Failure> Machine<E> {
         matches!(self.activity, Activity::Step(Running { step: Step::Remove, .. }))
             && self.turn() == Some(Turn::Lease)
             && !matches!(self.stage(), Some(Stage::Failed(_)))
+    }
+
+    /// Why the container is being removed.
+    pub fn retiring(&self) -> Ending {
+        self.container.as_ref().and_then(|it| it.retiring).unwrap_or(Ending::Stopped)
     }
 
     /// Whether giving up now would leave changes that are not saved.
@@ -344,7 +366,11 @@ impl<E: Failure> Machine<E> {
         if self.rival == Rival::TookOver {
             self.end_lease(Some(Ending::Lost), now);
         }
+        let is_wanted = self.outlook().is_some_and(|outlook| outlook.is_wanted);
         if let Activity::Lease(lease) = &mut self.activity {
+            let gives_way =
+                is_wanted && lease.paused_at.is_some() && lease.release(Ending::Evicted, now);
+            self.effects.extend(gives_way.then_some(Effect::Released));
             self.effects.extend(lease.expire(now).then_some(Effect::Released));
             if lease.is_drained(now) {
                 self.end_lease(None, now);

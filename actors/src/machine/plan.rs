@@ -64,6 +64,10 @@ impl<E: Failure> Machine<E> {
         matches!(self.contents(), Some(Contents::Unsaved(_)))
     }
 
+    fn is_serving(&self) -> bool {
+        matches!(self.contents(), Some(Contents::Serving { .. }))
+    }
+
     fn is_save_due(&self) -> bool {
         self.has_unsaved_changes()
             && self.container.as_ref().is_some_and(|it| it.save == Attempt::Due)
@@ -158,7 +162,12 @@ impl<E: Failure> Machine<E> {
             Needs::Saved | Needs::SaveTried if self.is_save_due() => {
                 self.begin_save(Services::Keep, now)
             }
-            Needs::Saved if self.is_unsaved() => self.end_turn(Err(self.last_save_error())),
+            Needs::Stopped if self.is_serving() || self.is_save_due() => {
+                self.begin_save(Services::End, now)
+            }
+            Needs::Saved | Needs::Stopped if self.is_unsaved() => {
+                self.end_turn(Err(self.last_save_error()))
+            }
             _ => self.run(Step::Maintain, now),
         }
     }

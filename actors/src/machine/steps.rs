@@ -7,7 +7,8 @@ use tokio::time::Instant;
 use super::lease::Lease;
 use super::state::*;
 use super::{
-    Claimed, DISPOSAL, Done, Effect, LeaseId, Machine, Needs, Saved, Services, Started, Step, Turn,
+    Claimed, DISPOSAL, Done, Effect, LeaseId, Machine, Maintained, Needs, Saved, Services, Started,
+    Step, Turn,
 };
 use crate::{Ending, Failure, FailureKind, Happening, Left, Receipt, Refusal};
 
@@ -58,7 +59,7 @@ impl<E: Failure> Machine<E> {
                 self.report_cleanup(result.err());
                 self.begin_disowning();
             }
-            (Step::Maintain, result) => self.maintained(result.map(drop)),
+            (Step::Maintain, result) => self.maintained(result),
             (Step::Disown, result) => self.disowned(result.err()),
             (step, Ok(done)) => unreachable!("{step:?} cannot give {done:?}"),
         }
@@ -162,7 +163,7 @@ impl<E: Failure> Machine<E> {
 
     fn removed(&mut self, error: Option<E>) {
         // If it is still there it has nothing unsaved, and the catalog remembers it for cleanup.
-        let reason = self.container.as_ref().and_then(|it| it.retiring).unwrap_or(Ending::Stopped);
+        let reason = self.retiring();
         self.container_gone(reason);
         self.report_cleanup(error.clone());
         if let Some(error) = error {
@@ -175,16 +176,23 @@ impl<E: Failure> Machine<E> {
         self.report_failed_start();
     }
 
-    fn maintained(&mut self, result: Result<(), E>) {
+    fn maintained(&mut self, result: Result<Done, E>) {
         if self.turn() == Some(DISPOSAL) {
             // However far the job got, the next claim finds out what is left.
             self.begin_disowning();
             match result {
-                Ok(()) => self.container_gone(Ending::Stopped),
+                Ok(_) => self.container_gone(Ending::Stopped),
                 Err(_) => self.update(|container| container.save = Attempt::Made),
             }
+        } else if self.turn() == Some(Turn::Job(Needs::Stopped)) {
+            match result {
+                Ok(Done::Maintained(Maintained { has_container: true })) => {}
+                Ok(_) => self.container_gone(Ending::Stopped),
+                // It may be half changed.
+                Err(_) => self.begin_retiring(Ending::Stopped),
+            }
         }
-        self.end_turn(result);
+        self.end_turn(result.map(drop));
     }
 
     fn container_gone(&mut self, reason: Ending) {

@@ -48,6 +48,7 @@ fn action() -> impl Strategy<Value = Action> {
         1 => Just(Turn::Evict),
         1 => Just(Turn::Job(Needs::Saved)),
         1 => Just(Turn::Job(Needs::SaveTried)),
+        1 => Just(Turn::Job(Needs::Stopped)),
         1 => Just(Turn::Job(Needs::Removed)),
         1 => Just(Turn::Job(Needs::Nothing)),
     ];
@@ -305,6 +306,10 @@ impl World {
                 (self.container, self.dirty) = (false, false);
                 Done::Finished
             }
+            Step::Maintain if self.turn == Some(Turn::Job(Needs::Stopped)) => {
+                self.container &= flag;
+                Done::Maintained(Maintained { has_container: self.container })
+            }
             Step::Confirm | Step::Maintain | Step::Halt | Step::Disown => Done::Finished,
         };
         self.old_steps.push(id);
@@ -448,7 +453,7 @@ impl World {
             }
             Step::Maintain => match self.turn {
                 Some(Turn::Job(Needs::Saved)) => assert!(!self.dirty || self.stopped.is_some()),
-                Some(Turn::Job(Needs::Removed)) => assert!(!self.dirty),
+                Some(Turn::Job(Needs::Stopped | Needs::Removed)) => assert!(!self.dirty),
                 turn => assert!(matches!(turn, Some(Turn::Job(_)))),
             },
             Step::Disown => (self.owned, self.wanted) = (false, None),

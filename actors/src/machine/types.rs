@@ -39,6 +39,8 @@ pub enum Needs {
     Saved,
     /// A save has been tried. The job may be what makes room for one that works.
     SaveTried,
+    /// Everything is saved, and no process runs. The job may change the container, or remove it.
+    Stopped,
     /// Everything is saved, and the container is gone.
     Removed,
     /// Nothing: the job itself disposes of the container, saved or not.
@@ -85,6 +87,13 @@ pub struct Saved {
     pub has_services: bool,
 }
 
+/// A job that has worked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Maintained {
+    /// Whether the scope has a container afterwards.
+    pub has_container: bool,
+}
+
 /// A piece of work for the driver.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Step {
@@ -125,6 +134,8 @@ pub enum Done {
     Started(Started),
     /// From [`Step::Save`].
     Saved(Saved),
+    /// From [`Step::Maintain`].
+    Maintained(Maintained),
     /// From the other steps.
     Finished,
 }
@@ -155,6 +166,8 @@ pub enum Permit {
     Hold(String),
     /// A command or file call in flight.
     Call,
+    /// Work that nobody asked for, and that is no use of the lease.
+    Upkeep,
 }
 
 /// How a hold or a call ended.
@@ -213,6 +226,12 @@ pub enum Event<E> {
     Revoke,
     /// A lease is to end now, without waiting for its holds and calls.
     CutOff(LeaseId, Changes),
+    /// A lease's processes are frozen and its files saved, so it may be ended for whoever needs it.
+    Pause(LeaseId),
+    /// It is in use again.
+    Resume(LeaseId),
+    /// Another scope needs the room of a lease that is paused.
+    Preempt,
     /// A hold or a call ended.
     WriteDone(PermitId, Completion),
     /// The scope's queue has changed.

@@ -6,8 +6,8 @@ use tokio::time::Instant;
 
 use super::{ScopeRegistry, Ticket};
 use crate::machine::Turn;
-use crate::sandbox::{Admit, Work};
-use crate::{Backend, Scope};
+use crate::sandbox::{Admit, Preempt, Work};
+use crate::{Backend, Scope, ScopeState};
 
 impl<B: Backend> ScopeRegistry<B> {
     /// Admits the waiters that there is room for, and evicts a sandbox for each of the others.
@@ -17,7 +17,9 @@ impl<B: Backend> ScopeRegistry<B> {
             return;
         }
         let is_evicting = |scope: &&Scope| {
-            self.entries.get(*scope).is_some_and(|entry| entry.current == Some(Turn::Evict))
+            self.entries
+                .get(*scope)
+                .is_some_and(|entry| entry.current == Some(Turn::Evict) || entry.is_preempted)
         };
         let mut evicting: Vec<Scope> = self.live.iter().filter(is_evicting).cloned().collect();
         // Recovery adopts containers whether or not there is room for them.
@@ -45,6 +47,8 @@ impl<B: Backend> ScopeRegistry<B> {
                 evicting.swap_remove(under_way);
             } else if let Some(victim) = self.longest_idle(ticket, helps) {
                 self.evict(&victim);
+            } else if self.preempt_longest_paused(helps) {
+                continue;
             } else if tenant_is_full {
                 stuck_tenants.insert(scope.tenant().to_owned());
             } else {
@@ -58,6 +62,19 @@ impl<B: Backend> ScopeRegistry<B> {
             scope,
             Admit { work: Work::Evict, deadline: Instant::now(), span: scope.root_span() },
         );
+    }
+
+    /// Says whether there was one. It is idle once its lease has been saved, and is evicted then.
+    fn preempt_longest_paused(&mut self, helps: impl Fn(&Scope) -> bool) -> bool {
+        let paused = self.entries.iter_mut().filter(|(scope, entry)| {
+            entry.status.phase == ScopeState::Paused && !entry.is_preempted && helps(scope)
+        });
+        let Some((_, entry)) = paused.min_by_key(|(_, entry)| entry.status.idle_since) else {
+            return false;
+        };
+        entry.is_preempted = true;
+        entry.actor.do_send(Preempt);
+        true
     }
 
     fn tenant_is_full(&self, tenant: &str) -> bool {

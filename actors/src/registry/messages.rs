@@ -52,6 +52,8 @@ pub(crate) struct Inspect<B: Backend> {
 
 pub(crate) struct Flush(pub oneshot::Sender<()>);
 
+pub(crate) struct SetBounds(pub super::Bounds);
+
 pub(crate) struct LeaseOf<B: Backend> {
     pub scope: Scope,
     pub reply: oneshot::Sender<LeaseRef<B>>,
@@ -68,7 +70,7 @@ pub(crate) struct CloseAll<B: Backend> {
     pub reply: CloseReply<B>,
 }
 
-crate::messages!(Withdraw, Report, ActorEnded, Flush, ReleaseScope; Enqueue, Disowned, Inspect, LeaseOf, CloseAll);
+crate::messages!(Withdraw, Report, ActorEnded, Flush, ReleaseScope, SetBounds; Enqueue, Disowned, Inspect, LeaseOf, CloseAll);
 
 /// Longer waits are cut to this, which keeps them within what a timer can express.
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -134,7 +136,10 @@ impl<B: Backend> Handler<Report> for ScopeRegistry<B> {
             return;
         };
         (entry.status, entry.unsaved) = (report.status, report.unsaved);
+        // It may have been resumed before it heard.
+        entry.is_preempted &= entry.status.phase != crate::ScopeState::Leased;
         if report.turns_ended == entry.turns_admitted {
+            entry.is_preempted = false;
             entry.current = None;
             if entry.status.live {
                 self.live.insert(scope.clone());
@@ -210,6 +215,16 @@ impl<B: Backend> Handler<Flush> for ScopeRegistry<B> {
 
     fn handle(&mut self, Flush(reply): Flush, _: &mut Context<Self>) {
         let _ = reply.send(());
+    }
+}
+
+impl<B: Backend> Handler<SetBounds> for ScopeRegistry<B> {
+    type Result = ();
+
+    fn handle(&mut self, SetBounds(bounds): SetBounds, context: &mut Context<Self>) {
+        self.bounds = bounds;
+        self.make_room();
+        self.settle(context);
     }
 }
 

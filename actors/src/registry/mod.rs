@@ -20,7 +20,7 @@ use crate::sandbox::{Admit, Dismiss, ErrorOf, Queued, SandboxActor, Work};
 use crate::{Backend, Happening, Holder, Left, Refusal, Scope, ScopeState};
 pub(crate) use messages::{
     ActorEnded, CloseAll, Disowned, Enqueue, Flush, Inspect, LeaseOf, ReleaseScope, Report,
-    Withdraw,
+    SetBounds, Withdraw,
 };
 
 /// How many tenants can use the whole of their share of something at once.
@@ -95,6 +95,8 @@ struct Entry<B: Backend> {
     turns_admitted: u64,
     status: Status,
     unsaved: bool,
+    /// Whether its paused lease has been told to end, so that its room is on the way.
+    is_preempted: bool,
     /// What the actor was last told of the queue.
     told: Queue,
 }
@@ -181,6 +183,7 @@ impl<B: Backend> ScopeRegistry<B> {
             turns_admitted: 0,
             status: Status::default(),
             unsaved: false,
+            is_preempted: false,
             told: Queue::Empty,
         }
     }

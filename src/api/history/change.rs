@@ -22,7 +22,8 @@ const SAVE_POLL: Duration = Duration::from_millis(5);
 
 impl Holdover {
     /// Makes an old snapshot current again, as a *new* snapshot, so that it can be undone. Unsaved
-    /// work is saved first. The old one is checked in full, so that the head never becomes unreadable.
+    /// work is saved first, and every process ends. What the old one does not share with the latest is
+    /// read and checked.
     pub async fn rollback(
         &self,
         scope: &Scope,
@@ -31,7 +32,7 @@ impl Holdover {
         let wanted = snapshot.into();
         // Resolved first, so that a mistake stops no service, and `latest` is what the caller saw.
         let pinned = self.pin(scope, wanted).await?;
-        self.maintain(scope, Needs::Removed, async move |mut owner| {
+        self.maintain(scope, Needs::Stopped, async move |mut owner| {
             let rolled_back = owner.roll_back(&pinned).await;
             pinned.pin.close().await;
             rolled_back.map(Into::into)
@@ -46,8 +47,8 @@ impl Holdover {
         .await
     }
 
-    /// Copies a snapshot into a new scope of the same tenant, named `to`. The copy shares nothing
-    /// with its source, and outlives it. Services are not copied.
+    /// Makes a new scope of the same tenant, named `to`, out of a snapshot. It copies nothing, and
+    /// outlives its source. It gets no services.
     ///
     /// It waits for no lease or hold of the source. So the latest snapshot is sure to have a lease's
     /// writes only after their receipt. While the source's last save has failed, it is refused.
@@ -71,7 +72,7 @@ impl Holdover {
     }
 
     /// Has the scope's finished work saved, unless a lease is in the way. Fails if a save has failed.
-    async fn save_unless_leased(&self, scope: &Scope) -> Result<()> {
+    pub(crate) async fn save_unless_leased(&self, scope: &Scope) -> Result<()> {
         self.check_open()?;
         let (instance, deadline) =
             (&self.instance, Instant::now() + self.current_settings().acquire_timeout);

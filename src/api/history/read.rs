@@ -25,9 +25,9 @@ pub(super) async fn reading<T: Send + 'static>(
 ) -> Result<T> {
     let root = pinned.snapshot.content.root;
     let outcome = async {
-        let (space, index) = pinned.pin.objects().await?;
+        let index = pinned.pin.objects().await?;
         let read = move |bridge: &Bridge| {
-            let mut reader = Reader::new(&space, &index, bridge, access);
+            let mut reader = Reader::new(&index, bridge, access);
             let root = reader.root(root)?;
             read(bridge, &mut reader, root)
         };

@@ -8,6 +8,7 @@ use futures_util::{Stream, stream};
 use holdover_guest::protocol::{self, Reply};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::activity::Activity;
 use super::{CallPermit, Sandbox};
 use crate::guest::{Call, CallInput, Incoming};
 use crate::model::{Command, Error, ExitStatus, Input, Output, Result};
@@ -18,13 +19,20 @@ impl Sandbox {
     /// It returns when the command itself ends. Whatever that leaves running lives until the
     /// release. Dropping the future kills the command.
     pub async fn exec(&self, command: impl Into<Command>) -> Result<Output> {
-        self.call(self.client.exec(self.own(command), &self.lease.terms)).await
+        let command = self.own(command);
+        let mut activity = self.record("command", || command.describe()).await?;
+        let output = self.call(self.client.exec(command, &self.lease.terms)).await;
+        output
+            .inspect(|output| activity.exited(output.status))
+            .inspect_err(|error| activity.failed(error))
     }
 
     /// Starts a command whose output is streamed. It runs no faster than you read.
     pub async fn stream(&self, command: impl Into<Command>) -> Result<Execution> {
         let command = self.own(command);
-        let (call, permit) = self.begin(self.client.run(&command, &self.lease.terms)).await?;
+        let mut activity = self.record("command", || command.describe()).await?;
+        let begun = self.begin(self.client.run(&command, &self.lease.terms, true)).await;
+        let (call, permit) = begun.inspect_err(|error| activity.failed(error))?;
         let (input, mut stdin, mut feeder) = (call.input(), None, None);
         match command.input {
             Some(Input::Bytes(bytes)) => {
@@ -44,6 +52,8 @@ impl Sandbox {
             running: Some((call, permit)),
             input,
             stdin,
+            activity,
+            pid: None,
             _feeder: feeder,
         })
     }
@@ -66,6 +76,8 @@ pub struct Execution {
     running: Option<(Call, CallPermit)>,
     input: CallInput,
     stdin: Option<Stdin>,
+    activity: Activity,
+    pid: Option<u32>,
     _feeder: Option<AbortOnDropHandle<Result<()>>>,
 }
 
@@ -73,6 +85,29 @@ impl Execution {
     /// Takes the standard input of a command made with [`Command::piped_stdin`].
     pub fn stdin(&mut self) -> Option<Stdin> {
         self.stdin.take()
+    }
+
+    /// Waits until the command has started, and gives its process id in the sandbox.
+    pub async fn pid(&mut self) -> Result<u32> {
+        std::future::poll_fn(|context| self.poll_pid(context)).await
+    }
+
+    fn poll_pid(&mut self, context: &mut Context<'_>) -> Poll<Result<u32>> {
+        if let (None, Some((call, _))) = (self.pid, &mut self.running) {
+            let error = match ready!(call.poll_next(context)) {
+                Ok(Incoming::Output(protocol::Output::Started { pid })) => {
+                    return Poll::Ready(Ok(*self.pid.insert(pid)));
+                }
+                Ok(_) => Error::unexpected_answer(),
+                Err(error) => self.sandbox.explain(error),
+            };
+            self.activity.failed(&error);
+            self.running = None;
+            return Poll::Ready(Err(error));
+        }
+        Poll::Ready(
+            self.pid.ok_or_else(|| Error::InvalidRequest("the command did not start".into())),
+        )
     }
 
     /// A handle that signals the command, from any task.
@@ -103,6 +138,9 @@ impl Stream for Execution {
     type Item = Result<ExecEvent>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.running.is_some() {
+            ready!(self.poll_pid(context))?;
+        }
         let Some((call, _)) = &mut self.running else { return Poll::Ready(None) };
         let last = match ready!(call.poll_next(context)) {
             Ok(Incoming::Output(protocol::Output::Data { bytes })) => {
@@ -115,6 +153,11 @@ impl Stream for Execution {
             Ok(_) => Err(Error::unexpected_answer()),
             Err(error) => Err(self.sandbox.explain(error)),
         };
+        match &last {
+            Ok(ExecEvent::Exit(status)) => self.activity.exited(*status),
+            Ok(_) => {}
+            Err(error) => self.activity.failed(error),
+        }
         self.running = None;
         Poll::Ready(Some(last))
     }

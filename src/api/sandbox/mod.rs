@@ -3,14 +3,18 @@
 //! Each call first asks the scope's actor for a permit, which is what makes it count as a hold. Its
 //! bytes then go straight to the channel.
 
+mod activity;
+mod autosave;
+mod details;
 mod exec;
 mod files;
 mod folders;
-
+mod notebook;
 mod processes;
 mod search;
 mod terminal;
 mod text;
+mod watch;
 
 use std::sync::Arc;
 
@@ -22,16 +26,17 @@ use tracing::{Instrument, Span};
 use crate::api::Holdover;
 use crate::guest::Client;
 use crate::model::{Command, Error, Result};
-use crate::scope::{Owner, Sandboxes, job};
+use crate::scope::{Owner, Sandboxes, TurnLog, job};
 use crate::settings::Template;
+use crate::support::in_use::InUse;
 pub use exec::{ExecEvent, Execution, Signaller, Stdin};
 pub use files::FileReader;
-
+pub use notebook::RunningCell;
 pub use processes::{Lifetime, Process, ProcessInfo, ProcessOutput, ProcessState};
-
 pub use search::{Found, Match, Search};
 pub use terminal::{Keyboard, Terminal, TerminalEvent};
 pub use text::Lines;
+pub use watch::{FileEvent, FileEventKind, Watch, Watcher};
 
 const MAX_LABEL_BYTES: usize = 256;
 
@@ -66,6 +71,13 @@ pub(crate) struct Leased {
     pub link: LeaseRef<Sandboxes>,
     pub tenure: crate::support::tenure::Tenure,
     pub span: Span,
+    pub log: Arc<TurnLog>,
+    /// A container of the caller's own has none.
+    pub scope_id: Option<String>,
+    /// A lock for each notebook context, which runs one cell at a time.
+    pub contexts: InUse<String, tokio::sync::Mutex<()>>,
+    /// Held through a pause or a resume.
+    pub pausing: tokio::sync::Mutex<()>,
 }
 
 type CallPermit = PermitGuard<Sandboxes>;
@@ -96,6 +108,12 @@ impl Sandbox {
         Self { client: self.client.ephemeral(), ..self.clone() }
     }
 
+    /// The same sandbox, with file calls made as `user`: a name, `uid` or `uid:gid`.
+    #[must_use]
+    pub fn as_user(&self, user: impl Into<String>) -> Self {
+        Self { client: self.client.as_user(user.into()), ..self.clone() }
+    }
+
     /// Saves the files now, without ending the lease. Processes are frozen meanwhile.
     pub async fn checkpoint(&self) -> Result<Receipt> {
         let pass = self.client.pass();
@@ -118,8 +136,13 @@ impl Sandbox {
     }
 
     /// Makes a call that is over when `work` is.
-    async fn call<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(crate) async fn call<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         self.begin(work).await.map(|(value, _)| value)
+    }
+
+    /// Makes a request that gives nothing back.
+    pub(super) async fn tell(&self, request: holdover_guest::protocol::Request) -> Result<()> {
+        self.call(async { self.client.open(request).await?.done().await }).await
     }
 
     /// Makes a call that lasts until the guard is dropped.
@@ -131,7 +154,7 @@ impl Sandbox {
     }
 
     /// Begins a call that changes no file itself, and so need not delay a release.
-    pub(crate) async fn watch<T>(
+    pub(crate) async fn observe<T>(
         &self,
         work: impl Future<Output = Result<T>>,
     ) -> Result<(T, Watching)> {
@@ -144,7 +167,7 @@ impl Sandbox {
     }
 
     /// Makes a call that the scope's actor carries out, as the scope's owner.
-    async fn as_owner<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+    pub(super) async fn as_owner<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         work: impl FnOnce(OwnedMutexGuard<Owner>) -> F + Send + 'static,
     ) -> Result<T> {

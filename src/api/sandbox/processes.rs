@@ -129,26 +129,36 @@ impl Sandbox {
         let command = if service { command.into() } else { self.own(command) };
         let launch = Launch { stdin: true, ..command.launch()? };
         let process = self.process(&name);
+        let mut activity = self.record("process", || command.describe()).await?;
         let info = match self.lease.is_borrowed && !service {
-            true => {
-                one(self.call(self.client.processes(start_request(name, launch, service))).await?)?
-            }
-            false => self.start_and_record(name, launch, service).await?,
+            true => self
+                .call(self.client.processes(start_request(name, launch, service)))
+                .await
+                .and_then(one),
+            false => self.start_and_record(name, launch, service).await,
         };
+        let info = info.inspect_err(|error| activity.failed(error))?;
+        activity.end(format_args!("started as {}", info.name), None);
         if let Some(Input::Bytes(bytes)) = command.input {
             process.send(bytes, true).await?;
         }
         Ok(info)
     }
 
-    /// Starts a process that outlives the lease, and that is neither stored nor started again.
-    #[cfg(feature = "mcp")]
-    pub(crate) async fn start_lingering(&self, name: &str, command: Command) -> Result<Process> {
-        let request = ProcessRequest::Start {
-            name: name.to_owned(),
-            launch: command.launch()?,
-            lifetime: protocol::Lifetime::Sandbox,
+    /// Starts a process that is neither stored nor started again. Unless it `ends_with_lease`, it
+    /// lasts as long as the sandbox, and so does not get the lease's variables.
+    pub(crate) async fn start_unrecorded(
+        &self,
+        name: &str,
+        command: Command,
+        ends_with_lease: bool,
+    ) -> Result<Process> {
+        let (command, lifetime) = match ends_with_lease {
+            true => (command.under(&self.env, None), protocol::Lifetime::Lease),
+            false => (command, protocol::Lifetime::Sandbox),
         };
+        let request =
+            ProcessRequest::Start { name: name.to_owned(), launch: command.launch()?, lifetime };
         self.call(self.client.processes(request)).await.map(|_| self.process(name))
     }
 
@@ -283,7 +293,7 @@ impl Process {
     }
 
     async fn watch(&self, request: ProcessRequest) -> Result<(Call, Watching)> {
-        self.sandbox.watch(self.sandbox.client.open(Request::Process { request })).await
+        self.sandbox.observe(self.sandbox.client.open(Request::Process { request })).await
     }
 
     /// Writes to its standard input.
@@ -315,7 +325,6 @@ impl Process {
     }
 
     /// Works even if the lease has been ended, since no release would kill such a process.
-    #[cfg(feature = "mcp")]
     pub(crate) async fn kill_lingering(&self) -> Result<()> {
         let request = ProcessRequest::Stop { name: self.name.clone(), grace_ms: 0 };
         self.sandbox.client.link().open(Request::Process { request }).await?.reply().await.map(drop)

@@ -6,6 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use holdover_guest::protocol::{self, FileKind, FileRequest, Output};
 use regex::bytes::{Regex, RegexBuilder};
+use regex_syntax::ParserBuilder;
+use regex_syntax::hir::literal::{ExtractKind, Extractor};
 
 use super::{Client, Sandbox};
 use crate::guest::Incoming;
@@ -18,6 +20,9 @@ const MAX_RESULTS: usize = 10_000;
 const MAX_LINE: usize = 1 << 20;
 /// How much of a matching line is given.
 const SHOWN: usize = 400;
+/// With more needles or shorter ones, looking for them costs the guest more than it saves.
+const MAX_NEEDLES: usize = 8;
+const SHORTEST_NEEDLE: usize = 3;
 
 /// Results, in order of path.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -217,6 +222,7 @@ impl Search {
         })?;
         let mut scanner = Scanner {
             regex,
+            needles: needles(&self.pattern, self.ignore_case),
             limit: self.limit,
             found: Found::new(),
             path: PathBuf::new(),
@@ -282,8 +288,23 @@ impl Search {
     }
 }
 
+/// A few texts, of which every match has one, so that the guest need not send the files that have
+/// none. It is empty if there are none such.
+fn needles(pattern: &str, ignore_case: bool) -> Vec<Vec<u8>> {
+    let parsed =
+        ParserBuilder::new().utf8(false).case_insensitive(ignore_case).build().parse(pattern);
+    let at = |end| {
+        let all =
+            Extractor::new().kind(end).limit_total(MAX_NEEDLES).extract(parsed.as_ref().ok()?);
+        let shortest = all.min_literal_len().filter(|length| *length >= SHORTEST_NEEDLE)?;
+        Some((shortest, Vec::from_iter(all.literals()?.iter().map(|it| it.as_bytes().to_vec()))))
+    };
+    at(ExtractKind::Prefix).max(at(ExtractKind::Suffix)).map(|(_, all)| all).unwrap_or_default()
+}
+
 struct Scanner {
     regex: Regex,
+    needles: Vec<Vec<u8>>,
     limit: usize,
     found: Found<Match>,
     path: PathBuf,
@@ -297,7 +318,8 @@ impl Scanner {
         if paths.is_empty() {
             return Ok(());
         }
-        let mut texts = bridge.wait(client.file(FileRequest::ReadTexts { paths }))?;
+        let request = FileRequest::ReadTexts { paths, needles: self.needles.clone() };
+        let mut texts = bridge.wait(client.file(request))?;
         while !self.found.truncated {
             match bridge.wait(texts.next())? {
                 Incoming::Output(Output::Files { files }) => {
@@ -352,5 +374,48 @@ impl Scanner {
             });
         }
         self.line.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_line_that_matches_has_a_needle() {
+        let parts = [
+            "abk",
+            "ſtr",
+            "b",
+            "|",
+            "?",
+            "*",
+            "+",
+            "[ab]",
+            "(?i)",
+            "^",
+            "$",
+            r"\b",
+            ".",
+            "(kab|str)",
+        ];
+        let (mut random, mut checked) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..300 {
+            let pattern = String::from_iter((0..4).filter_map(|_| random.choice(parts)));
+            let ignore_case = random.bool();
+            let needles = needles(&pattern, ignore_case);
+            let regex = RegexBuilder::new(&pattern).case_insensitive(ignore_case).build();
+            let (Ok(regex), false) = (regex, needles.is_empty()) else { continue };
+            for _ in 0..200 {
+                let words = ["abk", "AB\u{212a}", "ſtr", "STR", "str", "kab", "a", "b", " "];
+                let line = String::from_iter((0..5).filter_map(|_| random.choice(words)));
+                if regex.is_match(line.as_bytes()) {
+                    let has = |it: &Vec<u8>| memchr::memmem::find(line.as_bytes(), it).is_some();
+                    assert!(needles.iter().any(has), "{pattern} in {line}");
+                    checked += 1;
+                }
+            }
+        }
+        assert!(checked > 500, "{checked}");
     }
 }

@@ -39,7 +39,7 @@ impl Process {
             let mut call = self.sandbox.client.open(request).await?;
             call.connected().await.map(|()| call)
         };
-        let (call, watching) = self.sandbox.watch(attach).await?;
+        let (call, watching) = self.sandbox.observe(attach).await?;
         Ok(Terminal {
             sandbox: self.sandbox.clone(),
             keyboard: Keyboard(call.input()),

@@ -12,10 +12,11 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use holdover_guest::protocol::{Meta, Time};
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT, utimensat};
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_OMIT, futimens, utimensat};
 
 use crate::cli::{Failure, Outcome};
 use crate::store::archive::{self, Entry, EntryKind};
+use crate::support::runtime::random_id;
 
 pub fn unpack(tar: impl Read, folder: &Path) -> Outcome {
     let mut unpack = Unpack { tar: archive::Reader::new(tar)?, folder, folders: BTreeMap::new() };
@@ -90,27 +91,38 @@ impl<R: Read> Unpack<'_, R> {
 
     fn file(&mut self, path: &Path, size: u64, meta: &Meta) -> Outcome {
         let failed = Failure::at(path);
-        // Beside it, so that a download that breaks off leaves the old file.
-        let partial =
-            path.with_file_name(format!(".holdover-{}", crate::support::runtime::random_id()));
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&partial);
-        let written = self.fill(&file.map_err(&failed)?, size, path).and_then(|()| {
+        let create = |path| OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+        let beside;
+        let (file, partial) = match create(path) {
+            // So that a download that breaks off leaves the old file.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                beside = path.with_file_name(format!(".holdover-{}", random_id()));
+                (create(&beside), beside.as_path())
+            }
+            created => (created, path),
+        };
+        let file = file.map_err(&failed)?;
+        let written = self.fill(&file, size, path).and_then(|()| {
             // Nothing from a sandbox becomes setuid or setgid here.
-            set_attributes(&partial, meta.mode & 0o777, meta.modified)
-                .and_then(|()| fs::rename(&partial, path))
+            futimens(&file, &timestamps(meta.modified))
+                .map_err(io::Error::from)
+                .and_then(|()| file.set_permissions(Permissions::from_mode(meta.mode & 0o777)))
+                .and_then(|()| if partial == path { Ok(()) } else { fs::rename(partial, path) })
                 .map_err(&failed)
         });
-        written.and(remove_file(&partial).map_err(&failed))
+        written.or_else(|failure| remove_file(partial).map_err(&failed).and(Err(failure)))
     }
 
     fn fill(&mut self, file: &File, size: u64, path: &Path) -> Outcome {
+        let mut length = 0;
         while let Some(piece) = self.tar.next_piece()? {
             // Zeros that are not written become holes.
             if piece.bytes.iter().any(|byte| *byte != 0) {
                 file.write_all_at(&piece.bytes, piece.offset).map_err(Failure::at(path))?;
+                length = piece.offset + piece.bytes.len() as u64;
             }
         }
-        file.set_len(size).map_err(Failure::at(path))
+        if length == size { Ok(()) } else { file.set_len(size).map_err(Failure::at(path)) }
     }
 
     fn close_folders(&self) -> Outcome {
@@ -152,12 +164,15 @@ fn set_attributes(path: &Path, mode: u32, modified: Time) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
-fn set_modified(path: &Path, time: Time) -> io::Result<()> {
-    let times = Timestamps {
+fn timestamps(time: Time) -> Timestamps {
+    Timestamps {
         last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
         last_modification: Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() },
-    };
-    Ok(utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+}
+
+fn set_modified(path: &Path, time: Time) -> io::Result<()> {
+    Ok(utimensat(CWD, path, &timestamps(time), AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 #[cfg(test)]

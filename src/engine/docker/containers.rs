@@ -12,7 +12,7 @@ use bollard::query_parameters::{
     RemoveVolumeOptions, StopContainerOptions,
 };
 use holdover_guest::protocol::{
-    Capabilities, GUEST_PATH, RESOLVERS_VARIABLE, STATE_DIR, WORKSPACE,
+    Capabilities, GUEST_PATH, PARKED, RESOLVERS_VARIABLE, STATE_DIR, WORKSPACE,
 };
 
 use super::client::Connection;
@@ -46,6 +46,7 @@ pub fn status_of(container: Option<&ContainerInspectResponse>) -> Status {
             Stop::PowerLost
         }
         0 => Stop::Flushed,
+        code if code == i64::from(PARKED) => Stop::Parked,
         // What Docker gives the containers that it finds dead when it starts.
         255 => Stop::PowerLost,
         _ => Stop::Killed,
@@ -185,6 +186,21 @@ impl DockerEngine {
         let options = StopContainerOptions { t: Some(seconds), signal: None };
         let stop = self.docker().await?.stop_container(name, Some(options));
         self.ask_unless(&[NOT_FOUND], "stopping the container", stop).await.map(drop)
+    }
+
+    pub async fn stop_as_parked(&self, name: &str) -> Result<()> {
+        let unfit = |why: &str| Err(Error::ContainerUnusable(why.into()));
+        self.stop_within(name, (self.timeout.as_secs() / 2).min(600) as i32).await?;
+        let found = self.inspect(name).await?;
+        let network =
+            found.as_ref().and_then(|it| it.host_config.as_ref()?.network_mode.as_deref());
+        if !status_of(found.as_ref()).is_parked() {
+            unfit("it did not stop in good order")
+        } else if network == Some(name) && self.connection().await?.info.name != "Podman" {
+            unfit("it has a network of its own, and Docker has few of those")
+        } else {
+            Ok(())
+        }
     }
 
     pub async fn inspect(&self, name: &str) -> Result<Option<ContainerInspectResponse>> {

@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 
 use super::DockerEngine;
 use crate::guest::Streams;
-use crate::model::{Cause, Error, Result, printable};
+use crate::model::{Cause, Error, Result, brief};
 
 impl DockerEngine {
     /// It runs as `user`, or else as the container's own.
@@ -41,10 +41,9 @@ fn standard_output(chunk: Result<LogOutput, bollard::errors::Error>) -> Result<b
     match chunk {
         Ok(LogOutput::StdOut { message }) => Ok(message),
         // The program writes there only as it gives up.
-        Ok(LogOutput::StdErr { message }) => Err(Error::Guest(format!(
-            "{:.1024}",
-            printable(String::from_utf8_lossy(&message).trim())
-        ))),
+        Ok(LogOutput::StdErr { message }) => {
+            Err(Error::Guest(brief(String::from_utf8_lossy(&message).trim())))
+        }
         // A frame that was cut short shows up as console output.
         Ok(_) => Err(Error::ConnectionLost("the stream ended in the middle of a frame".into())),
         Err(error) => Err(Error::ConnectionLost(Cause::of(error))),

@@ -123,6 +123,18 @@ impl Engine for DockerEngine {
         self.stop_within(name, 0).await
     }
 
+    async fn park(&self, name: &str) -> Result<()> {
+        self.stop_as_parked(name).await
+    }
+
+    async fn free_space(&self) -> Result<Option<u64>> {
+        let Some(folder) = self.connection().await?.folder.clone() else { return Ok(None) };
+        Ok(Some(
+            tokio::task::spawn_blocking(move || crate::support::reserve::free_space(&folder))
+                .await?,
+        ))
+    }
+
     async fn reinstall_guest(&self, name: &str) -> Result<()> {
         self.replace_guest(name).await
     }

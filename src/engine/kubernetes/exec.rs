@@ -18,7 +18,7 @@ use tokio_util::io::{CopyToBytes, SinkWriter};
 use super::cluster::{Cluster, FORBIDDEN};
 use super::manifest::SANDBOX;
 use crate::guest::Streams;
-use crate::model::{Cause, Error, Result, printable};
+use crate::model::{Cause, Error, Result, brief};
 use crate::support::runtime::within;
 
 /// The first byte of each message names its stream.
@@ -40,7 +40,7 @@ enum Output {
 }
 
 fn shown(text: &str) -> String {
-    format!("{:.1024}", printable(text.trim()))
+    brief(text.trim())
 }
 
 fn decode(message: Result<Message, tungstenite::Error>) -> Option<Result<Output>> {

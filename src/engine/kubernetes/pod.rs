@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::manifest::{REMOVAL_GRACE, SANDBOX, STOPPED_ANNOTATION};
 use crate::engine::{Status, Stop};
-use crate::model::{Error, Result, printable};
+use crate::model::{Error, Result, brief};
 
 #[derive(Deserialize)]
 pub struct Pod {
@@ -98,7 +98,7 @@ fn system_time(time: &Time) -> SystemTime {
 
 fn explain(reason: Option<&String>, message: Option<&String>) -> String {
     let parts = Vec::from_iter(reason.into_iter().chain(message).map(|part| part.trim()));
-    format!("{:.1024}", printable(&parts.join(": ")))
+    brief(&parts.join(": "))
 }
 
 impl ContainerStatus {
@@ -170,8 +170,7 @@ impl Pod {
         if self.is_removed() || (is_deleted && !self.is_running()) {
             return Some(deleted());
         }
-        let reason =
-            || format!("its pod was ended: {:.1024}", printable(self.status.message.trim()));
+        let reason = || format!("its pod was ended: {}", brief(self.status.message.trim()));
         self.has_finished().then(|| Error::sandbox_removed(reason()))
     }
 

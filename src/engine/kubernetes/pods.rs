@@ -17,7 +17,7 @@ use super::manifest::{IMAGE_ANNOTATION, REMOVAL_GRACE, STOPPED_ANNOTATION};
 use super::pod::{Obstacle, Pod};
 use super::survey::image_id;
 use crate::engine::HELPER_SUFFIX;
-use crate::model::{Error, Result, printable};
+use crate::model::{Error, Result, brief};
 use crate::support::runtime::within;
 
 /// Time for a large image's pull, or for the kubelet's longest wait between restarts.
@@ -144,7 +144,7 @@ impl Cluster {
             api.objects("api/v1", "events").list(&ListParams::default().fields(&fields))
         };
         let events: List<Event> = self.ask("reading the pod's events", list).await??;
-        Ok(events.items.last().map(|event| format!("{:.1024}", printable(&event.message))))
+        Ok(events.items.last().map(|event| brief(&event.message)))
     }
 
     async fn until(

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use holdover_guest::protocol::{
-    BLOCK, CHUNK, Fault, FaultKind, FileInfo, FileRequest, Item, Leaf, Meta, Output, Reply, Setup,
-    TreeSource, WORKSPACE, WriteMode, blocks_of, edit, names_directory, require_name,
+    BLOCK, CHUNK, Fault, FaultKind, FileDetails, FileInfo, FileRequest, Item, Leaf, Meta, Output,
+    Reply, Setup, TreeSource, WORKSPACE, WriteMode, blocks_of, edit, names_directory, require_name,
 };
 
 use super::call::Call;
@@ -54,6 +54,26 @@ pub async fn serve(call: &mut Call, request: FileRequest, ephemeral: bool) -> Re
             let (real, node) = find(call, &absolute(&path), Follow::Yes)?;
             return Ok(Reply::File { file: node.describe(real.as_os_str().as_bytes()) });
         }
+        FileRequest::Describe { path, depth } => {
+            let (path, follow) =
+                (absolute(&path), if depth == 0 { Follow::No } else { Follow::Yes });
+            let (_, top) = find(call, &path, follow)?;
+            let levels = |under: &Path| under.components().count() as u32;
+            for (under, node) in top.walk(|under| levels(under) < depth) {
+                let path = PathBuf::from_iter(path.join(&under).components());
+                let (file, [owner, group]) =
+                    (node.describe(path.as_os_str().as_bytes()), ["root"; 2].map(String::from));
+                let files =
+                    vec![FileDetails { file, owner, group, real: None, attributes: Vec::new() }];
+                if (levels(&under) == 0) == (depth == 0) {
+                    call.send(Output::Details { files }).await;
+                }
+            }
+        }
+        FileRequest::Watch { path, recursive } => {
+            let (real, node) = find(call, &absolute(&path).join(""), Follow::Yes)?;
+            super::watch::serve(call, &real, node, recursive).await?
+        }
         FileRequest::List { path } => {
             send_walk(call, &find(call, &absolute(&path).join(""), Follow::Yes)?, 1, &[]).await
         }
@@ -61,7 +81,7 @@ pub async fn serve(call: &mut Call, request: FileRequest, ephemeral: bool) -> Re
             send_walk(call, &find(call, &absolute(&path).join(""), Follow::Yes)?, depth, &skip)
                 .await
         }
-        FileRequest::ReadTexts { paths } => {
+        FileRequest::ReadTexts { paths, .. } => {
             for name in paths {
                 if let Ok((path, node)) = find(call, &absolute(&name), Follow::Yes)
                     && let Ok(bytes) = node.bytes(&path)
@@ -85,7 +105,7 @@ pub async fn serve(call: &mut Call, request: FileRequest, ephemeral: bool) -> Re
         FileRequest::Write { path, .. } if names_directory(&path) => {
             return Err(not_a_file(&absolute(&path)));
         }
-        FileRequest::Write { path, how, mode, modified } => {
+        FileRequest::Write { path, how, mode, modified, .. } => {
             let target = |root: &Node| changer.target(root, &absolute(&path), Follow::Yes);
             // Refused before the content arrives, if it can be.
             guest.files(|root| root.clone().write(&target(root)?, |_| Ok(Vec::new())))?;

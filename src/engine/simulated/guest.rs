@@ -8,8 +8,8 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use holdover_guest::protocol::frame::{self, Decoder};
 use holdover_guest::protocol::{
-    CHUNK, Confinement, Fault, FaultKind, Identity, Reply, Request, SYSTEM_ROOT, Setup, ToGuest,
-    ToHost, VERSION, WORKSPACE_ROOT, cost,
+    CHUNK, Confinement, Fault, FaultKind, Identity, Output, Reply, Request, SYSTEM_ROOT, Setup,
+    ToGuest, ToHost, VERSION, WORKSPACE_ROOT, cost,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc;
@@ -196,6 +196,7 @@ impl Session {
                     if epoch < container.epoch {
                         return Ok(ToHost::Superseded { epoch: container.epoch });
                     }
+                    boot.is_parked = false;
                     (container.epoch, boot.connection) =
                         (epoch, Some(guest.ended.clone().drop_guard()));
                     Ok(ToHost::Welcome { version: VERSION })
@@ -245,17 +246,30 @@ async fn answer(mut call: Call, request: Request) -> Result<Reply> {
         })
     };
     match request {
-        Request::Run { launch, timeout_ms, output_limit } => {
+        Request::Run { launch, timeout_ms, output_limit, announce } => {
+            if announce {
+                call.send(Output::Started { pid: 2 }).await;
+            }
             processes::run(&mut call, launch, timeout_ms, output_limit).await
         }
-        Request::File { request, ephemeral } => files::serve(&mut call, request, ephemeral).await,
+        Request::File { request, ephemeral, .. } => {
+            files::serve(&mut call, request, ephemeral).await
+        }
         Request::Process { request } => processes::serve(&mut call, request).await,
         Request::Stop { service_grace_ms } => {
             change(&|table| table.stop(service_grace_ms.is_some()))
         }
         Request::EndChild { child } => change(&|table| table.end_child(child)),
         Request::Capture { base } => snapshots::capture(&mut call, base).await,
-        Request::Restore { tag, .. } => snapshots::restore(&mut call, tag).await,
+        Request::Restore { held, tag, .. } => snapshots::restore(&mut call, held, tag).await,
+        Request::Check | Request::Pause | Request::Resume => Ok(Reply::Done),
+        Request::AwaitChange => {
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            Ok(Reply::Done)
+        }
+        Request::Measure => Ok(Reply::Used { used: Default::default() }),
+        Request::Park { tag } => snapshots::park(&guest, &tag),
+        Request::Wake { tag } => snapshots::wake(&guest, &tag),
         Request::Prepare => {
             while call.receive_data().await.is_some() {}
             Ok(Reply::Done)

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use holdover_actors::Scope;
@@ -23,6 +24,7 @@ pub struct Boot {
     pub processes: Table,
     /// The last snapshot that the host committed, with its tag.
     pub base: Option<(Vec<u8>, Entries)>,
+    pub is_parked: bool,
     /// Dropping it ends the host's connection.
     pub connection: Option<DropGuard>,
 }
@@ -42,6 +44,10 @@ pub struct Container {
     was_killed: bool,
     /// Whether the catalog may have forgotten that a lease has run in it.
     pub(super) is_misjudged: bool,
+    /// Whether it has been parked or rolled back, which such a catalog may think that it still is.
+    pub(super) is_reused: bool,
+    /// The base that the next boot begins with.
+    pub(super) parked_base: Option<(Vec<u8>, Entries)>,
     made_in_boot: u64,
 }
 
@@ -70,14 +76,18 @@ pub struct Machine {
     /// The text of every command that has been run.
     pub commands: Mutex<Vec<(Scope, String)>>,
     pub failing_saves: Mutex<HashSet<Scope>>,
+    /// How many parked containers have been woken.
+    pub wakes: AtomicU64,
 }
 
 impl Slot {
     pub fn stop(&mut self, how: Stop) {
-        if self.boot.is_ok() {
+        if let Ok(boot) = &self.boot {
+            let how = if boot.is_parked && how == Stop::Flushed { Stop::Parked } else { how };
             self.boot = Err(Some(how));
-            self.container.was_killed |= how != Stop::Flushed;
-            if how == Stop::Flushed {
+            self.container.was_killed |= !how.is_flushed();
+            self.container.is_reused |= how == Stop::Parked;
+            if how.is_flushed() {
                 self.container.flushed = self.container.files.clone();
             }
         }
@@ -151,6 +161,8 @@ impl Machine {
             loses_root: false,
             was_killed: false,
             is_misjudged: false,
+            is_reused: false,
+            parked_base: None,
             made_in_boot: state.boots,
         };
         state.slots.insert(name.to_owned(), Slot { container, boot: Err(None) });
@@ -175,7 +187,8 @@ impl Machine {
                 machine: if self.has_guest_kernels { random_id() } else { boots.to_string() },
                 has_own_kernel: self.has_guest_kernels,
                 processes: Table::default(),
-                base: None,
+                base: container.parked_base.take(),
+                is_parked: false,
                 connection: None,
             });
         }
@@ -207,7 +220,9 @@ impl Machine {
         let state = &mut *lock(&self.state);
         let removed = state.slots.remove(name).map(|slot| slot.container);
         state.destroyed.extend(
-            removed.filter(|gone| gone.was_killed && gone.is_misjudged).map(|gone| gone.files),
+            removed
+                .filter(|gone| (gone.was_killed || gone.is_reused) && gone.is_misjudged)
+                .map(|gone| gone.files),
         );
         Ok(())
     }

@@ -14,6 +14,7 @@ mod processes;
 mod script;
 mod snapshots;
 mod tree;
+mod watch;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -139,6 +140,15 @@ impl Engine for SimulatedEngine {
 
     async fn stop(&self, name: &str) -> Result<()> {
         self.ask(|machine| machine.stop(name, Stop::Killed)).await
+    }
+
+    async fn park(&self, name: &str) -> Result<()> {
+        let park = |machine: &Machine| {
+            machine.stop(name, Stop::Flushed)?;
+            let unfit = || Error::ContainerUnusable("it did not stop in good order".into());
+            machine.status(name).is_parked().then_some(()).ok_or_else(unfit)
+        };
+        self.ask(park).await
     }
 
     async fn reinstall_guest(&self, name: &str) -> Result<()> {

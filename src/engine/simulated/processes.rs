@@ -196,6 +196,7 @@ pub async fn serve(call: &mut Call, request: ProcessRequest) -> Result<Reply> {
     use ProcessRequest::*;
     let guest = call.guest.clone();
     let name = match &request {
+        Table => return Ok(Reply::Table { rows: Vec::new() }),
         List => {
             return guest.with(|_, boot| Ok(Reply::Processes { processes: boot.processes.list() }));
         }
@@ -216,7 +217,7 @@ pub async fn serve(call: &mut Call, request: ProcessRequest) -> Result<Reply> {
     let (process, lifetime) =
         guest.with(|_, boot| boot.processes.named.get(name).cloned().ok_or_else(missing))?;
     match request {
-        List | Start { .. } | Resume { .. } => {}
+        List | Table | Start { .. } | Resume { .. } => {}
         Read { offset, follow, .. } => send_log(call, &process, offset, follow).await,
         Attach { offset, .. } => {
             call.send(Output::Connected).await;

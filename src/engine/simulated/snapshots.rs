@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use holdover_guest::protocol::{
     BLOCK, Captured, Fault, FaultKind, Input, Item, Leaf, Listing, Output, Reply, SYSTEM_ROOT,
@@ -11,6 +12,8 @@ use holdover_guest::protocol::{
 
 use super::call::Call;
 use super::files::left_out;
+use super::guest::Guest;
+use super::machine::Boot;
 use super::tree::{Content, Entries, IMAGE_FOLDERS, Node, Result, path_of, write_block};
 
 /// The top level of a snapshot of these files.
@@ -81,7 +84,7 @@ pub async fn capture(call: &mut Call, base: Option<Vec<u8>>) -> Result<Reply> {
         }
         let (busy, finished_services) =
             (boot.processes.any_runs(), boot.processes.finished_services());
-        Ok((roots, Captured { skipped: 0, busy, finished_services }))
+        Ok((roots, Captured { skipped: 0, busy, walked: true, finished_services }))
     })?;
     call.send_items(items).await;
     call.send(Output::Captured { summary }).await;
@@ -91,9 +94,41 @@ pub async fn capture(call: &mut Call, base: Option<Vec<u8>>) -> Result<Reply> {
     Ok(Reply::Done)
 }
 
-pub async fn restore(call: &mut Call, tag: Vec<u8>) -> Result<Reply> {
+/// Fails unless the guest's base is the snapshot `tag`, and nothing runs.
+fn require_base<'b>(boot: &'b Boot, tag: &[u8]) -> Result<&'b Entries> {
+    let base = boot.base.as_ref().filter(|(held, _)| held == tag && !boot.processes.any_runs());
+    base.map(|(_, roots)| roots).ok_or_else(another_snapshot)
+}
+
+fn another_snapshot() -> Fault {
+    Fault::new(FaultKind::Other, "the container does not hold that snapshot alone")
+}
+
+pub fn park(guest: &Guest, tag: &[u8]) -> Result<Reply> {
+    guest.with(|container, boot| {
+        require_base(boot, tag)?;
+        (container.parked_base, boot.is_parked) = (boot.base.clone(), true);
+        Ok(Reply::Done)
+    })
+}
+
+pub fn wake(guest: &Guest, tag: &[u8]) -> Result<Reply> {
+    guest.with(|_, boot| require_base(boot, tag).map(drop))?;
+    guest.machine.wakes.fetch_add(1, SeqCst);
+    Ok(Reply::Done)
+}
+
+pub async fn restore(call: &mut Call, held: Option<Vec<u8>>, tag: Vec<u8>) -> Result<Reply> {
     let (items, setup) = (call.receive_items().await, call.guest.setup());
     call.guest.with(|container, boot| {
+        if let Some(held) = held {
+            let now = saved_roots(&container.files, &setup)?;
+            if require_base(boot, &held)?.iter().any(|(name, root)| now.get(name) != Some(root)) {
+                return Err(another_snapshot());
+            }
+            left_out(&setup).for_each(|path| drop(container.files.remove(path)));
+            container.is_reused = true;
+        }
         let (root, mut open, mut restored) =
             (&mut container.files, Vec::<PathBuf>::new(), Vec::new());
         let mut items = items.into_iter().peekable();
@@ -106,11 +141,19 @@ pub async fn restore(call: &mut Call, tag: Vec<u8>) -> Result<Reply> {
                 Item::Enter { name, meta, .. } => {
                     let path = path(&name);
                     restored.extend(open.is_empty().then_some(name));
+                    if root.get(&path).is_ok_and(|old| old.entries().is_none()) {
+                        root.remove(&path)?;
+                    }
                     let content = Content::Directory(root.make_folder(&path)?.clone().into());
                     root.put(&path, Node { meta, content })?;
                     open.push(path);
                 }
                 Item::Leave => drop(open.pop()),
+                // The image's own folders are in no snapshot for as long as they are untouched.
+                Item::Removed { name } => match Node::image().get(&path(&name)) {
+                    Ok(untouched) => root.put(&path(&name), untouched.clone())?,
+                    Err(_) => root.remove(&path(&name))?,
+                },
                 Item::Leaf { name, link: Some(first), .. } => {
                     root.put(&path(&name), root.get(path_of(&first))?.clone())?
                 }

@@ -4,16 +4,14 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use holdover_actors::Scope;
-
 use super::AllScopes;
-use super::migrate::copy_packs;
+use super::transfer::{Sound, Sources, copy_packs};
 use crate::model::{BackupReport, Error, Result, Skipped};
 use crate::scope::image_cache::{self, Cached};
 use crate::scope::pinned::Pin;
 use crate::scope::{Core, reconcile};
 use crate::settings::Settings;
-use crate::store::catalog::Catalog;
+use crate::store::catalog::{Catalog, ScopeSummary, is_hidden};
 use crate::store::records;
 use crate::store::snapshot::Store;
 use crate::support::data_dir;
@@ -89,11 +87,19 @@ async fn fill(
     }
     let (mut report, mut all) = (BackupReport::default(), AllScopes::default());
     report.skipped = reconcile::reconcile_all(core).await?;
+    let mut sources = Sources::default();
     while let Some(summary) = all.next(core).await? {
-        match copy(core, &summary.scope, folder, catalog, &store).await {
-            Ok(bytes) => (report.scopes, report.bytes) = (report.scopes + 1, report.bytes + bytes),
-            Err(Error::ScopeNotFound(_)) => {}
-            Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
+        for summary in sources.then(core, summary).await? {
+            let (scope, is_hidden) = (summary.scope.clone(), is_hidden(&summary.scope));
+            match copy(core, summary, folder, catalog, &store, &sources.sound).await {
+                Ok(bytes) => {
+                    report.scopes += u64::from(!is_hidden);
+                    report.bytes += bytes;
+                }
+                // If a deleted source is not there, its forks get their own copies.
+                Err(error) if is_hidden || matches!(error, Error::ScopeNotFound(_)) => {}
+                Err(error) => report.skipped.push(Skipped { scope: Some(scope), error }),
+            }
         }
     }
     Ok(report)
@@ -102,21 +108,31 @@ async fn fill(
 /// Gives the bytes copied.
 async fn copy(
     core: &Arc<Core>,
-    scope: &Scope,
+    summary: ScopeSummary,
     folder: &Path,
     catalog: &Catalog,
     store: &Arc<Store>,
+    sound: &Sound,
 ) -> Result<u64> {
-    let pin = Pin::open(core, scope).await?;
-    let (scope_id, deleted) = (&pin.scope.id, || Error::ScopeNotFound(scope.to_string()));
-    let (from, to) = (core.store.space(scope_id), store.space(scope_id));
+    let pin = Pin::of(core, summary).await?;
+    let (scope_id, deleted) = (&pin.scope.id, || Error::ScopeNotFound(pin.scope.scope.to_string()));
+    let to = store.space(scope_id);
     let copy = async {
-        let record = core.catalog.describe(scope_id).await?.ok_or_else(deleted)?;
-        if let Err(error) = copy_packs(&core.io, from, to.clone(), &record).await {
-            to.erase().await?;
-            return core.catalog.standing(scope_id).await?.ok_or_else(deleted).and(Err(error));
-        }
+        reconcile::reconcile_id(core, scope_id).await?;
+        let record = core.catalog.describe(scope_id).await?;
+        // What is left of a deleted scope is copied only for a fork.
+        let record =
+            record.filter(|record| record.scope() == pin.scope.scope).ok_or_else(deleted)?;
+        let record = match copy_packs(core, catalog, to.clone(), record, sound).await {
+            Ok(record) => record,
+            Err(error) => {
+                to.erase().await?;
+                return core.catalog.standing(scope_id).await?.ok_or_else(deleted).and(Err(error));
+            }
+        };
         catalog.catch_up(scope_id, &record).await?;
+        core.catalog.copy_commands(scope_id, catalog).await?;
+        core.catalog.copy_e2b_rows(&pin.scope.scope, catalog).await?;
         // So that a restored backup saves the containers that are still there.
         for container in core.catalog.containers_of(scope_id).await? {
             if container.state.holds_work() && !core.catalog.is_shared() {

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use tokio::time::Instant;
 
 use super::Mode;
-use crate::engine::Leftover;
+use crate::engine::{Leftover, Status};
+use crate::instance::parked;
 use crate::instance::pool::pool_key;
 use crate::model::{GarbageKind, GcReport, Result};
 use crate::scope::{Core, discard_unused, ownership_key, reconcile, unknown_container};
@@ -54,14 +55,21 @@ impl Sweep<'_> {
     pub async fn containers(&mut self) -> Result<()> {
         let core = self.core;
         for record in core.catalog.containers().await? {
-            if self.is_unwanted(&record).await? {
-                let name = &record.name;
+            let name = &record.name;
+            if record.state.is_parked() {
+                // Somebody else has started it, or has pruned it and left its volumes.
+                if !core.engine.status(name).await?.is_parked() {
+                    let removal = async { parked::discard(core, &record).await.map(drop) };
+                    self.remove(GarbageKind::Container, name, removal).await;
+                }
+            } else if self.is_unwanted(&record).await? {
                 self.remove(GarbageKind::Container, name, discard_unused(core, record.clone()))
                     .await;
             }
         }
         for (name, has_run) in self.unrecorded().await? {
-            if has_run {
+            let is_spare = |status: Status| status.is_parked() || status == Status::Gone;
+            if has_run && !is_spare(core.engine.status(&name).await?) {
                 self.report.add(None, Err(unknown_container(&name)));
             } else {
                 self.remove(GarbageKind::Container, &name, core.engine.remove(&name)).await;
@@ -94,6 +102,7 @@ impl Sweep<'_> {
         Ok(catalog.containers().await?.iter().any(|now| {
             now.name == record.name
                 && !now.state.holds_work()
+                && !now.state.is_parked()
                 && guardian(now).as_ref() == Some(&key)
         }))
     }

@@ -169,10 +169,14 @@ pub(crate) async fn keep_tidy(instance: Arc<Instance>, closing: CancellationToke
         () = closing.cancelled().then(|()| tokio::time::sleep(Duration::from_secs(5))) => {}
     }
 
-    let interval = core.settings.get().gc_interval;
+    let mut settings = core.settings.subscribe();
     let passes = async {
-        while !interval.is_zero() {
-            tokio::time::sleep(interval).await;
+        loop {
+            let interval = settings.borrow_and_update().gc_interval;
+            tokio::select! {
+                () = tokio::time::sleep(interval), if !interval.is_zero() => {}
+                _ = settings.wait_for(|now| now.gc_interval != interval) => continue,
+            }
             recover(&instance, Pace::OneByOne, |_| true).await.err().inspect(failed);
             let is_due = |peers: &_, summary: &_| scopes::is_due(core, peers, summary);
             match super::collect(&instance, Mode::Remove, is_due).await {

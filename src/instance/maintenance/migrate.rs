@@ -2,20 +2,17 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
 use holdover_actors::Scope;
 use holdover_actors::machine::Needs;
+use tokio::sync::OwnedMutexGuard;
 
 use super::AllScopes;
+use super::transfer::{Sound, Sources, copy_packs};
 use crate::instance::Instance;
 use crate::model::{Error, MigrationReport, Result, Skipped};
-use crate::scope::{Core, reconcile};
-use crate::store::catalog::Record;
+use crate::scope::{Core, Owner, reconcile};
+use crate::store::catalog::{Record, is_hidden};
 use crate::store::records;
-use crate::store::snapshot::{self, Access, Index, Reached, Reader, Space};
-use crate::support::runtime::Io;
-
-const PARALLEL_COPIES: usize = 4;
 
 pub async fn migrate(source: Arc<Instance>, target: Arc<Instance>) -> Result<MigrationReport> {
     let (old, new) = (source.core.clone(), target.core.clone());
@@ -26,31 +23,46 @@ pub async fn migrate(source: Arc<Instance>, target: Arc<Instance>) -> Result<Mig
     }
     let (mut report, mut all) = (MigrationReport::default(), AllScopes::default());
     report.skipped = reconcile::reconcile_all(&source.core).await?;
+    let mut sources = Sources::default();
     while let Some(summary) = all.next(&source.core).await? {
-        match migrate_scope(&source, target.clone(), &summary.scope).await {
-            Ok(true) => report.copied += 1,
-            Ok(false) => report.already_there += 1,
-            Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
+        for summary in sources.then(&source.core, summary).await? {
+            match migrate_scope(&source, target.clone(), &summary.scope, sources.sound.clone())
+                .await
+            {
+                // If a deleted source is not there, its forks get their own copies.
+                _ if is_hidden(&summary.scope) => {}
+                Ok(true) => report.copied += 1,
+                Ok(false) => report.already_there += 1,
+                Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
+            }
         }
     }
     Ok(report)
 }
 
 /// Takes the scope's turn on both sides.
-async fn migrate_scope(source: &Instance, target: Arc<Instance>, scope: &Scope) -> Result<bool> {
+async fn migrate_scope(
+    source: &Instance,
+    target: Arc<Instance>,
+    scope: &Scope,
+    sound: Sound,
+) -> Result<bool> {
     let wait = source.core.settings.get().acquire_timeout;
     let (from, to, name) = (source.core.clone(), target.core.clone(), scope.clone());
-    let work = async move |_| {
+    let work = async move |mut owner: OwnedMutexGuard<Owner>| {
+        owner.remove_parked().await?;
         let scope = name.clone();
         target
-            .maintain(&name, Needs::SaveTried, wait, async move |_| copy(&from, &to, &scope).await)
+            .maintain_any(&name, Needs::SaveTried, wait, async move |_| {
+                copy(&from, &to, &scope, sound).await
+            })
             .await
     };
-    source.maintain(scope, Needs::Removed, wait, work).await
+    source.maintain_any(scope, Needs::Removed, wait, work).await
 }
 
 /// Says whether there was anything to do.
-async fn copy(from: &Arc<Core>, to: &Arc<Core>, scope: &Scope) -> Result<bool> {
+async fn copy(from: &Arc<Core>, to: &Arc<Core>, scope: &Scope, sound: Sound) -> Result<bool> {
     let (reader, wanted) = (from.clone(), scope.clone());
     let read = async move {
         let missing = || Error::ScopeNotFound(wanted.to_string());
@@ -70,10 +82,12 @@ async fn copy(from: &Arc<Core>, to: &Arc<Core>, scope: &Scope) -> Result<bool> {
         }
         None if there.is_some() => false,
         None => {
-            copy_packs(&to.io, from.store.space(&scope_id), to.store.space(&scope_id), &record)
-                .await?;
+            let record =
+                copy_packs(from, &to.catalog, to.store.space(&scope_id), record, &sound).await?;
             let record = Record { container: None, ..record };
             to.catalog.add_migrated(&scope_id, &record).await?;
+            from.catalog.copy_commands(&scope_id, &to.catalog).await?;
+            from.catalog.copy_e2b_rows(scope, &to.catalog).await?;
             return records::publish(&to.catalog, &to.store.space(&scope_id)).await.map(|()| true);
         }
     };
@@ -84,30 +98,4 @@ async fn copy(from: &Arc<Core>, to: &Arc<Core>, scope: &Scope) -> Result<bool> {
             "the scope was used in its old place after it was migrated; `export` it there and `import` it here".into(),
         )),
     }
-}
-
-/// Copies a scope's packs, and reads its head back from the copies.
-pub(super) async fn copy_packs(io: &Io, from: Space, to: Space, record: &Record) -> Result<()> {
-    let to = to.uncached();
-    let copies = stream::iter(record.packs.clone()).map(|pack| {
-        let (from, to) = (from.clone().uncached(), to.clone());
-        async move {
-            match from.get(&pack.id, 0..pack.bytes).await {
-                // A pack that is known to be damaged matters only if the head needs it, which is checked below.
-                Err(Error::Corrupt(_)) if !pack.trusted => Ok(()),
-                bytes => to.put(&pack.id, bytes?).await,
-            }
-        }
-    });
-    copies.buffer_unordered(PARALLEL_COPIES).try_collect::<()>().await?;
-    let Some(root) = record.head_snapshot().map(|head| head.content.root) else { return Ok(()) };
-    let index = Index::load(&to, record.packs.clone()).await?;
-    let verify = move |bridge: &_| {
-        snapshot::verify(
-            &mut Reader::new(&to, &index, bridge, Access::Bulk),
-            &mut Reached::default(),
-            root,
-        )
-    };
-    io.blocking(verify).await
 }

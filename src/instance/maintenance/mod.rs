@@ -7,8 +7,8 @@ mod backup;
 mod engine;
 mod janitor;
 mod migrate;
-
 mod scopes;
+mod transfer;
 mod verify;
 
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 use crate::instance::Instance;
 use crate::model::{GcReport, Result};
 use crate::scope::peers::Peers;
-use crate::scope::{Core, reconcile};
+use crate::scope::{Core, forks, reconcile};
 use crate::store::catalog::ScopeSummary;
 pub use backup::backup;
 pub(crate) use janitor::{keep_current, keep_tidy, recover_at_start, watch_for_stranded};
@@ -54,12 +54,16 @@ async fn collect(
         engine::Sweep { core: &instance.core, mode, report: &mut report }.everything().await;
     report.add(None, swept.map(|()| Vec::new()));
     let (mut all, peers) = (AllScopes::default(), Peers::read(&instance.core).await?);
+    let deep = instance.core.catalog.forks_deeper_than(forks::LONGEST_LINEAGE).await?;
     while let Some(summary) = all.next(&instance.core).await? {
-        if worth_a_look(&peers, &summary) {
+        let is_deep = deep.contains(&summary.id)
+            && forks::wants_own_copy(&instance.core, &summary.scope, &summary.id).await?;
+        if is_deep || worth_a_look(&peers, &summary) {
             report
                 .add(Some(&summary.scope), scopes::collect(instance, &peers, &summary, mode).await);
         }
     }
+    scopes::trim_deleted(instance, &peers, mode, &mut report).await?;
     report.add(None, scopes::erase_deleted(&instance.core, mode).await);
     if mode == Mode::Remove {
         report.add(None, forget_what_others_left(&instance.core).await.map(|()| Vec::new()));

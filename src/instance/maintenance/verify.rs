@@ -1,5 +1,6 @@
 //! Reads everything that is stored, and checks it against its hashes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use holdover_actors::Scope;
@@ -10,18 +11,22 @@ use super::AllScopes;
 use crate::instance::Instance;
 use crate::model::{Damage, Error, Result, Skipped, VerifyReport};
 use crate::scope::pinned::Pin;
-use crate::scope::{Core, reconcile};
-use crate::store::snapshot::{self, Access, Index, Reached, Reader};
+use crate::scope::{Core, forks, reconcile};
+use crate::store::catalog::{SnapshotRecord, Source};
+use crate::store::snapshot::{self, Access, Reached, Reader};
+
+/// The snapshots that forks rest on, and that this run has read in full.
+type Sound = HashSet<Source>;
 
 pub async fn verify(instance: Arc<Instance>, scope: Option<Scope>) -> Result<VerifyReport> {
-    let mut report = VerifyReport::default();
+    let (mut report, sound) = (VerifyReport::default(), &mut Sound::new());
     if let Some(scope) = scope {
-        return report.check(&instance, &scope).await.map(|()| report);
+        return report.check(&instance, &scope, sound).await.map(|()| report);
     }
     report.skipped = reconcile::reconcile_all(&instance.core).await?;
     let mut all = AllScopes::default();
     while let Some(summary) = all.next(&instance.core).await? {
-        match report.check(&instance, &summary.scope).await {
+        match report.check(&instance, &summary.scope, sound).await {
             Ok(()) | Err(Error::ScopeNotFound(_)) => {}
             Err(error) => report.skipped.push(Skipped { scope: Some(summary.scope), error }),
         }
@@ -30,12 +35,12 @@ pub async fn verify(instance: Arc<Instance>, scope: Option<Scope>) -> Result<Ver
 }
 
 impl VerifyReport {
-    async fn check(&mut self, instance: &Instance, scope: &Scope) -> Result<()> {
+    async fn check(&mut self, instance: &Instance, scope: &Scope, sound: &mut Sound) -> Result<()> {
         let pin = Pin::open(&instance.core, scope).instrument(scope.span()).await?;
         let head = pin.scope.head;
         let (has_container, checked) = (
             pin.scope.container.is_some(),
-            problems(&instance.core, &pin).instrument(scope.span()).await,
+            problems(&instance.core, &pin, sound).instrument(scope.span()).await,
         );
         let scope_id = pin.scope.id.clone();
         pin.close().await;
@@ -66,23 +71,30 @@ impl VerifyReport {
 }
 
 /// Each snapshot's number, newest first, with what is wrong with it.
-async fn problems(core: &Arc<Core>, pin: &Pin) -> Result<Vec<(u64, Option<String>)>> {
-    let snapshots = pin.snapshots().await?;
-    let space = core.store.space(&pin.scope.id).uncached();
-    let index = Index::load(&space, core.catalog.packs(&pin.scope.id).await?).await?;
+async fn problems(
+    core: &Arc<Core>,
+    pin: &Pin,
+    sound: &mut Sound,
+) -> Result<Vec<(u64, Option<String>)>> {
+    let (snapshots, source) =
+        (pin.snapshots().await?, core.catalog.source_of(&pin.scope.id).await?);
+    let index = forks::index_of(core, core.store.space(&pin.scope.id).uncached()).await?;
+    let mut is_sound = source.as_ref().is_some_and(|source| sound.contains(source));
     let check = move |bridge: &_| {
-        let (mut reader, mut reached) =
-            (Reader::new(&space, &index, bridge, Access::Bulk), Reached::default());
-        let check_one = |snapshot: &crate::store::catalog::SnapshotRecord| match snapshot::verify(
+        let mut reader = Reader::new(&index, bridge, Access::Bulk);
+        let mut reached = Reached::for_verifying(&mut reader, &mut is_sound)?;
+        let check_one = |it: &SnapshotRecord| match snapshot::verify(
             &mut reader,
             &mut reached,
-            snapshot.content.root,
+            it.content.root,
         ) {
-            Ok(()) => Ok((snapshot.number, None)),
-            Err(Error::Corrupt(problem)) => Ok((snapshot.number, Some(problem))),
+            Ok(()) => Ok((it.number, None)),
+            Err(Error::Corrupt(problem)) => Ok((it.number, Some(problem))),
             Err(other) => Err(other),
         };
-        snapshots.iter().map(check_one).collect()
+        Ok((snapshots.iter().map(check_one).collect::<Result<_>>()?, is_sound))
     };
-    core.io.blocking(check).await
+    let (problems, is_sound) = core.io.blocking(check).await?;
+    sound.extend(source.filter(|_| is_sound));
+    Ok(problems)
 }

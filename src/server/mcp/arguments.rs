@@ -66,6 +66,17 @@ arguments! {
         pub timeout_seconds: Option<u64>,
     }
 
+    pub struct RunCode {
+        /// The cell's code.
+        pub code: String,
+        /// The language of one of the sandbox's Jupyter kernels. The default is python.
+        pub language: Option<String>,
+        /// Any name, for a kernel whose variables are separate from the default one's.
+        pub context: Option<String>,
+        /// Interrupt it after this many seconds. The default is 120.
+        pub timeout_seconds: Option<u64>,
+    }
+
     pub struct Read {
         /// The file.
         pub path: String,
@@ -149,6 +160,11 @@ pub fn described() -> Vec<Tool> {
             "run",
             false,
             "Runs a command in bash, or in sh if the sandbox has no bash, and gives its exit status and its output, with stderr merged in. If a command fails to parse or is not found in a shell other than bash, the result names the shell. Each call has a new shell and no input. What it starts with `&` keeps running, and shows in `services`.",
+        ),
+        tool::<RunCode>(
+            "run_code",
+            false,
+            "Runs a notebook cell in a Jupyter kernel, and gives what it printed, the value of its last expression, and any plots as images. Variables and imports last from call to call, until the answer says that the kernel is new.",
         ),
         tool::<Read>(
             "read",

@@ -20,7 +20,8 @@ use url::Url;
 
 use super::{CANCELLED, Server, Tools};
 use crate::server::is_loopback;
-use crate::server::sessions::{Answer, InUse, MAX_JSON, Request, denied, invalid, relay};
+use crate::server::sessions::{Answer, MAX_JSON, Request, denied, invalid, relay};
+use crate::support::in_use::InUse;
 use crate::support::runtime::random_id;
 
 const SESSION: &str = "mcp-session-id";

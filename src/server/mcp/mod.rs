@@ -1,6 +1,7 @@
 //! The Model Context Protocol: one scope's sandbox, as tools for a model.
 
 mod arguments;
+mod cells;
 mod clip;
 pub mod http;
 mod shell;
@@ -33,7 +34,23 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 pub struct ToolAnswer {
     /// What to show the model.
     pub text: String,
+    /// What `run_code` drew, to show after the text.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<ToolImage>,
     pub is_error: bool,
+}
+
+#[derive(Serialize, Deserialize, utoipa::ToSchema)]
+pub struct ToolImage {
+    pub mime_type: String,
+    /// In base64.
+    pub data: String,
+}
+
+impl ToolAnswer {
+    fn new(text: String, is_error: bool) -> Self {
+        Self { text, images: Vec::new(), is_error }
+    }
 }
 
 type Reply = BoxFuture<'static, Result<ToolAnswer, String>>;
@@ -83,9 +100,10 @@ impl ServerHandler for Server {
             Err(error) = report_progress(&context) => Err(format!("the client has gone: {error}")),
         };
         // A failure is a result too, since the model can often correct its call.
-        let ToolAnswer { text, is_error } =
-            answer.unwrap_or_else(|text| ToolAnswer { text, is_error: true });
-        let content = vec![ContentBlock::text(text)];
+        let ToolAnswer { text, images, is_error } =
+            answer.unwrap_or_else(|text| ToolAnswer::new(text, true));
+        let images = images.into_iter().map(|it| ContentBlock::image(it.data, it.mime_type));
+        let content = [ContentBlock::text(text)].into_iter().chain(images).collect();
         Ok(if is_error { CallToolResult::error(content) } else { CallToolResult::success(content) }
             .into())
     }

@@ -13,10 +13,10 @@ impl Shell {
     /// The template's shell if the operator chose one, and otherwise bash where it runs. A sandbox
     /// may install or break bash at any time, so the answer is not kept.
     pub async fn of(sandbox: &Sandbox) -> Result<Self> {
-        let settings = sandbox.lease.holdover.current_settings();
-        let configured = &settings.template(&sandbox.lease.template)?.shell;
-        let takes_bash = configured == DEFAULT_SHELL
-            && sandbox.exec(Command::argv([BASH, "--version"])).await?.status.success();
+        let configured = &sandbox.lease.terms.shell;
+        // Not as one of the caller's commands, which are recorded.
+        let probe = sandbox.client.exec(Command::argv([BASH, "--version"]), &sandbox.lease.terms);
+        let takes_bash = configured == DEFAULT_SHELL && sandbox.call(probe).await?.status.success();
         Ok(Self(if takes_bash { BASH } else { configured }.to_owned()))
     }
 

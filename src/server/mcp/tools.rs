@@ -8,12 +8,12 @@ use holdover_actors::Scope;
 use rmcp::model::JsonObject;
 use tokio_util::sync::CancellationToken;
 
-use super::ToolAnswer;
 use super::arguments::{self, Action, Edit, Read, Rollback, Services, Write, parse};
 use super::clip::{self, Clip};
 use super::shell::Shell;
+use super::{ToolAnswer, cells};
 use crate::api::{Acquire, Lifetime, ProcessInfo, ProcessState, Sandbox, Search, TerminalEvent};
-use crate::model::{Command, Error, Result, printable};
+use crate::model::{Cell, Command, Error, Result, printable};
 use crate::server::problem::Problem;
 use crate::server::sessions::idempotency::Ticket;
 use crate::server::sessions::turn::{Finished, Turn};
@@ -37,7 +37,7 @@ pub struct Tools {
 
 impl From<String> for ToolAnswer {
     fn from(text: String) -> Self {
-        Self { text, is_error: false }
+        Self::new(text, false)
     }
 }
 
@@ -54,7 +54,7 @@ fn report(finished: Finished<impl Into<ToolAnswer>>) -> Answer<ToolAnswer> {
             format!("{}\n[also, the sandbox could not be saved: {unsaved}]", advised(error))
         }
     };
-    Ok(ToolAnswer { text, is_error: true })
+    Ok(ToolAnswer::new(text, true))
 }
 
 /// The error, with a way out that a model can take, which has these tools and no command line.
@@ -78,6 +78,12 @@ fn shown(path: &Path) -> String {
     printable(&path.to_string_lossy())
 }
 
+fn checked_timeout(seconds: Option<u64>) -> Answer<u64> {
+    let seconds = Some(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
+    let seconds = seconds.filter(|seconds| (1..=86_400).contains(seconds));
+    seconds.ok_or_else(|| invalid("`timeout_seconds` must be between 1 and 86400"))
+}
+
 impl Tools {
     pub async fn new(caller: &Caller, scope: Scope, template: Option<String>) -> Answer<Self> {
         let template = caller.template_for(&scope, template).await?;
@@ -87,6 +93,7 @@ impl Tools {
     pub async fn call(&self, name: &str, arguments: JsonObject) -> Answer<ToolAnswer> {
         match name {
             "run" => self.run(parse(arguments)?).await,
+            "run_code" => self.run_code(parse(arguments)?).await,
             "read" => self.in_turn(parse(arguments)?, read).await,
             "write" => self.in_turn(parse(arguments)?, write).await,
             "edit" => self.in_turn(parse(arguments)?, edit).await,
@@ -113,10 +120,7 @@ impl Tools {
     }
 
     async fn run(&self, arguments: arguments::Run) -> Answer<ToolAnswer> {
-        let seconds = arguments.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
-        if !(1..=86_400).contains(&seconds) {
-            return Err(invalid("`timeout_seconds` must be between 1 and 86400"));
-        }
+        let seconds = checked_timeout(arguments.timeout_seconds)?;
         Command::shell(&arguments.command).check()?;
         let (holdover, abandoned) = (self.caller.holdover().clone(), CancellationToken::new());
         let _abandon_on_drop = abandoned.clone().drop_guard();
@@ -130,6 +134,19 @@ impl Tools {
         // No release kills this command, so the turn outlives an abandoned call in order to kill it.
         let turn = self.begin().await?.run(|sandbox| run(sandbox, arguments, given_up));
         report(self.caller.holdover().io().run_to_end(turn.map(Ok)).await?)
+    }
+
+    async fn run_code(&self, arguments: arguments::RunCode) -> Answer<ToolAnswer> {
+        let arguments::RunCode { code, language, context, timeout_seconds } = arguments;
+        let cell = Cell::new(code).timeout(Duration::from_secs(checked_timeout(timeout_seconds)?));
+        let cell = context
+            .into_iter()
+            .fold(language.into_iter().fold(cell, Cell::language), Cell::context);
+        cell.checked_context()?;
+        self.in_turn(cell, async |sandbox: Sandbox, cell| {
+            sandbox.run_code(cell).await.map(cells::answer)
+        })
+        .await
     }
 
     async fn history(&self, arguments: arguments::History) -> Result<String> {
@@ -169,7 +186,9 @@ async fn run(
     let shell = Shell::of(&sandbox).await?;
     let command = shell.command(arguments.command, arguments.cwd);
     let name = format!("run-{:.6}", random_id());
-    let (process, mut clip) = (sandbox.start_lingering(&name, command).await?, Clip::default());
+    let mut activity = sandbox.record("command", || command.describe()).await?;
+    let (process, mut clip) =
+        (sandbox.start_unrecorded(&name, command, false).await?, Clip::default());
     let follow = async {
         let mut attached = process.attach(0).await?;
         while let Some(TerminalEvent::Output(output)) = attached.try_next().await? {
@@ -184,9 +203,13 @@ async fn run(
     let mut status = match &ended {
         Ok(info) => {
             let status = info.status.unwrap_or_default();
+            activity.exited(status);
             format!("[the command {status}]{}", shell.note(status).unwrap_or_default())
         }
-        Err(why) => format!("[the command {why}]"),
+        Err(why) => {
+            activity.end(why, None);
+            format!("[the command {why}]")
+        }
     };
     if ended.as_ref().is_ok_and(|info| info.running) {
         status.push_str(&format!(
@@ -198,7 +221,7 @@ async fn run(
     }
     let output = clip.text();
     let gap = if output.is_empty() || output.ends_with('\n') { "" } else { "\n" };
-    Ok(ToolAnswer { text: format!("{output}{gap}{status}"), is_error: ended.is_err() })
+    Ok(ToolAnswer::new(format!("{output}{gap}{status}"), ended.is_err()))
 }
 
 async fn read(sandbox: Sandbox, Read { path, first_line, line_count }: Read) -> Result<String> {
@@ -303,5 +326,5 @@ async fn services(
             with_output(info).await?
         }
     };
-    Ok(ToolAnswer { text, is_error })
+    Ok(ToolAnswer::new(text, is_error))
 }

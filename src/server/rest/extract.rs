@@ -37,6 +37,11 @@ impl Request {
         Ok(self.segment("snapshot").parse()?)
     }
 
+    /// The id of the lease or the hold that the path names.
+    pub(super) fn handle_id(&self) -> String {
+        self.segment("lease") + &self.segment("hold")
+    }
+
     /// The sandbox of the lease or the hold in the path.
     pub(super) fn sandbox(&self) -> Answer<Sandbox> {
         Ok(match self.http.match_info().get("hold") {

@@ -2,25 +2,48 @@
 
 use actix_web::body::BoxBody;
 use actix_web::dev::{ServiceRequest, ServiceResponse};
-use actix_web::http::header;
+use actix_web::http::{StatusCode, header};
 use actix_web::middleware::Next;
 use actix_web::{HttpMessage, HttpRequest, HttpResponse, web};
 use percent_encoding::percent_decode_str;
 
-use crate::server::sessions::{Answer, Sessions, denied, invalid};
+use crate::server::problem::Problem;
+use crate::server::sessions::{
+    Answer, Caller, Revocation, Sessions, cut_off, denied, invalid, until,
+};
 #[cfg(feature = "postgres")]
 use crate::server::sessions::{Request, forward, forward::Subject};
 
-/// The middleware in front of every route but `/healthz`. It leaves the caller in the request, or
-/// gives the answer of the replica to which the request belongs.
-#[cfg_attr(not(feature = "postgres"), allow(unused_mut))]
+/// The middleware in front of every route but `/healthz` and the page. It leaves the caller in the
+/// request, or gives the answer of the replica to which the request belongs.
 pub async fn guard(
     sessions: web::Data<Sessions>,
     mut request: ServiceRequest,
     next: Next<BoxBody>,
 ) -> actix_web::Result<ServiceResponse> {
+    let caller = match sessions.into_inner().identify(request.request()) {
+        Ok(caller) => caller,
+        Err(error) => return Ok(request.error_response(error)),
+    };
+    let revocation = request.extensions_mut().remove::<Revocation>();
+    let Some(Revocation(revoked)) = revocation else { return admit(caller, request, next).await };
+    let served = cut_off(&revoked, request.take_payload(), async |payload| {
+        request.set_payload(payload);
+        let (request, response) = admit(caller, request, next).await?.into_parts();
+        Ok(ServiceResponse::new(request, until(&revoked, response)))
+    });
+    let revoked =
+        || Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", "the token has been revoked");
+    served.await.ok_or_else(revoked)?
+}
+
+#[cfg_attr(not(feature = "postgres"), allow(unused_mut))]
+async fn admit(
+    caller: Caller,
+    mut request: ServiceRequest,
+    next: Next<BoxBody>,
+) -> actix_web::Result<ServiceResponse> {
     let admit = async {
-        let caller = sessions.into_inner().identify(request.request())?;
         request.extensions_mut().insert(caller.clone());
         if !caller.is_forwarded {
             check(request.request())?;
@@ -78,8 +101,8 @@ async fn elsewhere(service: &mut ServiceRequest) -> actix_web::Result<Option<Htt
             Subject::Acquire(scope, body)
         }
         ["v1", "leases" | "holds" | "commands", id, ..] => Subject::Id(id.into()),
-        // Any replica can read these.
-        ["v1", "scopes", _, "snapshots" | "diff" | "names", ..] => return Ok(None),
+        // Any replica can serve these.
+        ["v1", "scopes", _, "snapshots" | "diff" | "names" | "previews", ..] => return Ok(None),
         ["v1", "scopes", scope, "exec"] if is_post => {
             Subject::Turn(decoded(scope), read_body().await?)
         }

@@ -30,6 +30,7 @@ mod sse;
 pub(crate) mod wire;
 
 use actix_web::dev::HttpServiceFactory;
+use actix_web::guard::GuardContext;
 use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, web};
 
@@ -42,10 +43,13 @@ pub use server::serve;
 /// The HTTP API of one [`Holdover`]. Clones share their leases and holds.
 #[derive(Clone)]
 pub struct Api {
-    sessions: web::Data<Sessions>,
+    pub(crate) sessions: web::Data<Sessions>,
     health: web::Data<handlers::operations::HealthCheck>,
     #[cfg(feature = "mcp")]
     mcp_calls: web::Data<super::mcp::http::Calls>,
+    controls: web::Data<handlers::oversight::Controls>,
+    #[cfg(feature = "e2b")]
+    e2b: Option<std::sync::Arc<super::e2b::Sandboxes>>,
     has_ports: bool,
 }
 
@@ -61,6 +65,9 @@ impl Api {
             health: Default::default(),
             #[cfg(feature = "mcp")]
             mcp_calls: Default::default(),
+            controls: Default::default(),
+            #[cfg(feature = "e2b")]
+            e2b: None,
             has_ports: false,
         }
     }
@@ -77,7 +84,42 @@ impl Api {
         Self { has_ports: true, ..self }
     }
 
-    /// Every route, under `path`.
+    /// Has `POST /v1/reload` call this, which reads the settings again and gives them to
+    /// [`Holdover::reload`] and [`Tokens::replace`].
+    #[must_use]
+    pub fn with_reload<F>(self, reload: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = crate::model::Result<crate::model::Reloaded>> + Send + 'static,
+    {
+        *crate::support::runtime::lock(&self.controls.reload) =
+            Some(std::sync::Arc::new(move || Box::pin(reload())));
+        self
+    }
+
+    /// Begins to keep the deadlines of E2B's sandboxes, whose routes [`Self::e2b`] and [`serve`] then have.
+    #[cfg(feature = "e2b")]
+    pub async fn with_e2b(self) -> crate::model::Result<Self> {
+        Ok(Self {
+            e2b: Some(super::e2b::Sandboxes::start(self.sessions.holdover.clone()).await?),
+            ..self
+        })
+    }
+
+    /// Serves E2B's protocol, after [`Self::with_e2b`]. Register it at the root of your app, first of
+    /// all. Your authentication sees an API key as a bearer token.
+    #[cfg(feature = "e2b")]
+    pub fn e2b(&self) -> impl HttpServiceFactory + use<> {
+        super::e2b::service(self.sessions.clone(), self.e2b.clone())
+    }
+
+    /// Serves previews. Register it at the root of your app, before every other service, since a
+    /// preview's paths are all its sandbox's. Without this, none can be made.
+    pub fn previews(&self) -> impl HttpServiceFactory + use<> {
+        self.controls.serves_previews.store(true, std::sync::atomic::Ordering::SeqCst);
+        super::previews::service(self.sessions.clone())
+    }
+
+    /// Every route, and the page, under `path`.
     pub fn mount(&self, path: &str) -> impl HttpServiceFactory + use<> {
         let guarded = web::scope("");
         #[cfg(feature = "mcp")]
@@ -85,7 +127,13 @@ impl Api {
         let guarded = routes::register(guarded);
         let guarded = if self.has_ports { routes::register_ports(guarded) } else { guarded };
         let counted = from_fn(|request, next| transfers::limit(Resource::Request, request, next));
+        let holdover = self.sessions.holdover.clone();
+        let is_no_preview = move |request: &GuardContext| {
+            super::previews::name_in(&holdover, request.head()).is_none()
+        };
         web::scope(path)
+            .guard(actix_web::guard::fn_guard(is_no_preview))
+            .app_data(self.controls.clone())
             .app_data(self.sessions.clone())
             .app_data(self.health.clone())
             .service(routes::open())

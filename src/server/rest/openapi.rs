@@ -170,6 +170,7 @@ fn explain(parameter: &str) -> &'static str {
         "lease" => "A lease's id.",
         "hold" => "A hold's id.",
         "command" => "The id in a streamed command's `started` event.",
+        "preview" => "A preview's id.",
         "scope" => "A scope's name, percent-encoded.",
         "snapshot" => "A snapshot's number, its name, or `latest`.",
         _ => "A name, percent-encoded.",

@@ -7,11 +7,14 @@ use actix_web::{HttpRequest, Responder, ResponseError, Scope, web};
 use holdover_actors::Receipt;
 
 use super::handlers::{
-    exec, files, history, leases, operations, ports, processes, scopes, terminals,
+    code, exec, files, history, leases, operations, oversight, ports, processes, scopes, terminals,
 };
 use super::openapi::Operation;
-use crate::api::{Lines, ProcessInfo};
-use crate::model::{Event, FileInfo, GcReport, ScopeStatus, Snapshot, VerifyReport};
+use crate::api::{FileEvent, Lines, ProcessInfo};
+use crate::model::{
+    CellOutput, CommandRecord, Event, FileDetails, FileInfo, GcReport, Preview, Reloaded,
+    Resources, RunningProcess, ScopeStatus, Snapshot, TurnRecord, Usage, VerifyReport,
+};
 use crate::server::problem::Problem;
 use crate::server::sessions::{Resource, transfers};
 use crate::store::snapshot::Change;
@@ -40,8 +43,11 @@ pub fn all() -> Vec<Operation> {
         route!(POST "/v1/leases/{lease}/renew", leases::renew, "Put off a lease's expiry").gives::<Id>(200),
         route!(POST "/v1/leases/{lease}/release", leases::release, "Release a lease").query::<ReleaseQuery>().gives::<Receipt>(200).gives::<Id>(202),
         route!(POST "/v1/leases/{lease}/discard", leases::discard, "End a lease, and save nothing").gives_nothing(),
+        route!(POST "/v1/leases/{lease}/pause", leases::pause, "Freeze a lease's processes, and save").gives::<Receipt>(200),
+        route!(POST "/v1/leases/{lease}/resume", leases::resume, "Let a paused lease's processes run on").gives_nothing(),
+        route!(PUT "/v1/leases/{lease}/allow", leases::set_allow, "Replace a lease's own allowlist").body::<AllowRequest>().gives_nothing(),
         route!(GET "/v1/holds/{hold}", leases::watch_hold, "Get a hold's state, or wait until it is wanted or ends").query::<HoldQuery>().gives::<HoldStatus>(200),
-        route!(DELETE "/v1/holds/{hold}", leases::write_done, "End a hold").gives_nothing(),
+        route!(DELETE "/v1/holds/{hold}", leases::write_done, "End a hold").query::<EndHoldQuery>().gives_nothing(),
         route!(POST "/v1/commands/{command}/stdin", exec::stdin, "Feed a streamed command").query::<StdinQuery>().raw_body().gives_nothing(),
         route!(POST "/v1/commands/{command}/signal", exec::signal, "Signal a streamed command").body::<SignalRequest>().gives_nothing(),
     ];
@@ -51,6 +57,7 @@ pub fn all() -> Vec<Operation> {
         route!(GET "/v1/scopes/{scope}", scopes::get, "Get a scope's status").gives::<ScopeStatus>(200),
         route!(DELETE "/v1/scopes/{scope}", scopes::delete, "Delete a scope's container and all its data").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/exec", exec::turn, "Acquire, run a command, and save").idempotent().body::<TurnRequest>().gives::<TurnAnswer>(200).streams::<Chunk>(),
+        route!(POST "/v1/scopes/{scope}/cancel", leases::cancel_turn, "Stop the turn, or release the lease, that has this Idempotency-Key").idempotent().gives_nothing(),
         route!(POST "/v1/scopes/{scope}/release", scopes::release, "End a stuck lease").gives::<Released>(200),
         route!(POST "/v1/scopes/{scope}/stop", scopes::stop, "Save a scope and remove its container").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/discard", scopes::discard, "Remove a scope's container without saving it").gives_nothing(),
@@ -64,9 +71,17 @@ pub fn all() -> Vec<Operation> {
         route!(PUT "/v1/scopes/{scope}/names/{name}", history::name, "Name a snapshot, which keeps it").body::<SnapshotRequest>().gives::<SnapshotName>(200),
         route!(DELETE "/v1/scopes/{scope}/names/{name}", history::remove_name, "Take a name off its snapshot").gives_nothing(),
         route!(POST "/v1/scopes/{scope}/rollback", history::rollback, "Make an old snapshot current, as a new one").limited(Resource::Rewrite).body::<SnapshotRequest>().gives::<Snapshot>(200),
-        route!(POST "/v1/scopes/{scope}/fork", history::fork, "Copy a snapshot into a new scope").limited(Resource::Rewrite).body::<ForkRequest>().gives::<Snapshot>(201),
+        route!(POST "/v1/scopes/{scope}/fork", history::fork, "Make a new scope out of a snapshot").limited(Resource::Rewrite).body::<ForkRequest>().gives::<Snapshot>(201),
         route!(POST "/v1/scopes/{scope}/upgrade", history::upgrade, "Move a scope to its template's image").optional_body::<UpgradeRequest>().gives::<Snapshot>(200),
         route!(POST "/v1/scopes/{scope}/import", history::import, "Replace the workspace with a tar").limited(Resource::Import).query::<TemplateQuery>().raw_body().gives::<Snapshot>(201),
+        route!(GET "/v1/scopes/{scope}/processes", oversight::processes, "List every process that runs now").gives_list::<RunningProcess>(),
+        route!(GET "/v1/scopes/{scope}/turns", oversight::turns, "List the latest turns with their phases, newest first").gives_list::<TurnRecord>(),
+        route!(GET "/v1/scopes/{scope}/commands", oversight::commands, "Read the audit trail, newest first").limited(Resource::History).query::<CommandsQuery>().gives_list::<CommandRecord>(),
+        route!(POST "/v1/scopes/{scope}/previews", oversight::create_preview, "Make a link to a port").body::<PreviewRequest>().gives::<NewPreview>(201),
+        route!(GET "/v1/scopes/{scope}/previews", oversight::list_previews, "List the links that still work").gives_list::<Preview>(),
+        route!(DELETE "/v1/scopes/{scope}/previews/{preview}", oversight::revoke_preview, "Revoke a link").gives_nothing(),
+        route!(GET "/v1/usage", oversight::usage, "Get the tenant's usage, or for the operator every tenant's").gives_list::<Usage>(),
+        route!(POST "/v1/reload", oversight::reload, "Read the settings again").gives::<Reloaded>(200),
         route!(GET "/v1/events", operations::events, "Follow the lifecycle's events").query::<EventsQuery>().streams::<Event>(),
         route!(POST "/v1/gc", operations::gc, "Remove what nothing needs").optional_body::<GcRequest>().gives::<GcReport>(200),
         route!(POST "/v1/verify", operations::verify, "Check stored data").limited(Resource::History).optional_body::<VerifyRequest>().gives::<VerifyReport>(200),
@@ -85,15 +100,20 @@ pub fn all() -> Vec<Operation> {
 fn through(handle: &str) -> Vec<Operation> {
     let at = |rest: &str| format!("{handle}/{rest}");
     vec![
-        route!(POST at("holds"), leases::hold, "Keep the sandbox writable after the release").body::<HoldRequest>().gives::<Id>(201),
-        route!(POST at("children"), leases::child, "Take a hold with its own variables, whose processes end with it").body::<ChildRequest>().gives::<Id>(201),
+        route!(POST at("holds"), leases::hold, "Keep the sandbox writable after the release").idempotent().body::<HoldRequest>().gives::<Id>(201),
+        route!(POST at("children"), leases::child, "Take a hold with its own variables, whose processes end with it").idempotent().body::<ChildRequest>().gives::<Id>(201),
         route!(POST at("checkpoint"), leases::checkpoint, "Save now, and go on").gives::<Receipt>(200),
+        route!(GET at("resources"), leases::resources, "Get what the sandbox uses").gives::<Resources>(200),
         route!(POST at("exec"), exec::exec, "Run a command").idempotent().body::<ExecRequest>().gives::<ExecAnswer>(200).streams::<Chunk>(),
+        route!(POST at("code"), code::run, "Run a notebook cell").idempotent().body::<CodeRequest>().gives::<CellOutput>(200).streams::<Chunk>(),
+        route!(POST at("cancel"), leases::cancel_call, "Stop the command or the cell, or give up the hold, that has this Idempotency-Key").idempotent().gives_nothing(),
         route!(GET at("files"), files::read, "Read a file").limited(Resource::File).query::<ReadQuery>().gives_bytes(),
         route!(PUT at("files"), files::write, "Write a file atomically").limited(Resource::File).query::<WriteQuery>().raw_body().gives_nothing(),
         route!(DELETE at("files"), files::remove, "Remove a file or a folder").query::<RemoveQuery>().gives_nothing(),
         route!(GET at("files/stat"), files::stat, "Describe a path").query::<PathQuery>().gives::<FileInfo>(200),
+        route!(GET at("files/describe"), files::describe, "Describe a path or a folder's tree in full").limited(Resource::Search).query::<DescribeQuery>().gives_list::<FileDetails>(),
         route!(GET at("files/list"), files::list, "List a folder").query::<FolderQuery>().gives_list::<FileInfo>(),
+        route!(GET at("files/watch"), files::watch, "Follow the changes under a folder").query::<WatchQuery>().streams::<FileEvent>(),
         route!(POST at("files/mkdir"), files::mkdir, "Make a folder and its parents").query::<ChangeFolderQuery>().gives_nothing(),
         route!(POST at("files/rename"), files::rename, "Move a file or a folder").body::<RenameRequest>().gives_nothing(),
         route!(GET at("files/lines"), files::lines, "Read some of a file's lines").query::<LinesQuery>().gives::<Lines>(200),

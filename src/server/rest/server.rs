@@ -24,7 +24,13 @@ pub async fn serve(
     let holdover = &sessions.holdover;
     let failed = |error| Error::Settings(format!("the HTTP server failed: {error}").into());
     let workers = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-    let server = HttpServer::new(move || App::new().service(api.mount("")))
+    let app = move || {
+        let app = App::new();
+        #[cfg(feature = "e2b")]
+        let app = app.service(api.e2b());
+        app.service(api.previews()).service(api.mount(""))
+    };
+    let server = HttpServer::new(app)
         .workers(workers)
         .disable_signals()
         // Otherwise the handler of a client that has gone would keep running.

@@ -175,9 +175,13 @@ impl Caller {
         if target.is_borrowed {
             return self.grant.is_operator();
         }
-        target.scope.tenant() == self.grant.tenant
-            && self.grant.includes(target.scope.name())
-            && self.grant.may_run(&self.settings(), &target.template)
+        self.may_use(&target.scope, &target.template)
+    }
+
+    pub fn may_use(&self, scope: &Scope, template: &str) -> bool {
+        scope.tenant() == self.grant.tenant
+            && self.grant.includes(scope.name())
+            && self.grant.may_run(&self.settings(), template)
     }
 
     /// Fails unless the caller may give a scope this template. The error is the same as for one
@@ -234,7 +238,7 @@ impl Caller {
         }
     }
 
-    async fn template_of(&self, scope: &Scope) -> crate::model::Result<Option<String>> {
+    pub async fn template_of(&self, scope: &Scope) -> crate::model::Result<Option<String>> {
         let scope = scope.clone();
         let stored = self.holdover().with_core(async move |core| core.catalog.scope(&scope).await);
         Ok(stored.await?.map(|stored| stored.template))

@@ -12,6 +12,7 @@ use actix_web::{HttpRequest, HttpResponse};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
+use holdover_actors::Scope;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_util::io::InspectReader;
@@ -33,6 +34,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn cluster_of(holdover: &Holdover) -> Option<&Arc<Cluster>> {
     holdover.instance.core.catalog.cluster.as_ref()
+}
+
+/// The other replica that should serve the scope, if there is one.
+pub async fn owner_of(holdover: &Holdover, scope: &Scope) -> Result<Option<Peer>> {
+    let (Some(cluster), scope) = (cluster_of(holdover).cloned(), scope.clone()) else {
+        return Ok(None);
+    };
+    holdover.io().run(async move { cluster.peer_for(&ownership_key(&scope), &scope).await }).await
 }
 
 /// The path, still encoded, without the part at which the API is mounted.
@@ -136,11 +145,7 @@ impl Route<'_> {
                 (name, Key::of(self.request, name, body)?.map(|key| key.id))
             }
         };
-        let scope = self.request.named_scope(name)?;
-        let owner = async move |cluster: Arc<Cluster>| {
-            cluster.peer_for(&ownership_key(&scope), &scope).await
-        };
-        let mut peer = self.ask(owner).await?;
+        let mut peer = owner_of(self.request.holdover(), &self.request.named_scope(name)?).await?;
         if let Some(key) = key.clone() {
             peer = self.peer_for_key(key, peer).await?;
         }
@@ -199,10 +204,8 @@ impl Route<'_> {
 
     async fn pass_on(&self, peer: &Peer, payload: &mut Payload) -> Result<HttpResponse, Miss> {
         let (in_flight, original) = (self.request.sessions.drain.begin(peer), &self.request.http);
-        let url = peer.url.as_ref().and_then(|url| url.parse::<hyper::Uri>().ok());
-        let url = url.ok_or_else(|| Miss::Unstarted("it has no `advertise_url`".into()))?;
-        let stream =
-            self.connect(peer, &url).await.map_err(|error| Miss::Unstarted(error.to_string()))?;
+        let connected = connect(self.request.holdover(), self.cluster, peer).await;
+        let (stream, url) = connected.map_err(|error| Miss::Unstarted(error.to_string()))?;
         let target = format!("{}{}", url.path().trim_end_matches('/'), own_target(original));
         let head = relay::head(original, &target, |name| name != FORWARDED && name != "host")
             .header("host", url.authority().map_or("", |authority| authority.as_str()))
@@ -222,31 +225,36 @@ impl Route<'_> {
             && matches!(self.subject, Subject::Scope(_));
         Ok(if is_port_socket { response } else { keep_until_sent(response, in_flight) })
     }
+}
 
-    /// A connection that is cut when the peer's session expires, since a paused peer never ends one.
-    async fn connect(
-        &self,
-        peer: &Peer,
-        url: &hyper::Uri,
-    ) -> std::io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + use<>> {
-        let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-        let connect = TcpStream::connect((host, url.port_u16().unwrap_or(80)));
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT, connect).await??.into_std()?;
-        stream.set_nodelay(true)?;
-        let (cluster, process) = (self.cluster.clone(), peer.process.clone());
-        let (holdover, cutter) = (self.request.holdover(), stream.try_clone()?);
-        let pause = holdover.current_settings().ownership_ttl / 3;
-        let watcher = holdover.io().spawn(async move {
-            loop {
-                tokio::time::sleep(pause).await;
-                // If the database does not answer, the peer is taken to be alive.
-                if let Ok(None) = cluster.peer(&process).await {
-                    return cutter.shutdown(std::net::Shutdown::Both);
-                }
+/// A connection that is cut when the peer's session expires, since a paused peer never ends one.
+pub async fn connect(
+    holdover: &Holdover,
+    cluster: &Arc<Cluster>,
+    peer: &Peer,
+) -> std::io::Result<(impl AsyncRead + AsyncWrite + Send + Unpin + use<>, hyper::Uri)> {
+    let url = peer.url.as_ref().and_then(|url| url.parse::<hyper::Uri>().ok());
+    let url = url.ok_or_else(|| std::io::Error::other("it has no `advertise_url`"))?;
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let connect = TcpStream::connect((host, url.port_u16().unwrap_or(80)));
+    let stream = tokio::time::timeout(CONNECT_TIMEOUT, connect).await??.into_std()?;
+    stream.set_nodelay(true)?;
+    let (cluster, process) = (cluster.clone(), peer.process.clone());
+    let cutter = stream.try_clone()?;
+    let pause = holdover.current_settings().ownership_ttl / 3;
+    let watcher = holdover.io().spawn(async move {
+        loop {
+            tokio::time::sleep(pause).await;
+            // If the database does not answer, the peer is taken to be alive.
+            if let Ok(None) = cluster.peer(&process).await {
+                return cutter.shutdown(std::net::Shutdown::Both);
             }
-        });
-        Ok(InspectReader::new(TcpStream::from_std(stream)?, move |_| {
+        }
+    });
+    Ok((
+        InspectReader::new(TcpStream::from_std(stream)?, move |_| {
             let _kept_while_it_is_open = &watcher;
-        }))
-    }
+        }),
+        url,
+    ))
 }

@@ -10,14 +10,16 @@ use actix_web::http::StatusCode;
 use bytes::Bytes;
 use serde::Serialize;
 use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio_util::sync::CancellationToken;
 
 use super::access::Target;
-use super::tables::{InUse, Recent};
+use super::tables::Recent;
 use super::{Answer, Caller, Request, denied, invalid};
 use crate::api::{Acquire, Lease, Sandbox};
 use crate::model::Error;
 use crate::scope::Core;
 use crate::server::problem::Problem;
+use crate::support::in_use::InUse;
 
 /// For each tenant. A key is never forgotten early, so past this new ones are refused.
 const MAX_KEYS: usize = 250_000;
@@ -33,12 +35,25 @@ pub(super) struct Keys {
     /// The request that used each key, and the sandbox that a caller must reach to get its answer.
     spent: Recent<(String, Target), { usize::MAX }>,
     answers: Recent<Outcome, MAX_ANSWER_BYTES>,
+    /// Cancels every request that has a key.
+    pub cancel_all: CancellationToken,
 }
 
 /// The copies of one request that are in progress. One at a time holds the lock.
 struct Attempts {
     request: String,
     lock: Arc<Mutex<()>>,
+    cancelled: CancellationToken,
+}
+
+impl Keys {
+    fn attempts(&self, key: &Key) -> Arc<Attempts> {
+        self.running.get_or(key.id.clone(), || Attempts {
+            request: key.request.clone(),
+            lock: Arc::default(),
+            cancelled: self.cancel_all.child_token(),
+        })
+    }
 }
 
 /// A request's `Idempotency-Key`, as two hashes. Catalogs store both, so they cannot change.
@@ -80,6 +95,10 @@ fn not_kept() -> Problem {
     )
 }
 
+fn cancelled() -> Problem {
+    already_executed("was cancelled")
+}
+
 fn reused() -> Problem {
     let detail = "this Idempotency-Key was used for another request; give each request its own";
     Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused", detail)
@@ -99,7 +118,7 @@ pub struct Ticket {
     key: Option<Key>,
     /// Set once the key is spent.
     target: Option<Target>,
-    _attempt: Option<(OwnedMutexGuard<()>, Arc<Attempts>)>,
+    attempt: Option<(OwnedMutexGuard<()>, Arc<Attempts>)>,
 }
 
 impl Request {
@@ -110,8 +129,7 @@ impl Request {
             return Ok(Admission::Proceed(ticket));
         };
         let (keys, tenant) = (&self.sessions.keys, &self.grant.tenant);
-        let first = || Attempts { request: key.request.clone(), lock: Arc::default() };
-        let attempts = keys.running.get_or(key.id.clone(), first);
+        let attempts = keys.attempts(&key);
         if attempts.request != key.request {
             return Err(reused());
         }
@@ -123,26 +141,61 @@ impl Request {
             )),
             Some(_) => respond(keys.answers.get(tenant, &key.id).ok_or_else(not_kept)?)
                 .map(Admission::Replay),
+            // Its cancellation overtook it.
+            None if keys.answers.get(tenant, &key.id).is_some() => Err(cancelled()),
             None if keys.spent.count(tenant) >= MAX_KEYS => {
                 let detail = format!("a tenant may use {MAX_KEYS} idempotency keys in ten minutes");
                 Err(Error::Exhausted(detail + "; try again shortly").into())
             }
             None => {
-                (ticket.key, ticket._attempt) = (Some(key), Some((guard, attempts)));
+                (ticket.key, ticket.attempt) = (Some(key), Some((guard, attempts)));
                 Ok(Admission::Proceed(ticket))
             }
         }
+    }
+
+    /// Stops the request that has this one's key, and gives its answer if it had succeeded.
+    pub async fn cancel(&self, subject: &str) -> Answer<Option<Bytes>> {
+        let key = Key::of(self, subject, b"")?;
+        let key =
+            key.ok_or_else(|| invalid("give the Idempotency-Key of the request to cancel"))?;
+        let (keys, tenant) = (&self.sessions.keys, &self.grant.tenant);
+        let attempts = keys.attempts(&key);
+        attempts.cancelled.cancel();
+        let _stopped = attempts.lock.lock().await;
+        let answer = keys.answers.get(tenant, &key.id);
+        if answer.is_none() {
+            keys.answers.insert(tenant, &key.id, Err(cancelled()), size_of::<Problem>());
+        }
+        Ok(answer.and_then(Result::ok).map(|(_, body)| body))
     }
 }
 
 impl Ticket {
     pub fn without_key(caller: &Caller) -> Self {
-        Self { caller: caller.clone(), key: None, target: None, _attempt: None }
+        Self { caller: caller.clone(), key: None, target: None, attempt: None }
+    }
+
+    /// Ends if the request is cancelled by its key.
+    pub fn cancellation(&self) -> impl Future<Output = ()> + use<> {
+        let token = self.attempt.as_ref().map(|(_, attempts)| attempts.cancelled.clone());
+        token.unwrap_or_default().cancelled_owned()
+    }
+
+    async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Answer<T> {
+        match &self.attempt {
+            Some((_, attempts)) => {
+                attempts.cancelled.run_until_cancelled(work).await.ok_or_else(cancelled)
+            }
+            None => Ok(work.await),
+        }
     }
 
     /// A failure has had no effect, so if this replica is closing, another may take the request.
     pub async fn acquire(&self, acquire: Acquire) -> Answer<Lease> {
-        let acquired = acquire.await;
+        let acquire =
+            self.caller.traceparent.as_deref().into_iter().fold(acquire, Acquire::traceparent);
+        let acquired = self.unless_cancelled(acquire.into_future()).await?;
         let Err(Error::Closed) = acquired else { return Ok(acquired?) };
         if let Some(Key { id, .. }) = self.key.clone() {
             let free = async move |core: Arc<Core>| core.catalog.free_key(&id).await;
@@ -169,13 +222,17 @@ impl Ticket {
     }
 
     /// Answers with the outcome of `work`, and keeps that for retries. Without a key the work ends
-    /// when its client goes. With one it runs on, since the client means to come back.
+    /// when its client goes. With one it runs on until it is cancelled, since the client may come back.
     pub async fn answer(self, work: impl Future<Output = Outcome> + Send + 'static) -> Answer {
         if self.key.is_none() {
             return respond(work.await);
         }
         let io = self.caller.holdover().io().clone();
-        respond(io.run_to_end(async move { Ok(self.remember(work.await)) }).await?)
+        let run = async move {
+            let outcome = self.unless_cancelled(work).await.flatten();
+            Ok(self.remember(outcome))
+        };
+        respond(io.run_to_end(run).await?)
     }
 
     pub fn remember(self, outcome: Outcome) -> Outcome {

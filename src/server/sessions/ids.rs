@@ -59,6 +59,16 @@ impl Ids {
     }
 }
 
+impl Sessions {
+    /// For when every client has gone for good: ends all that they began, so that it is saved at once.
+    #[cfg(feature = "cli")]
+    pub fn abandon_all(&self) {
+        self.keys.cancel_all.cancel();
+        self.ids.holds.clear();
+        self.ids.leases.iter().for_each(|lease| drop(lease.1.release()));
+    }
+}
+
 impl Caller {
     /// What an id names, or `None` if that has ended. An id outside the caller's access is refused
     /// just as another tenant's is.

@@ -21,18 +21,22 @@ use std::sync::Arc;
 
 use actix_web::HttpRequest;
 use actix_web::http::StatusCode;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::problem::Problem;
 use crate::api::Holdover;
 use crate::model::Error;
+use crate::support::in_use::InUse;
 pub use access::Access;
-pub use auth::Tokens;
-pub use body::keep_until_sent;
+pub use auth::{Revocation, Tokens};
+pub use body::{cut_off, keep_until_sent, until};
 #[cfg(feature = "mcp")]
 pub use request::MAX_JSON;
 pub use request::{Request, parse_json};
 pub use shares::Resource;
-pub use tables::InUse;
+#[cfg(feature = "e2b")]
+pub use shares::Slot;
 
 pub type Answer<T = actix_web::HttpResponse> = Result<T, Problem>;
 type Authenticate = dyn Fn(&HttpRequest) -> actix_web::Result<Access> + Send + Sync;
@@ -44,6 +48,8 @@ pub struct Sessions {
     ids: ids::Ids,
     keys: idempotency::Keys,
     shares: shares::Shares,
+    /// For each preview that has visitors, what is cancelled when it ends, and the task that does so.
+    pub links: InUse<String, (CancellationToken, AbortOnDropHandle<()>)>,
     #[cfg(feature = "postgres")]
     pub drain: drain::Drain,
 }
@@ -56,6 +62,7 @@ impl Sessions {
             authenticate,
             keys: Default::default(),
             shares: Default::default(),
+            links: Default::default(),
             #[cfg(feature = "postgres")]
             drain: Default::default(),
         }
@@ -69,6 +76,7 @@ pub struct Caller {
     pub grant: Arc<access::Grant>,
     /// Whether another replica authenticated the caller, and passed the request on.
     pub is_forwarded: bool,
+    traceparent: Option<Arc<str>>,
 }
 
 impl Caller {

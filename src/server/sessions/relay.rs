@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::network::is_hop_by_hop;
+use crate::model::is_hop_by_hop;
 
 pub type Failure = Box<dyn std::error::Error>;
 

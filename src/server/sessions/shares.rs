@@ -11,10 +11,11 @@ use holdover_actors::TENANT_SHARES;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
+use super::Caller;
 use super::access::Grant;
-use super::{Caller, InUse};
 use crate::model::{Error, Result};
 use crate::settings::Settings;
+use crate::support::in_use::InUse;
 use crate::support::runtime::lock;
 
 /// A request waits for a slot only if one was taken within this time. So a burst of short requests

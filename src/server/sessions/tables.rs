@@ -1,36 +1,13 @@
-//! Tables that clean up after themselves, since a gateway may have a tenant for each of its users.
+//! A table that forgets its old entries, since a gateway may have a tenant for each of its users.
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::Hash;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use crate::support::runtime::lock;
 
 /// How long [`Recent`] keeps a value.
 const LIFETIME: Duration = Duration::from_secs(600);
-
-/// One value for each key, which lasts while somebody holds it.
-pub struct InUse<K, V>(Mutex<HashMap<K, Weak<V>>>);
-
-impl<K, V> Default for InUse<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Hash + Eq, V> InUse<K, V> {
-    pub fn get_or(&self, key: K, new: impl FnOnce() -> V) -> Arc<V> {
-        let mut all = lock(&self.0);
-        if all.len() == all.capacity() {
-            all.retain(|_, value| value.strong_count() > 0);
-        }
-        let known = all.entry(key).or_default();
-        let value = known.upgrade().unwrap_or_else(|| Arc::new(new()));
-        *known = Arc::downgrade(&value);
-        value
-    }
-}
 
 /// Each tenant's values of the last ten minutes. Once a tenant's weigh more than `MOST`, its oldest
 /// are dropped, and never another tenant's.

@@ -12,7 +12,7 @@ use actix_web::dev::{Payload, ServiceRequest, ServiceResponse};
 use actix_web::error::PayloadError;
 use actix_web::http::Method;
 use actix_web::middleware::Next;
-use actix_web::{HttpMessage, ResponseError};
+use actix_web::{HttpMessage, HttpResponse, ResponseError};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use tokio::time::Instant;
@@ -46,12 +46,17 @@ pub async fn limit(
         let (request, response) = next.call(request).await?.into_parts();
         return Ok(ServiceResponse::new(request, keep_until_sent(response, slot)));
     } else if request.method() == Method::GET {
-        let response = next.call(request).await?;
-        return Ok(response.map_body(|_, body| BoxBody::new(Download::new(body, slot))));
+        let (request, response) = next.call(request).await?.into_parts();
+        return Ok(ServiceResponse::new(request, unless_unread(response, slot)));
     }
     let payload = Box::pin(unless_stalled(request.take_payload()));
     request.set_payload(Payload::Stream { payload });
     next.call(request).await
+}
+
+/// A download, which keeps its slot until it ends or goes unread.
+pub fn unless_unread(response: HttpResponse, slot: Slot) -> HttpResponse {
+    response.map_body(|_, body| BoxBody::new(Download::new(body, slot)))
 }
 
 /// A request's body, which fails if its sender goes silent.

@@ -1,5 +1,7 @@
 //! The record of every container, from before it is made until after it is removed.
 
+use std::time::SystemTime;
+
 use holdover_actors::Scope;
 use holdover_guest::protocol::Identity;
 use serde::{Deserialize, Serialize};
@@ -8,6 +10,7 @@ use super::database::{Row, Statement, sql};
 use super::{Catalog, Fence, damaged, from_json, to_json};
 use crate::model::{Image, Result};
 use crate::settings::Coverage;
+use crate::store::snapshot::ObjectId;
 
 /// What a later owner must know of a container, whatever the settings say by then.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -40,6 +43,15 @@ impl From<&Identity> for Boot {
     }
 }
 
+/// What a parked container holds, and for how long.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parked {
+    /// That of the snapshot which it holds.
+    pub root: ObjectId,
+    pub since: SystemTime,
+    pub until: SystemTime,
+}
+
 /// What a container is for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ContainerState {
@@ -49,6 +61,8 @@ pub enum ContainerState {
     Empty,
     /// It holds its scope's files. The error is that of its last save.
     InUse { error: Option<String> },
+    /// It was saved and stopped, and is kept only as a cache.
+    Parked(Parked),
     /// Its scope went on without it, after a takeover or a power cut, so its files can only become a
     /// side snapshot. `head` is the root of the head at that time, or empty. The error is that of its
     /// last rescue.
@@ -58,6 +72,10 @@ pub enum ContainerState {
 impl ContainerState {
     pub fn is_in_use(&self) -> bool {
         matches!(self, Self::InUse { .. })
+    }
+
+    pub fn is_parked(&self) -> bool {
+        matches!(self, Self::Parked(_))
     }
 
     /// Whether it may have files that no snapshot has.
@@ -70,13 +88,14 @@ impl ContainerState {
     }
 
     /// Its `state` and `detail` columns.
-    fn columns(&self) -> (&'static str, Option<String>) {
-        match self {
+    fn columns(&self) -> Result<(&'static str, Option<String>)> {
+        Ok(match self {
+            Self::Parked(parked) => ("parked", Some(to_json(parked)?)),
             Self::Pooled { holder } => ("pooled", Some(holder.clone())),
             Self::Empty => ("empty", None),
             Self::InUse { .. } => ("in_use", None),
             Self::Stranded { head, .. } => ("stranded", Some(head.clone())),
-        }
+        })
     }
 
     fn read(row: &Row) -> Result<Self> {
@@ -84,6 +103,7 @@ impl ContainerState {
         Ok(match (row.text("state")?.as_str(), row.text_or_null("detail")?) {
             ("pooled", Some(holder)) => Self::Pooled { holder },
             ("empty", _) => Self::Empty,
+            ("parked", Some(parked)) => Self::Parked(from_json(&parked)?),
             ("in_use", _) => Self::InUse { error },
             ("stranded", Some(head)) => Self::Stranded { head, error },
             _ => return Err(damaged("a container's state")),
@@ -129,6 +149,12 @@ pub(super) fn set_dirty(scope_id: &str, dirty: bool) -> Statement {
     sql!(text, scope_id, dirty)
 }
 
+/// From then on, the scope's container is never saved.
+pub(super) fn empty(scope_id: &str) -> Statement {
+    let text = "UPDATE containers SET state = 'empty', save_error = NULL WHERE scope_id = $1 AND state = 'in_use'";
+    sql!(text, scope_id)
+}
+
 /// From then on, what the scope's container holds can only become a side snapshot, unless it is the
 /// one called `except`.
 pub(super) fn strand(scope_id: &str, except: &str) -> Statement {
@@ -143,7 +169,7 @@ pub(super) fn assignment(scope_id: Option<&str>, container: &ContainerRecord) ->
         ON CONFLICT (name) DO UPDATE SET replica = $2, scope_id = $3, state = $4, detail = $5, dirty = 1, boot = COALESCE($7, containers.boot)";
     let ContainerRecord { name, replica, facts, boot, .. } = container;
     let ((state, detail), boot) =
-        (container.state.columns(), boot.as_ref().map(to_json).transpose()?);
+        (container.state.columns()?, boot.as_ref().map(to_json).transpose()?);
     Ok(sql!(text, name, replica, scope_id.map(String::from), state, detail, to_json(facts)?, boot))
 }
 
@@ -178,14 +204,15 @@ impl Catalog {
         self.run_as(owner, set_dirty(&owner.scope_id, dirty)).await
     }
 
-    /// Records a container that holds work of a scope, unless the catalog knows it already.
+    /// Records a container that holds work of a scope, unless the catalog knows it already or the
+    /// scope has been deleted.
     pub async fn remember_container(
         &self,
         scope_id: &str,
         container: &ContainerRecord,
     ) -> Result<()> {
         let text = "INSERT INTO containers (name, replica, scope_id, state, detail, facts, boot)
-            SELECT $1, $2, id, $4, $5, $6, $7 FROM scopes WHERE id = $3 ON CONFLICT DO NOTHING";
+            SELECT $1, $2, id, $4, $5, $6, $7 FROM scopes WHERE id = $3 AND name >= ' ' ON CONFLICT DO NOTHING";
         Statement(text, assignment(Some(scope_id), container)?.1).run(&self.writer).await
     }
 
@@ -205,6 +232,12 @@ impl Catalog {
         self.run_as(owner, sql!(text, name)).await
     }
 
+    /// Gives up a container, and says so, if it is still parked.
+    pub async fn abandon_parked(&self, name: &str) -> Result<bool> {
+        let text = "UPDATE containers SET scope_id = NULL, state = 'empty', detail = NULL WHERE name = $1 AND state = 'parked' RETURNING 1";
+        sql!(text, name).any(&self.writer).await
+    }
+
     /// Notes how a container's last save or rescue ended, unless its state or its replica has changed since.
     pub async fn set_container_error(
         &self,
@@ -214,7 +247,7 @@ impl Catalog {
     ) -> Result<()> {
         let text =
             "UPDATE containers SET save_error = $1 WHERE name = $2 AND state = $3 AND replica = $4";
-        sql!(text, error, name, state.columns().0, &self.replica).run(&self.writer).await
+        sql!(text, error, name, state.columns()?.0, &self.replica).run(&self.writer).await
     }
 
     /// The other replica that is up, and has a container of the scope that it could not save.

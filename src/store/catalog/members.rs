@@ -15,7 +15,7 @@ pub struct Member {
 impl Catalog {
     /// Adds this process, or says that it is still there.
     pub async fn renew_member(&self, templates: &str) -> Result<()> {
-        let text = "INSERT INTO members VALUES ($1, $2, $3, now_ms()) ON CONFLICT (process) DO UPDATE SET seen_at = now_ms()";
+        let text = "INSERT INTO members VALUES ($1, $2, $3, now_ms()) ON CONFLICT (process) DO UPDATE SET seen_at = now_ms(), templates = $3";
         sql!(text, self.process(), &self.replica, templates).run(&self.writer).await
     }
 

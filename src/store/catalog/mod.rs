@@ -5,10 +5,13 @@
 
 #[cfg(feature = "postgres")]
 mod cluster;
+mod commands;
 #[cfg(all(test, feature = "postgres"))]
 mod conformance;
 mod containers;
 mod database;
+mod e2b;
+mod forks;
 mod home;
 #[cfg(feature = "server")]
 mod keys;
@@ -17,10 +20,13 @@ mod members;
 mod memory;
 mod ownership;
 mod packs;
+#[cfg(feature = "server")]
+mod previews;
 mod records;
 mod schema;
 mod scopes;
 mod snapshots;
+mod usage;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -35,13 +41,17 @@ use crate::support::reserve::Reserve;
 use crate::support::runtime::Io;
 #[cfg(all(feature = "postgres", feature = "server"))]
 pub use cluster::{Cluster, PROCESS_ID_LENGTH, Peer};
-pub use containers::{Boot, ContainerFacts, ContainerRecord, ContainerState};
+pub use containers::{Boot, ContainerFacts, ContainerRecord, ContainerState, Parked};
 use database::{Pool, sql};
+#[cfg(feature = "e2b")]
+pub use e2b::{E2bRow, NEVER};
+pub use forks::{Source, is_hidden};
 pub use ownership::{Owned, Ownership};
 pub use packs::Collection;
 pub use records::Record;
 pub use scopes::{Fence, ScopeRecord, ScopeSummary, Standing};
-pub use snapshots::{NewSnapshot, SnapshotRecord};
+pub use snapshots::{Cause, NewSnapshot, SnapshotRecord};
+pub use usage::Quota;
 
 pub struct Catalog {
     writer: Pool,

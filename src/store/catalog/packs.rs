@@ -9,10 +9,13 @@ use crate::model::Result;
 use crate::store::snapshot::PackRecord;
 
 /// What one collection changes, all at once.
+#[derive(Default)]
 pub struct Collection<'a> {
     pub snapshots_removed: &'a [u64],
     pub packs_removed: &'a [String],
     pub packs_added: &'a [PackRecord],
+    /// Whether the scope stops resting on another's snapshot.
+    pub leaves_source: bool,
 }
 
 pub(super) fn select_all(scope_id: &str) -> Statement {
@@ -65,21 +68,27 @@ impl Catalog {
 
     pub async fn distrust_packs(&self, scope_id: &str) -> Result<()> {
         let (mut transaction, _) = self.begin_on(scope_id).await?;
-        sql!("UPDATE packs SET trusted = 0 WHERE scope_id = $1", scope_id)
-            .run(&mut transaction)
-            .await?;
+        for text in [
+            "UPDATE packs SET trusted = 0 WHERE scope_id = $1",
+            "UPDATE forks SET trusted = 0 WHERE scope_id = $1",
+        ] {
+            sql!(text, scope_id).run(&mut transaction).await?;
+        }
         revise(&mut transaction, scope_id).await?;
         transaction.commit().await
     }
 
+    /// A source that is distrusted counts as one.
     pub async fn count_distrusted_packs(&self, scope_id: &str) -> Result<usize> {
-        let text = "SELECT COUNT(*) AS count FROM packs WHERE scope_id = $1 AND trusted = 0";
+        let text = "SELECT (SELECT COUNT(*) FROM packs WHERE scope_id = $1 AND trusted = 0)
+            + (SELECT COUNT(*) FROM forks WHERE scope_id = $1 AND trusted = 0) AS count";
         let count = sql!(text, scope_id).first(&self.readers, |row| row.count("count")).await?;
         Ok(count.unwrap_or(0) as usize)
     }
 
-    /// Applies a collection, unless somebody is reading the scope or has changed it since the
-    /// owner's revision. Says whether it did, which takes the scope to its next revision.
+    /// Applies a collection, unless somebody is reading the scope, has forked one of those
+    /// snapshots, or has changed it since the owner's revision.
+    /// Says whether it did, which takes the scope to its next revision.
     pub async fn collect(&self, owner: &Fence, collection: Collection<'_>) -> Result<bool> {
         let (scope_id, now) = (&owner.scope_id, self.clock().await?);
         let mut transaction = self.begin_as(owner).await?;
@@ -92,9 +101,14 @@ impl Catalog {
             return Ok(false);
         }
         for number in collection.snapshots_removed {
-            sql!("DELETE FROM snapshots WHERE scope_id = $1 AND number = $2", scope_id, *number)
-                .run(&mut transaction)
-                .await?;
+            let text = "DELETE FROM snapshots WHERE scope_id = $1 AND number = $2
+                AND NOT EXISTS (SELECT 1 FROM forks WHERE source_id = $1 AND number = $2) RETURNING 1";
+            if !sql!(text, scope_id, *number).any(&mut transaction).await? {
+                return Ok(false);
+            }
+        }
+        if collection.leaves_source {
+            sql!("DELETE FROM forks WHERE scope_id = $1", scope_id).run(&mut transaction).await?;
         }
         insert(&mut transaction, scope_id, collection.packs_added).await?;
         for pack in collection.packs_removed {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::database::{Row, Transaction, sql};
 use super::scopes::{self, revise};
 use super::{
-    Catalog, ContainerRecord, Fence, ScopeRecord, SnapshotRecord, containers, from_millis, packs,
-    snapshots, to_json, to_millis,
+    Catalog, ContainerRecord, Fence, ScopeRecord, SnapshotRecord, Source, containers, forks,
+    from_millis, packs, snapshots, to_json, to_millis,
 };
 use crate::model::{Error, Result};
 use crate::store::snapshot::PackRecord;
@@ -34,6 +34,8 @@ pub struct Record {
     /// Oldest first.
     pub packs: Vec<PackRecord>,
     pub services: Vec<(String, serde_json::Value)>,
+    /// The snapshot of another scope on which it rests.
+    pub source: Option<Source>,
 }
 
 impl Record {
@@ -58,9 +60,11 @@ async fn free_name(transaction: &mut Transaction, scope_id: &str, scope: &Scope)
     forget(transaction, &other).await
 }
 
-/// Its containers become unknown ones, which are reported and never removed.
+/// They become unknown ones, which are reported and never removed.
+const FORGET_CONTAINERS: &str = "DELETE FROM containers WHERE scope_id = $1";
+
 async fn forget(transaction: &mut Transaction, scope_id: &str) -> Result<()> {
-    for text in ["DELETE FROM containers WHERE scope_id = $1", "DELETE FROM scopes WHERE id = $1"] {
+    for text in [FORGET_CONTAINERS, "DELETE FROM scopes WHERE id = $1"] {
         sql!(text, scope_id).run(&mut *transaction).await?;
     }
     Ok(())
@@ -102,6 +106,7 @@ impl Catalog {
             (history.rows(&mut transaction).await?, names.rows(&mut transaction).await?);
         let packs = packs::select_all(scope_id).all(&mut transaction, packs::record).await?;
         let services = scopes::services(&mut transaction, scope_id).await?;
+        let source = forks::source_of(&mut transaction, scope_id).await?;
         let text = "SELECT s.*, c.name AS container FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.state = 'in_use' WHERE s.id = $1";
         let row = sql!(text, scope_id).rows(&mut transaction).await?.pop();
         transaction.commit().await?;
@@ -120,6 +125,7 @@ impl Catalog {
                 snapshots: snapshots::with_names(history, names)?,
                 packs,
                 services,
+                source,
             })
         };
         row.map(record).transpose()
@@ -139,6 +145,9 @@ impl Catalog {
     /// Records a scope of another catalog, whose packs are durable in this one's store.
     pub async fn add_migrated(&self, scope_id: &str, record: &Record) -> Result<()> {
         let mut transaction = self.writer.begin().await?;
+        if let Some(source) = &record.source {
+            self.hold_source(&mut transaction, source).await?;
+        }
         put(&mut transaction, scope_id, record).await?;
         sql!("INSERT INTO migrated VALUES ($1, $2)", scope_id, record.head)
             .run(&mut transaction)
@@ -200,12 +209,22 @@ impl Catalog {
 
 async fn put(transaction: &mut Transaction, scope_id: &str, record: &Record) -> Result<()> {
     free_name(transaction, scope_id, &record.scope()).await?;
+    if forks::is_hidden(&record.scope()) {
+        sql!(FORGET_CONTAINERS, scope_id).run(&mut *transaction).await?;
+        // Whoever has claimed it under its old name must not go on in it.
+        let text = "UPDATE scopes SET epoch = epoch + 1 WHERE id = $1 AND name >= ' '";
+        sql!(text, scope_id).run(&mut *transaction).await?;
+    }
     // Any other container has been left behind, and must never be saved over the later head.
     let current = record.container.as_deref().unwrap_or_default();
     containers::strand(scope_id, current).run(&mut *transaction).await?;
+    // It has been woken or rolled back since, and may hold work.
+    let text = "UPDATE containers SET state = 'in_use', detail = NULL
+        WHERE scope_id = $1 AND name = $2 AND state IN ('parked', 'empty') AND boot IS NOT NULL";
+    sql!(text, scope_id, current).run(&mut *transaction).await?;
     containers::set_dirty(scope_id, true).run(&mut *transaction).await?;
     let scope = sql!(
-        "INSERT INTO scopes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, NULL) ON CONFLICT (id) DO UPDATE SET template = $4,
+        "INSERT INTO scopes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, NULL) ON CONFLICT (id) DO UPDATE SET name = $3, template = $4,
             epoch = CASE WHEN scopes.epoch < $5 THEN $5 ELSE scopes.epoch END, head = $6, used_at = $7, revision = $8",
         scope_id, &record.tenant, &record.name, &record.template, record.epoch, record.head, to_millis(record.used_at), record.revision,
     );
@@ -214,8 +233,12 @@ async fn put(transaction: &mut Transaction, scope_id: &str, record: &Record) -> 
         "DELETE FROM snapshots WHERE scope_id = $1",
         "DELETE FROM packs WHERE scope_id = $1",
         "DELETE FROM services WHERE scope_id = $1",
+        "DELETE FROM forks WHERE scope_id = $1",
     ] {
         sql!(text, scope_id).run(&mut *transaction).await?;
+    }
+    if let Some(source) = &record.source {
+        forks::insert(scope_id, source).run(&mut *transaction).await?;
     }
     for snapshot in &record.snapshots {
         snapshots::insert(transaction, scope_id, snapshot).await?;

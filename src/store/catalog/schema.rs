@@ -11,7 +11,7 @@ struct Migration {
 }
 
 /// Entry `n` takes the catalog from format `n` to format `n + 1`. Never edit a released one.
-const MIGRATIONS: [Migration; 2] = [
+const MIGRATIONS: [Migration; 3] = [
     Migration {
         tables: include_str!("format-1.sql"),
         only_postgres: include_str!("cluster/format-1.sql"),
@@ -20,6 +20,7 @@ const MIGRATIONS: [Migration; 2] = [
         tables: include_str!("format-2.sql"),
         only_postgres: include_str!("cluster/format-2.sql"),
     },
+    Migration { tables: include_str!("format-3.sql"), only_postgres: "" },
 ];
 
 /// Brings the catalog up to date, and gives its store's id. If that fails, the pools are closed.
@@ -105,6 +106,19 @@ fn checked(format: Option<String>) -> Result<usize> {
 
 pub async fn meta(on: impl Into<On<'_>>, key: &str) -> Result<Option<String>> {
     sql!("SELECT value FROM meta WHERE key = $1", key).first(on, |row| row.text("value")).await
+}
+
+#[cfg(any(feature = "credentials", feature = "e2b"))]
+impl super::Catalog {
+    /// The value under `key`. The first to ask stores theirs, and every process gets that.
+    pub async fn kept(&self, key: &str, ours: &str) -> Result<String> {
+        if let Some(kept) = meta(&self.readers, key).await? {
+            return Ok(kept);
+        }
+        let text = "INSERT INTO meta VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = meta.value RETURNING value";
+        let kept = sql!(text, key, ours).first(&self.writer, |row| row.text("value")).await?;
+        kept.ok_or_else(|| super::damaged(key))
+    }
 }
 
 pub fn set_meta(key: &str, value: &str) -> Statement {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::database::{On, Row, Statement, Transaction, sql};
-use super::{Catalog, from_json, from_millis, now, to_json};
+use super::{Catalog, Quota, from_json, from_millis, now, to_json};
 use crate::model::{Error, Result};
 use crate::support::runtime::random_id;
 
@@ -44,9 +44,13 @@ pub struct ScopeSummary {
     pub head: Option<u64>,
     pub used_at: SystemTime,
     pub container: Option<String>,
+    /// A container that is parked for it, on any replica.
+    pub parked: Option<String>,
     pub save_error: Option<String>,
     pub stored_bytes: u64,
     pub unnamed_snapshots: u64,
+    /// The sum of the numbers of the snapshots that forks pin, which changes when those do.
+    pub pinned: u64,
     /// What [`Catalog::mark_collected`] was last given.
     pub collected: Option<String>,
 }
@@ -56,6 +60,9 @@ macro_rules! summaries {
         concat!(
             "SELECT s.id, s.tenant, s.name, s.template, s.head, s.used_at, s.collected, c.name AS container, c.save_error,
                 (SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM packs WHERE scope_id = s.id) AS stored_bytes,
+                (SELECT MIN(name) FROM containers WHERE scope_id = s.id AND state = 'parked') AS parked,
+                (SELECT CAST(COALESCE(SUM(number), 0) AS BIGINT) FROM snapshots n WHERE scope_id = s.id
+                    AND EXISTS (SELECT 1 FROM forks WHERE source_id = s.id AND number = n.number)) AS pinned,
                 (SELECT COUNT(*) FROM snapshots WHERE scope_id = s.id)
                     - (SELECT COUNT(DISTINCT number) FROM snapshot_names WHERE scope_id = s.id) AS unnamed
              FROM scopes s LEFT JOIN containers c ON c.scope_id = s.id AND c.state = 'in_use' ",
@@ -72,6 +79,8 @@ fn summary(row: &Row) -> Result<ScopeSummary> {
         head: Some(row.count("head")?).filter(|head| *head > 0),
         used_at: from_millis(row.number("used_at")?),
         container: row.text_or_null("container")?,
+        parked: row.text_or_null("parked")?,
+        pinned: row.count("pinned")?,
         save_error: row.text_or_null("save_error")?,
         stored_bytes: row.count("stored_bytes")?,
         unnamed_snapshots: row.count("unnamed")?,
@@ -175,12 +184,22 @@ impl Catalog {
             .await
     }
 
-    pub async fn create_scope(&self, scope: &Scope, template: &str) -> Result<ScopeRecord> {
+    pub async fn create_scope(
+        &self,
+        scope: &Scope,
+        template: &str,
+        quota: Quota,
+    ) -> Result<ScopeRecord> {
         let text = "INSERT INTO scopes VALUES ($1, $2, $3, $4, $5, 0, $5, 0, NULL) ON CONFLICT DO NOTHING RETURNING *";
-        let created =
-            sql!(text, random_id(), scope.tenant(), scope.name(), template, self.clock().await?)
-                .first(&self.writer, record)
-                .await?;
+        let create =
+            sql!(text, random_id(), scope.tenant(), scope.name(), template, self.clock().await?);
+        let created = if quota == Quota::default() {
+            create.first(&self.writer, record).await?
+        } else {
+            let mut transaction = self.begin_within(scope.tenant(), quota).await?;
+            let created = create.first(&mut transaction, record).await?;
+            transaction.commit().await.map(|()| created)?
+        };
         created.ok_or(Error::OwnershipLost)
     }
 
@@ -205,15 +224,6 @@ impl Catalog {
         .await
     }
 
-    /// Forgets a scope that has no container left, and notes that its packs are to be erased.
-    pub async fn delete_scope(&self, owner: &Fence) -> Result<()> {
-        let mut transaction = self.begin_as(owner).await?;
-        for text in ["DELETE FROM scopes WHERE id = $1", "INSERT INTO deleted_scopes VALUES ($1)"] {
-            sql!(text, &owner.scope_id).run(&mut transaction).await?;
-        }
-        transaction.commit().await
-    }
-
     pub async fn deleted_scopes(&self) -> Result<Vec<String>> {
         sql!("SELECT id FROM deleted_scopes ORDER BY id")
             .all(&self.readers, |row| row.text("id"))
@@ -229,6 +239,12 @@ impl Catalog {
         sql!(text, scope.tenant(), scope.name()).first(&self.readers, |row| row.text("id")).await
     }
 
+    /// In any tenant. It gives two at most.
+    pub async fn scope_ids_named(&self, name: &str) -> Result<Vec<String>> {
+        let query = sql!("SELECT id FROM scopes WHERE name = $1 LIMIT 2", name);
+        query.all(&self.readers, |row| row.text("id")).await
+    }
+
     pub async fn scope_ids(&self) -> Result<Vec<String>> {
         sql!("SELECT id FROM scopes").all(&self.readers, |row| row.text("id")).await
     }
@@ -237,6 +253,14 @@ impl Catalog {
         sql!(summaries!("WHERE s.tenant = $1 AND s.name = $2"), scope.tenant(), scope.name())
             .first(&self.readers, summary)
             .await
+    }
+
+    pub async fn scope_with_id(&self, scope_id: &str) -> Result<Option<ScopeSummary>> {
+        sql!(summaries!("WHERE s.id = $1"), scope_id).first(&self.readers, summary).await
+    }
+
+    pub async fn hidden_scopes(&self) -> Result<Vec<ScopeSummary>> {
+        sql!(summaries!("WHERE s.name < ' '")).all(&self.readers, summary).await
     }
 
     /// At most `limit` of a tenant's scopes, in order of name, from the first one past `after`.
@@ -248,7 +272,9 @@ impl Catalog {
     ) -> Result<Vec<ScopeSummary>> {
         // PostgreSQL refuses a NUL, and no name has one.
         let after = after.split('\0').next().unwrap_or_default();
-        let text = summaries!("WHERE s.tenant = $1 AND s.name > $2 ORDER BY s.name LIMIT $3");
+        let text = summaries!(
+            "WHERE s.tenant = $1 AND s.name > $2 AND s.name >= ' ' ORDER BY s.name LIMIT $3"
+        );
         sql!(text, tenant, after, limit as u64).all(&self.readers, summary).await
     }
 

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::database::{Row, Statement, Transaction, sql};
 use super::scopes::revise;
 use super::{
-    Catalog, Fence, containers, damaged, from_json, from_millis, now, packs, to_json, to_millis,
+    Catalog, Fence, Source, containers, damaged, forks, from_json, from_millis, now, packs,
+    to_json, to_millis,
 };
 use crate::model::{Error, ImageRef, Origin, Result, Snapshot, SnapshotRef};
 use crate::store::snapshot::{ObjectId, PackRecord, Totals};
@@ -25,6 +26,9 @@ pub struct NewSnapshot {
     pub imported: bool,
     /// The sandbox's user when it was saved.
     pub user: Option<String>,
+    /// The label of the lease that made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 impl NewSnapshot {
@@ -39,8 +43,25 @@ impl NewSnapshot {
             bytes_written: 0,
             imported: false,
             user: None,
+            label: None,
         }
     }
+}
+
+/// Why a head moves, which decides what else changes in the same transaction.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Cause {
+    /// The scope's container, if it has one, holds the new head. With `is_final`, nothing in it
+    /// writes any more.
+    Saved { is_final: bool },
+    /// Its container holds the old head, which must never be saved over the new one.
+    RolledBack,
+    /// The scope's first head is another scope's snapshot.
+    Forked(Source),
+}
+
+impl Cause {
+    pub const FINAL_SAVE: Self = Self::Saved { is_final: true };
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -74,6 +95,7 @@ impl From<SnapshotRecord> for Snapshot {
             number,
             created_at,
             names,
+            label: content.label,
             origin: content.origin,
             image: content.image.map(|image| image.name),
             files: content.totals.files,
@@ -100,6 +122,7 @@ fn record(row: &Row) -> Result<SnapshotRecord> {
             bytes_written: row.count("bytes_written")?,
             imported: row.flag("imported")?,
             user: row.text_or_null("sandbox_user")?,
+            label: row.text_or_null("label")?,
         },
     })
 }
@@ -111,7 +134,7 @@ pub(super) async fn insert(
 ) -> Result<()> {
     let SnapshotRecord { number, created_at, names, content } = snapshot;
     let insert = sql!(
-        "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
+        "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
         scope_id,
         *number,
         content.root.to_string(),
@@ -124,6 +147,7 @@ pub(super) async fn insert(
         content.bytes_written,
         content.imported,
         content.user.clone(),
+        content.label.clone(),
     );
     insert.run(&mut *transaction).await?;
     for name in names {
@@ -178,14 +202,14 @@ pub(super) fn with_names(snapshots: Vec<Row>, names: Vec<Row>) -> Result<Vec<Sna
 
 impl Catalog {
     /// Makes a snapshot the scope's head, if the head is still `after`. Its packs are durable.
-    /// With `is_final`, nothing in the scope's container writes any more. Gives the new revision.
+    /// Gives the new revision.
     pub async fn commit(
         &self,
         owner: &Fence,
         after: u64,
         content: NewSnapshot,
         packs: &[PackRecord],
-        is_final: bool,
+        cause: &Cause,
     ) -> Result<(SnapshotRecord, u64)> {
         let (mut transaction, scope_id) = (self.begin_as(owner).await?, &owner.scope_id);
         let snapshot = append(&mut transaction, scope_id, content, packs).await?;
@@ -198,17 +222,27 @@ impl Catalog {
         );
         let revision = advance.first(&mut transaction, |row| row.count("revision")).await?;
         let revision = revision.ok_or(Error::OwnershipLost)?;
-        containers::set_dirty(scope_id, !is_final).run(&mut transaction).await?;
+        let change = match cause {
+            Cause::Saved { is_final } => containers::set_dirty(scope_id, !is_final),
+            Cause::RolledBack => containers::empty(scope_id),
+            Cause::Forked(source) => {
+                if forks::is_hidden(&self.hold_source(&mut transaction, source).await?) {
+                    return Err(Error::SnapshotNotFound(source.number.to_string()));
+                }
+                forks::insert(scope_id, source)
+            }
+        };
+        change.run(&mut transaction).await?;
         transaction.commit().await.map(|()| (snapshot, revision))
     }
 
     /// Keeps what a stranded container held as a named snapshot, and leaves the head where it is.
     /// That needs no ownership, but a catalog that has reached the revision that is `published` in the
-    /// store, and that still has the packs which the snapshot `relies_on`.
+    /// store, and that still has the packs and the source which the snapshot relies on.
     pub async fn commit_beside(
         &self,
         scope_id: &str,
-        (published, relies_on): (u64, &[PackRecord]),
+        (published, relies_on, has_source): (u64, &[PackRecord], bool),
         container: &str,
         content: NewSnapshot,
         packs: &[PackRecord],
@@ -220,6 +254,7 @@ impl Catalog {
         let listed = HashSet::<String>::from_iter(listed);
         if now.is_some_and(|now| now.revision < published)
             || relies_on.iter().any(|pack| !listed.contains(&pack.id))
+            || (has_source && forks::source_of(&mut transaction, scope_id).await?.is_none())
             || !sql!(text, container, scope_id).any(&mut transaction).await?
         {
             return Err(Error::SaveCancelled);

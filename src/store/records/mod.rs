@@ -14,7 +14,7 @@ use holdover_actors::Scope;
 use object_store::path::Path;
 
 use crate::model::{Error, Result};
-use crate::store::catalog::{Catalog, Record};
+use crate::store::catalog::{Catalog, Record, is_hidden};
 use crate::store::snapshot::{Space, Store};
 pub use pairing::{Unpaired, is_paired, pair};
 
@@ -66,7 +66,8 @@ fn decode(bytes: &[u8]) -> std::io::Result<Record> {
 /// Returns once the record is durable.
 pub async fn write(space: &Space, record: Record) -> Result<()> {
     let (store, path) = (&space.store, path(space, record.revision));
-    let name = record.is_whole.then(|| name_path(&record.store_id, &record.scope()));
+    let has_name = record.is_whole && !is_hidden(&record.scope());
+    let name = has_name.then(|| name_path(&record.store_id, &record.scope()));
     let bytes = match record.is_whole {
         true => tokio::task::spawn_blocking(move || encode(&record)).await?,
         false => encode(&record),
@@ -119,10 +120,11 @@ pub async fn read(space: &Space, revision: u64) -> Result<Record> {
     record.packs.reverse();
     while !record.is_whole {
         earlier = earlier.saturating_sub(1);
-        let Record { is_whole, snapshots, packs, services, .. } = read_one(earlier).await?;
+        let Record { is_whole, snapshots, packs, services, source, .. } = read_one(earlier).await?;
         record.snapshots.extend(snapshots);
         record.packs.extend(packs.into_iter().rev());
-        (record.is_whole, record.services) = (is_whole || earlier == 0, services);
+        (record.is_whole, record.services, record.source) =
+            (is_whole || earlier == 0, services, source);
     }
     record.packs.reverse();
     Ok(record)
@@ -131,7 +133,9 @@ pub async fn read(space: &Space, revision: u64) -> Result<Record> {
 /// The names of the folders that hold scopes.
 pub async fn scope_ids(store: &Store) -> Result<Vec<String>> {
     let folders = store.list(None).await?.into_iter().flat_map(|top| top.common_prefixes);
-    let is_id =
-        |name: &String| name.len() == 32 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-    Ok(folders.map(String::from).filter(is_id).collect())
+    Ok(folders.map(String::from).filter(|name| is_scope_id(name)).collect())
+}
+
+pub fn is_scope_id(name: &str) -> bool {
+    name.len() == 32 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

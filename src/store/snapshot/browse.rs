@@ -23,10 +23,14 @@ fn file_error(kind: FileErrorKind, path: &Path, what: &str) -> Error {
     Error::File { kind, message: format!("{path:?} {what}") }
 }
 
+fn directory<'n>(path: &Path, node: &'n Node) -> Result<&'n Directory> {
+    node.as_directory()
+        .ok_or_else(|| file_error(FileErrorKind::WrongKind, path, "is not a directory"))
+}
+
 /// What the directory at `path` holds. `/` holds the workspace, beside the changes to the image.
 fn entries(reader: &mut Reader, root: &Root, path: &Path, node: &Node) -> Result<Entries> {
-    let wrong_kind = || file_error(FileErrorKind::WrongKind, path, "is not a directory");
-    let mut entries = reader.entries(node.as_directory().ok_or_else(wrong_kind)?)?;
+    let mut entries = reader.entries(directory(path, node)?)?;
     if let Some(workspace) = root.workspace().filter(|_| path == Path::new("/")) {
         entries.insert(WORKSPACE_ROOT.to_vec(), workspace.clone());
     }
@@ -51,19 +55,23 @@ pub fn find(reader: &mut Reader, root: &Root, path: &Path) -> Result<(PathBuf, N
     let (mut pending, mut symlinks) = (steps(&path), 0);
     while let Some(step) = pending.pop() {
         let (here, node) = &trail[trail.len() - 1];
-        let mut entries = entries(reader, root, here, node)?;
+        let directory = directory(here, node)?;
+        let mut entry = |name: &[u8]| match (trail.len(), name) {
+            (1, WORKSPACE_ROOT) => Ok(root.workspace().cloned()),
+            _ => reader.entry(directory, name),
+        };
         match step.components().next() {
             Some(Component::RootDir) => trail.truncate(1),
             Some(Component::ParentDir) => trail.truncate((trail.len() - 1).max(1)),
-            Some(Component::Normal(name)) => match entries.remove(name.as_bytes()) {
+            Some(Component::Normal(name)) => match entry(name.as_bytes())? {
                 Some(Node::Leaf(Leaf { content: Content::Symlink(target), .. }))
                     if symlinks < MAX_SYMLINKS =>
                 {
                     symlinks += 1;
                     pending.extend(steps(Path::new(OsStr::from_bytes(&target))));
                 }
-                Some(node) => trail.push((here.join(name), node)),
-                None => {
+                Some(node) if node != Node::Inherited => trail.push((here.join(name), node)),
+                _ => {
                     let why = "is not in the snapshot, which leaves out what the image supplies";
                     return Err(file_error(FileErrorKind::NotFound, &path, why));
                 }

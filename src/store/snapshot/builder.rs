@@ -1,5 +1,6 @@
 //! Applies a guest's stream of changes to the last snapshot's tree, trusting none of it.
 
+mod paged;
 mod tally;
 
 use std::collections::HashMap;
@@ -14,6 +15,7 @@ use holdover_guest::protocol::{
 use super::tree::{Block, Content, Entries, Leaf, Meta, Node, Root, block_length};
 use super::{Reader, Writer};
 use crate::model::{Error, Result};
+use paged::Paged;
 use tally::Tally;
 
 /// Well above what the names, link targets and attributes of a real entry take on average.
@@ -54,7 +56,8 @@ struct Level {
     old: Entries,
     /// Whether those come from the image's listing, as the base has not changed this directory.
     was_inherited: bool,
-    keeps_old: bool,
+    /// Set if the guest gives only its changes. Then `old` has only the pages that those are in.
+    changed: Option<Paged>,
     new: Entries,
     last_name: Vec<u8>,
 }
@@ -66,7 +69,7 @@ struct OpenFile {
     size: u64,
     blocks: Vec<Block>,
     old: Option<Node>,
-    old_blocks: Option<Vec<Block>>,
+    old_blocks: Vec<Block>,
     shared_id: Option<u64>,
 }
 
@@ -161,12 +164,24 @@ impl<'a, 'w> Builder<'a, 'w> {
                 self.limits.entries,
             ));
         }
-        let level = self.level();
+        let level = self.open.last_mut().unwrap_or(&mut self.top);
         if !is_valid_name(name) || name <= level.last_name.as_slice() {
             return Err(invalid("a name that is invalid or out of order"));
         }
         name.clone_into(&mut level.last_name);
-        Ok(level.old.remove(name))
+        if let Some(paged) = &mut level.changed {
+            paged.reach(&mut self.reader, name, &mut level.old)?;
+        }
+        let old = level.old.remove(name);
+        // What comes again as it was is not written again, though it is in no table that was read.
+        match &old {
+            Some(Node::Directory(directory)) => self.writer.keep(directory.pages.iter().copied()),
+            Some(Node::Leaf(Leaf { content: Content::File { blocks, .. }, .. })) => {
+                self.writer.keep(blocks.objects())
+            }
+            _ => {}
+        }
+        Ok(old)
     }
 
     fn checked(&mut self, meta: protocol::Meta, extra: usize) -> Result<Meta> {
@@ -226,7 +241,12 @@ impl<'a, 'w> Builder<'a, 'w> {
             Some(old) => *old == Node::Inherited,
             None => self.open.is_empty() && name == SYSTEM_ROOT,
         };
+        let mut changed = None;
         let old = match (old, listing) {
+            (Some(Node::Directory(directory)), Listing::Changes) => {
+                changed = Some(Paged::new(directory));
+                Entries::new()
+            }
             (Some(Node::Directory(directory)), _) => self.reader.entries(&directory)?,
             (_, Listing::Changes) => return Err(out_of_step()),
             _ if was_inherited => self.tally.inherited_entries(&path)?,
@@ -235,28 +255,23 @@ impl<'a, 'w> Builder<'a, 'w> {
                 Entries::new()
             }
         };
-        self.open.push(Level {
-            name,
-            path,
-            meta,
-            old,
-            was_inherited,
-            keeps_old: listing == Listing::Changes,
-            ..Level::default()
-        });
+        self.open.push(Level { name, path, meta, old, was_inherited, changed, ..Level::default() });
         Ok(())
     }
 
     fn leave(&mut self) -> Result<()> {
         let level = self.level();
-        if level.keeps_old {
+        if level.changed.is_some() {
             level.new.append(&mut level.old);
         }
         for (name, gone) in std::mem::take(&mut level.old) {
             self.count_removed(&name, &gone)?;
         }
-        let Some(Level { name, meta, new, .. }) = self.open.pop() else { return Ok(()) };
-        let directory = self.writer.put_directory(meta, &new)?;
+        let Some(Level { name, meta, new, changed, .. }) = self.open.pop() else { return Ok(()) };
+        let directory = match changed {
+            Some(paged) => paged.finish(&mut self.reader, self.writer, meta, new)?,
+            None => self.writer.put_directory(meta, &new)?,
+        };
         self.level().new.insert(name, directory);
         Ok(())
     }
@@ -281,6 +296,13 @@ impl<'a, 'w> Builder<'a, 'w> {
         let old = self.take_old(&name)?;
         let content = match leaf {
             protocol::Leaf::File { size } if i64::try_from(size).is_ok() => {
+                let old_blocks = match &old {
+                    Some(Node::Leaf(Leaf { content: Content::File { blocks, .. }, .. })) => {
+                        self.reader.blocks(blocks)?
+                    }
+                    _ => Vec::new(),
+                };
+                self.writer.keep(old_blocks.iter().map(|block| block.id));
                 self.file = Some(OpenFile {
                     name,
                     meta,
@@ -288,7 +310,7 @@ impl<'a, 'w> Builder<'a, 'w> {
                     size,
                     blocks: Vec::new(),
                     old,
-                    old_blocks: None,
+                    old_blocks,
                     shared_id: None,
                 });
                 return Ok(());
@@ -324,16 +346,12 @@ impl<'a, 'w> Builder<'a, 'w> {
 
     fn same_blocks(&mut self, index: u64, count: u64) -> Result<()> {
         let file = self.file.as_mut().ok_or_else(|| invalid("a block outside any file"))?;
-        let Some(Node::Leaf(Leaf {
-            content: Content::File { size: old_size, blocks, .. }, ..
-        })) = &file.old
+        let Some(Node::Leaf(Leaf { content: Content::File { size: old_size, .. }, .. })) =
+            &file.old
         else {
             return Err(out_of_step());
         };
-        let old = match &mut file.old_blocks {
-            Some(old) => old,
-            unread => unread.insert(self.reader.blocks(blocks)?),
-        };
+        let old = &file.old_blocks;
         let first = old.partition_point(|block| block.index < index);
         let run = old[first..].get(..count as usize).ok_or_else(out_of_step)?;
         let fits = |(block, expected): (&Block, u64)| {

@@ -1,6 +1,8 @@
 //! Works out which packs a scope's kept snapshots no longer need, and repacks what is sparse.
 
-use super::pack::{self, PackRecord};
+use std::collections::HashMap;
+
+use super::pack::{self, PackRecord, Part};
 use super::{ObjectId, Reached, Reader, Writer};
 use crate::model::{Error, Result};
 
@@ -18,61 +20,96 @@ pub struct Plan {
     pub dead: Vec<PackRecord>,
     /// The packs that go once what is needed of them has been copied.
     pub sparse: Vec<PackRecord>,
-    /// The objects in those that are still needed, in the order in which they are stored.
-    moved: Vec<ObjectId>,
+    /// Whether the scope has no more need of its base, once `moved` have been copied.
+    pub leaves_base: bool,
+    /// Whether it leaves bytes that an exact one should not, for want of room.
+    pub lacks_room: bool,
+    /// The objects to copy, in the order in which they are stored.
+    moved: Vec<(ObjectId, Part)>,
 }
 
-/// Plans to copy no more than `room` bytes.
-///
+impl Plan {
+    pub fn copies_anything(&self) -> bool {
+        !self.moved.is_empty()
+    }
+}
+
+/// How much a collection may copy, and what for.
+#[derive(Clone, Copy, Default)]
+pub struct Aims {
+    pub room: u64,
+    /// That no byte is left which the kept snapshots do not need.
+    pub is_exact: bool,
+    /// That the scope gets its own copy of what it needs of its base.
+    pub leaves_base: bool,
+}
+
 /// There is no telling what a damaged snapshot needs. So this fails if the head is damaged, since
 /// the snapshots before it are then the last good copies, or if the damage is in a trusted pack.
 pub fn plan(
     reader: &mut Reader,
     head: Option<ObjectId>,
     kept_roots: impl IntoIterator<Item = ObjectId>,
-    mut room: u64,
+    Aims { mut room, is_exact, leaves_base }: Aims,
 ) -> Result<Plan> {
-    let (index, mut reached, mut spare_distrusted) = (reader.index, Reached::default(), false);
+    let (index, mut spare_distrusted) = (reader.index, false);
+    let mut reached = if leaves_base { Reached::default() } else { Reached::own() };
     for root in head.into_iter().chain(kept_roots) {
-        match reached.add(reader, root, &mut |_, id| index.place(id).map(drop)) {
-            Err(Error::Corrupt(_)) if Some(root) != head && !index.can_rely_on(root) => {
+        match reached.add(reader, root, &mut |reader, id| reader.place(id).map(drop)) {
+            Err(Error::Corrupt(_))
+                if Some(root) != head && !reader.bridge.wait(index.is_trusted(root))? =>
+            {
                 spare_distrusted = true
             }
             added => added?,
         }
     }
-    let mut needed = vec![Vec::new(); index.packs.len()];
-    for id in reached.objects() {
-        let place = index.place(id)?;
-        needed[place.pack as usize].push((place.offset, place.length, id));
+    // By the id of their pack. Those of the base are under none.
+    let mut needed: HashMap<Option<String>, Vec<_>> = HashMap::new();
+    for (id, part) in reached.objects() {
+        let place = reader.place(id)?;
+        let pack = (!index.is_borrowed(place)).then(|| index.pack(place.pack).record.id.clone());
+        needed.entry(pack).or_default().push((place, id, part));
+    }
+    for objects in needed.values_mut() {
+        objects.sort_unstable_by_key(|(place, ..)| (place.pack, place.offset));
+        objects.dedup_by_key(|(_, id, _)| *id);
     }
 
-    let small = index
-        .packs
-        .iter()
-        .zip(&needed)
-        .filter(|(pack, objects)| pack.bytes < SMALL_PACK && !objects.is_empty())
-        .count();
+    let is_small = |pack: &PackRecord| pack.bytes < SMALL_PACK;
+    let is_needed = |pack: &PackRecord| needed.contains_key(&Some(pack.id.clone()));
+    let small = index.packs.iter().filter(|pack| is_small(pack) && is_needed(pack)).count();
     let mut plan = Plan::default();
-    for (pack, mut objects) in index.packs.iter().zip(needed) {
-        let live: u64 = objects.iter().map(|(_, length, _)| pack::footprint(*length)).sum();
-        if spare_distrusted && !pack.trusted {
-            continue;
-        } else if objects.is_empty() {
-            plan.dead.push(pack.clone());
-        } else if live <= room
-            && (live * 2 < pack.bytes || (small > MAX_SMALL_PACKS && pack.bytes < SMALL_PACK))
-        {
-            room -= live;
-            objects.sort_unstable_by_key(|(offset, ..)| *offset);
-            plan.moved.extend(objects.into_iter().map(|(.., id)| id));
-            plan.sparse.push(pack.clone());
+    for pack in index.packs.iter().map(Some).chain([None]) {
+        let objects = needed.remove(&pack.map(|pack| pack.id.clone())).unwrap_or_default();
+        let live: u64 = objects.iter().map(|(place, ..)| pack::footprint(place.length)).sum();
+        match pack {
+            Some(pack) if spare_distrusted && !pack.trusted => continue,
+            Some(pack) if objects.is_empty() => plan.dead.push(pack.clone()),
+            _ if live > room => {
+                plan.lacks_room |= is_exact;
+                continue;
+            }
+            Some(pack)
+                if live * 2 < pack.bytes
+                    || (small > MAX_SMALL_PACKS && is_small(pack))
+                    || (is_exact && objects.len() < pack.objects as usize) =>
+            {
+                plan.sparse.push(pack.clone())
+            }
+            None if index.base.is_some() && !reached.needs_base && !spare_distrusted => {
+                plan.leaves_base = true
+            }
+            _ => continue,
         }
+        room -= live;
+        plan.moved.extend(objects.into_iter().map(|(_, id, part)| (id, part)));
     }
     Ok(plan)
 }
 
-/// Writes what is still needed of the sparse packs.
+/// Writes what is still needed of the sparse packs, and of a base that is left.
 pub fn compact(reader: &mut Reader, writer: &mut Writer, plan: &Plan) -> Result<()> {
-    plan.moved.iter().try_for_each(|id| writer.put_stored(*id, &reader.stored_and_plain(*id)?.0))
+    let copy = |&(id, part)| writer.put_stored(part, id, &reader.stored_and_plain(id)?.0);
+    plan.moved.iter().try_for_each(copy)
 }

@@ -182,7 +182,10 @@ fn children(
     if folder == Verdict::Drop {
         return Ok(());
     }
-    let (before, after) = (from.entries(reader, path, was)?, to.entries(reader, path, is)?);
+    let [before, after] = match (was, is) {
+        (Some(Node::Directory(was)), Some(Node::Directory(is))) => reader.unshared([was, is])?,
+        _ => [from.entries(reader, path, was)?, to.entries(reader, path, is)?],
+    };
     for name in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
         let (old, new) = (before.get(name), after.get(name));
         let path = path.join(OsStr::from_bytes(name));

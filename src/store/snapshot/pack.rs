@@ -29,7 +29,7 @@ const RESERVED_BYTES: usize = 33 << 20;
 pub const MAX_OBJECT: usize = 8 << 20;
 
 /// What the catalog knows of a pack.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PackRecord {
     pub id: String,
     pub bytes: u64,
@@ -58,40 +58,61 @@ pub fn footprint(length: u32) -> u64 {
     u64::from(length) + ENTRY as u64
 }
 
+/// What an object is a part of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Part {
+    Content,
+    Tree,
+}
+
+/// Puts the pages of trees after all content, so that walking a tree takes a few reads.
 #[derive(Default)]
 pub struct PackBuilder {
+    content: Objects,
+    tree: Objects,
+}
+
+#[derive(Default)]
+struct Objects {
     bytes: Vec<u8>,
+    /// With offsets into `bytes`.
     table: Vec<TableEntry>,
 }
 
 impl PackBuilder {
     pub fn is_empty(&self) -> bool {
-        self.table.is_empty()
+        self.content.table.is_empty() && self.tree.table.is_empty()
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes.len() + self.table.len() * ENTRY >= TARGET_BYTES
+        let size = |part: &Objects| part.bytes.len() + part.table.len() * ENTRY;
+        size(&self.content) + size(&self.tree) >= TARGET_BYTES
     }
 
     /// Adds an object that is already in its stored form.
-    pub fn add(&mut self, id: ObjectId, stored: &[u8]) {
-        if self.bytes.is_empty() {
-            self.bytes.extend_from_slice(MAGIC);
-        } else if self.bytes.len() > 256 << 10 {
-            self.bytes.reserve_exact(RESERVED_BYTES.saturating_sub(self.bytes.len()));
+    pub fn add(&mut self, part: Part, id: ObjectId, stored: &[u8]) {
+        let content = &mut self.content.bytes;
+        if content.is_empty() {
+            content.extend_from_slice(MAGIC);
+        } else if content.len() > 256 << 10 {
+            content.reserve_exact(RESERVED_BYTES.saturating_sub(content.len()));
         }
-        self.table.push(TableEntry {
-            id,
-            offset: self.bytes.len() as u32,
-            length: stored.len() as u32,
-        });
-        self.bytes.extend_from_slice(stored);
+        let Objects { bytes, table } = match part {
+            Part::Content => &mut self.content,
+            Part::Tree => &mut self.tree,
+        };
+        table.push(TableEntry { id, offset: bytes.len() as u32, length: stored.len() as u32 });
+        bytes.extend_from_slice(stored);
     }
 
     pub fn finish(self) -> (Vec<u8>, Vec<TableEntry>) {
-        let Self { mut bytes, table } = self;
+        let Self { content: Objects { mut bytes, mut table }, tree } = self;
+        let shift =
+            |entry: TableEntry| TableEntry { offset: bytes.len() as u32 + entry.offset, ..entry };
+        table.extend(tree.table.into_iter().map(shift));
+        bytes.reserve_exact(tree.bytes.len() + table.len() * ENTRY + CHECKSUM);
+        bytes.extend(tree.bytes);
         let start = bytes.len();
-        bytes.reserve_exact(table.len() * ENTRY + CHECKSUM);
         for entry in &table {
             bytes.extend_from_slice(&entry.id.0);
             bytes.extend_from_slice(&entry.offset.to_le_bytes());

@@ -33,6 +33,11 @@ impl Space {
         }
     }
 
+    /// Another scope's, which is read as this one is.
+    pub fn sibling(&self, scope_id: &str) -> Self {
+        Self { scope_id: scope_id.to_owned(), ..self.clone() }
+    }
+
     /// A space that may write without the reserve, for packs that will free more than they take.
     pub fn for_compaction(self) -> Self {
         Self { may_use_reserve: true, ..self }
@@ -41,6 +46,17 @@ impl Space {
     /// Whether a listing from [`Self::files`] has the pack, at its full size.
     pub fn lists_whole(files: &[(String, u64)], pack: &super::PackRecord) -> bool {
         files.binary_search(&(Self::file_name(&pack.id), pack.bytes)).is_ok()
+    }
+
+    /// Describes a trusted pack that such a listing lacks.
+    pub fn lost_pack<'p>(
+        &self,
+        files: &[(String, u64)],
+        packs: impl IntoIterator<Item = &'p PackRecord>,
+    ) -> Option<String> {
+        let lost =
+            packs.into_iter().find(|pack| pack.trusted && !Self::lists_whole(files, pack))?;
+        Some(format!("the pack {} is missing or cut short", self.path(&lost.id)))
     }
 
     pub fn file_name(pack: &str) -> String {

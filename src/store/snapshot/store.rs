@@ -19,7 +19,7 @@ use crate::support::runtime::random_id;
 #[cfg(test)]
 use crate::support::testing;
 
-const FORMAT: i64 = 2;
+const FORMAT: i64 = 3;
 
 pub struct Store {
     pub(super) objects: Arc<dyn ObjectStore>,

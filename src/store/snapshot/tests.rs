@@ -62,10 +62,10 @@ fn with_store(test: impl FnOnce(&Space, &Bridge) + Send + 'static) {
 
 /// Builds a snapshot from `items`, and gives what restoring it would send.
 fn round_trip(space: &Space, bridge: &Bridge, sent: Vec<Item>) -> Result<Vec<Item>> {
-    let mut index = Index::default();
-    let (root, written) = Writer::with(space, &index, bridge, |writer| {
+    let mut index = Arc::new(Index::empty(space.clone()));
+    let (root, written) = Writer::with(&index, bridge, |writer| {
         let mut builder = Builder::new(
-            Reader::new(space, &index, bridge, Access::Sparse),
+            Reader::new(&index, bridge, Access::Sparse),
             writer,
             Root::default(),
             LIMITS,
@@ -75,13 +75,14 @@ fn round_trip(space: &Space, bridge: &Bridge, sent: Vec<Item>) -> Result<Vec<Ite
         writer.put_root(&root)
     })?;
     written.add_to(&mut index);
-    let (mut reader, mut restored) = (Reader::new(space, &index, bridge, Access::Bulk), Vec::new());
+    let (mut reader, mut restored) = (Reader::new(&index, bridge, Access::Bulk), Vec::new());
     let root = reader.root(root).unwrap();
     let mut keep = |item| {
         restored.push(item);
         Ok(())
     };
-    items(&mut reader, root, &mut keep).expect("what was accepted can be restored");
+    difference(&mut reader, [&Root::default(), &root], &[], &mut keep)
+        .expect("what was accepted can be restored");
     Ok(restored)
 }
 
@@ -120,8 +121,8 @@ fn a_stream_from_the_guest_is_refused_or_stored_exactly() {
 #[test]
 fn a_file_with_the_bytes_of_a_page_hides_nothing_from_collection() {
     with_store(|space, bridge| {
-        let mut index = Index::default();
-        let ((root, inner), written) = Writer::with(space, &index, bridge, |writer| {
+        let mut index = Arc::new(Index::empty(space.clone()));
+        let ((root, inner), written) = Writer::with(&index, bridge, |writer| {
             let leaf = |writer: &mut Writer, id, size| {
                 Ok::<_, crate::model::Error>(Node::Leaf(tree::Leaf {
                     meta: meta().into(),
@@ -142,9 +143,8 @@ fn a_file_with_the_bytes_of_a_page_hides_nothing_from_collection() {
         .unwrap();
         written.add_to(&mut index);
         let mut reached = Reached::default();
-        verify(&mut Reader::new(space, &index, bridge, Access::Sparse), &mut reached, root)
-            .unwrap();
-        assert!(reached.objects().contains(&inner));
+        verify(&mut Reader::new(&index, bridge, Access::Sparse), &mut reached, root).unwrap();
+        assert!(reached.objects().any(|(id, _)| id == inner));
     });
 }
 
@@ -166,7 +166,7 @@ proptest! {
         prop_assert!(Decoder::default().decode(id, &damaged(&stored, damage)).is_none_or(|decoded| decoded == plain));
 
         let mut builder = PackBuilder::default();
-        builder.add(id, &stored);
+        builder.add(pack::Part::Content, id, &stored);
         let (bytes, table) = builder.finish();
         let end = 8 + stored.len();
         prop_assert_eq!(pack::parse_table(&bytes[end..], end as u64), Some(table.clone()));

@@ -81,6 +81,16 @@ pub enum BlockList {
     Paged(Vec<ObjectId>),
 }
 
+impl BlockList {
+    /// Its blocks, or its pages.
+    pub fn objects(&self) -> Vec<ObjectId> {
+        match self {
+            Self::Inline(blocks) => blocks.iter().map(|block| block.id).collect(),
+            Self::Paged(pages) => pages.clone(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block {
     /// Its offset in the file, in blocks.
@@ -147,10 +157,15 @@ pub struct Totals {
 
 impl Totals {
     pub fn of<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> Self {
-        nodes.into_iter().map(Node::totals).fold(Self::default(), |sum, one| Self {
-            files: sum.files.saturating_add(one.files),
-            bytes: sum.bytes.saturating_add(one.bytes),
-        })
+        nodes.into_iter().map(Node::totals).fold(Self::default(), Self::plus)
+    }
+
+    #[must_use]
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            files: self.files.saturating_add(other.files),
+            bytes: self.bytes.saturating_add(other.bytes),
+        }
     }
 }
 

@@ -1,56 +1,11 @@
-//! Visits whole trees: to restore them, copy them, check them, or see what they need.
+//! Visits whole trees: to check them, or to see what they need.
 
 use std::collections::HashSet;
 
-use holdover_guest::protocol::{self, Item, Listing};
-
-use super::tree::{BlockList, Content, Leaf, Node, Root};
-use super::{ObjectId, Reader, Writer};
-use crate::model::Result;
-
-/// Gives a tree to `sink` as the guest restores it, with every block checked.
-pub fn items(
-    reader: &mut Reader,
-    root: Root,
-    sink: &mut impl FnMut(Item) -> Result<()>,
-) -> Result<()> {
-    root.0.into_iter().try_for_each(|entry| entry_items(reader, entry, sink))
-}
-
-fn entry_items(
-    reader: &mut Reader,
-    (name, node): (Vec<u8>, Node),
-    sink: &mut impl FnMut(Item) -> Result<()>,
-) -> Result<()> {
-    let Leaf { meta, link, content } = match node {
-        Node::Inherited => return sink(Item::Inherited { name }),
-        Node::Directory(directory) => {
-            sink(Item::Enter { name, meta: directory.meta.into(), listing: Listing::Complete })?;
-            for page in directory.pages {
-                reader
-                    .page(page)?
-                    .into_iter()
-                    .try_for_each(|entry| entry_items(reader, entry, sink))?;
-            }
-            return sink(Item::Leave);
-        }
-        Node::Leaf(leaf) => leaf,
-    };
-    let (leaf, file) = match content {
-        // A link's content came with the file's first name.
-        Content::File { size, blocks, .. } => {
-            (protocol::Leaf::File { size }, link.is_none().then_some((size, blocks)))
-        }
-        Content::Symlink(target) => (protocol::Leaf::Symlink { target }, None),
-        Content::Fifo => (protocol::Leaf::Fifo, None),
-    };
-    sink(Item::Leaf { name, meta: meta.into(), leaf, link })?;
-    let Some((size, blocks)) = file else { return Ok(()) };
-    reader.blocks(&blocks)?.into_iter().try_for_each(|block| {
-        let bytes = reader.block(&block, size)?;
-        sink(Item::Block { index: block.index, pages: block.pages, bytes })
-    })
-}
+use super::pack::Part;
+use super::tree::{BlockList, Content, Leaf, Node};
+use super::{ObjectId, Reader};
+use crate::model::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Role {
@@ -63,13 +18,38 @@ enum Role {
 ///
 /// The same bytes can be a user's file and a page of a tree, so each role is visited separately.
 #[derive(Default)]
-pub struct Reached(HashSet<(ObjectId, Role)>);
+pub struct Reached {
+    objects: HashSet<(ObjectId, Role)>,
+    /// Whether it stops at an object of the scope's base, which has all that is under it too.
+    stops_at_base: bool,
+    /// Whether it has stopped at one.
+    pub needs_base: bool,
+}
 
 type Visit<'v> = dyn FnMut(&mut Reader, ObjectId) -> Result<()> + 'v;
 
 impl Reached {
-    pub fn objects(&self) -> HashSet<ObjectId> {
-        self.0.iter().map(|(id, _)| *id).collect()
+    /// One that has only what is in the scope's own packs.
+    pub fn own() -> Self {
+        Self { stops_at_base: true, ..Self::default() }
+    }
+
+    /// One with which to [`verify`] a scope's snapshots. Forks share a base, so that is read here unless
+    /// it `is_sound` already, and then not again.
+    pub fn for_verifying(reader: &mut Reader, is_sound: &mut bool) -> Result<Self> {
+        if let (Some(base), false) = (&reader.index.base, *is_sound) {
+            match verify(reader, &mut Self::default(), base.root) {
+                Err(Error::Corrupt(_)) => return Ok(Self::default()),
+                verified => *is_sound = verified.map(|()| true)?,
+            }
+        }
+        Ok(Self::own())
+    }
+
+    /// An object that has several roles comes once for each.
+    pub fn objects(&self) -> impl Iterator<Item = (ObjectId, Part)> {
+        let part = |role| if role == Role::Data { Part::Content } else { Part::Tree };
+        self.objects.iter().map(move |(id, role)| (*id, part(*role)))
     }
 
     /// Adds the tree at `root`, calling `visit` for each object that is new. An object is marked
@@ -85,7 +65,10 @@ impl Reached {
         role: Role,
         visit: &mut Visit,
     ) -> Result<()> {
-        if self.0.contains(&(id, role)) {
+        if self.objects.contains(&(id, role)) {
+            return Ok(());
+        } else if self.stops_at_base && reader.index.is_borrowed(reader.place(id)?) {
+            self.needs_base = true;
             return Ok(());
         }
         match role {
@@ -99,18 +82,21 @@ impl Reached {
             Role::Data => {}
         }
         visit(reader, id)?;
-        self.0.insert((id, role));
+        self.objects.insert((id, role));
         Ok(())
     }
 
-    fn node(&mut self, reader: &mut Reader, node: &Node, visit: &mut Visit) -> Result<()> {
+    pub(super) fn node(
+        &mut self,
+        reader: &mut Reader,
+        node: &Node,
+        visit: &mut Visit,
+    ) -> Result<()> {
         let (ids, role) = match node {
             Node::Directory(directory) => (directory.pages.clone(), Role::Page),
             Node::Leaf(Leaf { content: Content::File { blocks, .. }, .. }) => match blocks {
-                BlockList::Inline(blocks) => {
-                    (blocks.iter().map(|block| block.id).collect(), Role::Data)
-                }
-                BlockList::Paged(pages) => (pages.clone(), Role::BlockPage),
+                BlockList::Inline(_) => (blocks.objects(), Role::Data),
+                BlockList::Paged(_) => (blocks.objects(), Role::BlockPage),
             },
             _ => return Ok(()),
         };
@@ -121,12 +107,4 @@ impl Reached {
 /// Reads and checks all of a tree that `reached` does not have yet.
 pub fn verify(reader: &mut Reader, reached: &mut Reached, root: ObjectId) -> Result<()> {
     reached.add(reader, root, &mut |reader, id| reader.stored_and_plain(id).map(drop))
-}
-
-/// Copies a tree into another scope's packs.
-pub fn copy(reader: &mut Reader, writer: &mut Writer, root: ObjectId) -> Result<()> {
-    Reached::default().add(reader, root, &mut |reader, id| match writer.has(id) {
-        true => Ok(()),
-        false => writer.put_stored(id, &reader.stored_and_plain(id)?.0),
-    })
 }

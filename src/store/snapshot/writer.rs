@@ -1,25 +1,29 @@
 //! Writes the objects that a scope does not have yet into new packs.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use serde::Serialize;
 use tokio::task::JoinHandle;
 
 use super::index::{Key, key};
-use super::pack::{Encoder, MAX_OBJECT, PackBuilder, PackRecord, TableEntry};
+use super::pack::{Encoder, MAX_OBJECT, PackBuilder, PackRecord, Part, TableEntry};
 use super::tree::{
     Block, BlockList, Content, Directory, Entries, Meta, Node, Root, Totals, block_length,
 };
-use super::{Index, ObjectId, Space};
+use super::{Access, Index, ObjectId, Reached, Reader, Space};
 use crate::model::{Error, Result};
 use crate::support::runtime::{Bridge, random_id};
 
 /// A page ends after one name in this many, chosen by hash, so that adding a name moves no others.
-const NAMES_PER_PAGE: u8 = 64;
+pub const NAMES_PER_PAGE: u8 = 64;
 const MAX_PAGE_BYTES: usize = 256 << 10;
 const INLINE_BLOCKS: usize = 4;
 const BLOCKS_PER_PAGE: usize = 256;
+
+/// Once a write is this large, and as large as the unread tables, it is worth finding out all that the scope has already.
+const LARGE_WRITE: usize = 512 << 10;
 
 /// Packs that are durable, and that the catalog does not know of yet.
 #[derive(Default)]
@@ -33,9 +37,9 @@ impl Written {
         self.packs.iter().map(|pack| pack.bytes).sum()
     }
 
-    pub fn add_to(&self, index: &mut Index) {
+    pub fn add_to(&self, index: &mut Arc<Index>) {
         for (pack, table) in self.packs.iter().zip(&self.tables) {
-            index.add(pack.clone(), table);
+            Arc::make_mut(index).add(pack.clone(), table);
         }
     }
 
@@ -55,12 +59,14 @@ impl Written {
 }
 
 pub struct Writer<'a> {
-    space: &'a Space,
     /// What need not be written again.
     existing: &'a Index,
     bridge: &'a Bridge,
     encoder: Encoder,
-    added: HashSet<Key>,
+    /// What has been written, or is in the snapshot that this one is made from.
+    present: HashSet<Key>,
+    /// How much more may be written before every table is read.
+    unchecked: Option<usize>,
     pack: PackBuilder,
     /// The last pack is stored while the next is filled.
     upload: Option<JoinHandle<Result<()>>>,
@@ -71,17 +77,16 @@ impl<'a> Writer<'a> {
     /// Runs `write`, and makes all that it wrote durable. If that fails, nothing stays behind, so
     /// retries cannot fill a disk that is nearly full.
     pub fn with<T>(
-        space: &'a Space,
         existing: &'a Index,
         bridge: &'a Bridge,
         write: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<(T, Written)> {
         let mut writer = Self {
-            space,
             existing,
             bridge,
             encoder: Encoder::default(),
-            added: HashSet::new(),
+            present: HashSet::new(),
+            unchecked: Some(LARGE_WRITE.max(existing.unread_bytes() as usize)),
             pack: PackBuilder::default(),
             upload: None,
             written: Written::default(),
@@ -92,7 +97,7 @@ impl<'a> Writer<'a> {
             Ok(value) => Ok((value, writer.written)),
             Err(error) => {
                 // A task of its own, since the failure may be that this work was cancelled.
-                let (space, Self { upload, written, .. }) = (space.clone(), writer);
+                let (space, Self { upload, written, .. }) = (existing.space.clone(), writer);
                 let discard = bridge.io.detach(async move {
                     drop(OptionFuture::from(upload).await);
                     written.discard(&space).await
@@ -102,27 +107,59 @@ impl<'a> Writer<'a> {
         }
     }
 
-    pub fn has(&self, id: ObjectId) -> bool {
-        self.existing.can_rely_on(id) || self.added.contains(&key(id))
+    /// Notes objects of the snapshot that the new one is made from, which need no looking up.
+    pub fn keep(&mut self, ids: impl IntoIterator<Item = ObjectId>) {
+        self.present.extend(ids.into_iter().map(key));
     }
 
+    /// From now on, nothing that the scope can rely on is written again.
+    pub fn check_everything(&mut self) -> Result<()> {
+        self.unchecked = None;
+        self.bridge.wait(self.existing.read_all_tables())?;
+        let Some(root) = self.existing.unexplored_base() else { return Ok(()) };
+        let (mut reader, mut reached) =
+            (Reader::new(self.existing, self.bridge, Access::Sparse), Reached::default());
+        match reached.add(&mut reader, root, &mut |_, _| Ok(())) {
+            // Whatever needs the damaged part finds that out for itself.
+            Ok(()) | Err(Error::Corrupt(_)) => {}
+            Err(other) => return Err(other),
+        }
+        self.existing.set_pinned(reached.objects().map(|(id, _)| id));
+        Ok(())
+    }
+
+    fn has(&self, id: ObjectId) -> bool {
+        self.present.contains(&key(id)) || self.existing.can_rely_on(id)
+    }
+
+    /// Puts a block of a file.
     pub fn put(&mut self, plain: &[u8]) -> Result<ObjectId> {
+        self.put_plain(Part::Content, plain)
+    }
+
+    fn put_plain(&mut self, part: Part, plain: &[u8]) -> Result<ObjectId> {
         let id = ObjectId::of(plain);
         if plain.len() > MAX_OBJECT {
             return Err(Error::OverLimit("one directory or file has too many parts".into()));
-        } else if !self.has(id) {
-            let stored = self
-                .encoder
-                .encode(plain)
-                .map_err(|error| Error::Internal(format!("compressing: {error}")))?;
-            self.put_stored(id, &stored)?;
+        } else if self.has(id) {
+            return Ok(id);
         }
-        Ok(id)
+        match self.unchecked.map(|left| left.checked_sub(plain.len())) {
+            Some(None) => {
+                return self.check_everything().and_then(|()| self.put_plain(part, plain));
+            }
+            left => self.unchecked = left.flatten(),
+        }
+        let stored = self
+            .encoder
+            .encode(plain)
+            .map_err(|error| Error::Internal(format!("compressing: {error}")))?;
+        self.put_stored(part, id, &stored).map(|()| id)
     }
 
-    pub fn put_stored(&mut self, id: ObjectId, stored: &[u8]) -> Result<()> {
-        self.added.insert(key(id));
-        self.pack.add(id, stored);
+    pub fn put_stored(&mut self, part: Part, id: ObjectId, stored: &[u8]) -> Result<()> {
+        self.present.insert(key(id));
+        self.pack.add(part, id, stored);
         if self.pack.is_full() { self.close_pack() } else { Ok(()) }
     }
 
@@ -132,7 +169,7 @@ impl<'a> Writer<'a> {
         }
         self.finish_upload()?;
         let (bytes, table) = std::mem::take(&mut self.pack).finish();
-        let (space, id) = (self.space.clone(), random_id());
+        let (space, id) = (self.existing.space.clone(), random_id());
         self.written.packs.push(PackRecord {
             id: id.clone(),
             bytes: bytes.len() as u64,
@@ -153,7 +190,7 @@ impl<'a> Writer<'a> {
     }
 
     fn put_value(&mut self, value: &(impl Serialize + ?Sized)) -> Result<ObjectId> {
-        self.put(&postcard::to_stdvec(value).map_err(encoding_failed)?)
+        self.put_plain(Part::Tree, &postcard::to_stdvec(value).map_err(encoding_failed)?)
     }
 
     pub fn put_root(&mut self, root: &Root) -> Result<ObjectId> {
@@ -161,24 +198,10 @@ impl<'a> Writer<'a> {
     }
 
     pub fn put_directory(&mut self, meta: Meta, entries: &Entries) -> Result<Node> {
-        let mut pages = Vec::new();
-        // A page is its count followed by its entries, so each entry is encoded only once.
-        let (mut count, mut encoded) = (0usize, Vec::new());
-        for (position, entry) in entries.iter().enumerate() {
-            encoded = postcard::to_extend(&entry, encoded).map_err(encoding_failed)?;
-            count += 1;
-            let is_boundary = || {
-                entries.len() > usize::from(NAMES_PER_PAGE)
-                    && ObjectId::of(entry.0).0[0].is_multiple_of(NAMES_PER_PAGE)
-            };
-            if position + 1 == entries.len() || encoded.len() >= MAX_PAGE_BYTES || is_boundary() {
-                let mut page =
-                    postcard::to_stdvec(&std::mem::take(&mut count)).map_err(encoding_failed)?;
-                page.append(&mut encoded);
-                pages.push(self.put(&page)?);
-            }
-        }
-        Ok(Node::Directory(Directory { meta, pages, totals: Totals::of(entries.values()) }))
+        let mut pager = Pager::new(entries.len());
+        entries.iter().try_for_each(|(name, node)| pager.push(self, name, node))?;
+        let (pages, totals) = (pager.finish(self)?, Totals::of(entries.values()));
+        Ok(Node::Directory(Directory { meta, pages, totals }))
     }
 
     /// The content of a file whose blocks have been put.
@@ -192,6 +215,55 @@ impl<'a> Writer<'a> {
             BlockList::Paged(pages.collect::<Result<_>>()?)
         };
         Ok(Content::File { size, data, blocks })
+    }
+}
+
+/// Cuts a directory's entries into pages. Where a page ends depends only on where it began, so a
+/// page that is put in whole gives what its entries would.
+pub struct Pager {
+    is_large: bool,
+    pages: Vec<ObjectId>,
+    /// A page is its count followed by its entries, so each entry is encoded only once.
+    count: usize,
+    encoded: Vec<u8>,
+}
+
+impl Pager {
+    /// `entries` need be exact only up to [`NAMES_PER_PAGE`].
+    pub fn new(entries: usize) -> Self {
+        let is_large = entries > usize::from(NAMES_PER_PAGE);
+        Self { is_large, pages: Vec::new(), count: 0, encoded: Vec::new() }
+    }
+
+    pub fn push(&mut self, writer: &mut Writer, name: &Vec<u8>, node: &Node) -> Result<()> {
+        let encoded = postcard::to_extend(&(name, node), std::mem::take(&mut self.encoded));
+        (self.encoded, self.count) = (encoded.map_err(encoding_failed)?, self.count + 1);
+        let is_boundary = self.is_large && ObjectId::of(name).0[0].is_multiple_of(NAMES_PER_PAGE);
+        if is_boundary || self.encoded.len() >= MAX_PAGE_BYTES {
+            self.end_page(writer)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Takes a whole page, and says so, unless another has been begun.
+    pub fn push_page(&mut self, page: ObjectId) -> bool {
+        self.pages.extend((self.count == 0).then_some(page));
+        self.count == 0
+    }
+
+    fn end_page(&mut self, writer: &mut Writer) -> Result<()> {
+        if self.count > 0 {
+            let count = std::mem::take(&mut self.count);
+            let mut page = postcard::to_stdvec(&count).map_err(encoding_failed)?;
+            page.append(&mut self.encoded);
+            self.pages.push(writer.put_plain(Part::Tree, &page)?);
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self, writer: &mut Writer) -> Result<Vec<ObjectId>> {
+        self.end_page(writer).map(|()| self.pages)
     }
 }
 

@@ -12,15 +12,31 @@ pub const BUSYBOX: &str = "holdover-test-busybox";
 /// Debian's shell tools, python, git, make, dpkg and curl.
 pub const DEBIAN: &str = "holdover-test-debian";
 
+/// The same, with ipykernel and `adduser`.
+pub const PYTHON: &str = "holdover-test-python";
+
 pub fn ensure_images() {
     static BUILT: Once = Once::new();
-    BUILT.call_once(|| {
-        let answers = Command::new("docker").arg("info").output().is_ok_and(|output| output.status.success());
-        assert!(answers, "these tests need a running Docker engine and its `docker` command; `docker info` says what is wrong");
-        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/test-images");
-        let built = Command::new(script).arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("images")).status().unwrap();
-        assert!(built.success(), "scripts/test-images could not build the test images");
-    });
+    BUILT.call_once(|| build_images(&[]));
+}
+
+pub fn ensure_python_image() {
+    static BUILT: Once = Once::new();
+    ensure_images();
+    BUILT.call_once(|| build_images(&["python"]));
+}
+
+fn build_images(more: &[&str]) {
+    let answers =
+        Command::new("docker").arg("info").output().is_ok_and(|output| output.status.success());
+    assert!(
+        answers,
+        "these tests need a running Docker engine and its `docker` command; `docker info` says what is wrong"
+    );
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/test-images");
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("images");
+    let built = Command::new(script).arg(cache).args(more).status().unwrap();
+    assert!(built.success(), "scripts/test-images could not build the test images");
 }
 
 pub async fn docker(args: &[&str]) -> String {

@@ -1,5 +1,6 @@
 //! What the tests share: a data directory that cleans up after itself, and ways to inject faults.
 
+mod app;
 pub mod docker;
 mod fake;
 #[allow(dead_code, reason = "the tests of engines use the rest")]
@@ -14,12 +15,13 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-pub use docker::{BUSYBOX, DEBIAN, docker};
+pub use app::{APP, Visitor};
+pub use docker::{BUSYBOX, DEBIAN, PYTHON, docker};
 pub use fake::FAKE;
 use futures_util::{Stream, StreamExt};
 use holdover::{EventKind, Events, Holdover, Lease, Sandbox, Scope, ScopeState, Settings, Start};
 pub use proxy::Proxy;
-pub use server::{Answer, Server, Sse, client, proc_status};
+pub use server::{Answer, Server, Sse, client, proc_status, upgrade};
 pub use store::{FaultyStore, Op};
 use tempfile::TempDir;
 pub use wire::{Weather, Wire};
@@ -57,8 +59,10 @@ impl Rig {
 
     /// One with no data directory yet. It cleans up only once it is given a `store_id`.
     pub fn unopened(image: &str, extra: &str) -> Self {
-        if image != FAKE {
-            docker::ensure_images();
+        match image {
+            FAKE => {}
+            PYTHON => docker::ensure_python_image(),
+            _ => docker::ensure_images(),
         }
         let mut rig = Self {
             folder: tempfile::tempdir().unwrap(),
@@ -86,6 +90,7 @@ impl Rig {
         let defaults = [
             ("sandbox.image", format!("{:?}", self.image)),
             ("sandbox.pool", "0".into()),
+            ("sandbox.park_timeout", "0".into()),
             ("templates.agent.user", "'1000'".into()),
             ("listen", "'127.0.0.1:0'".into()),
         ];
@@ -332,6 +337,17 @@ pub async fn cycle(holdover: &Holdover, lease: Lease) -> Lease {
 
 pub async fn container_of(holdover: &Holdover, name: &str) -> String {
     holdover.status(&scope(name)).await.unwrap().container.unwrap()
+}
+
+/// The value of a metric, which is named with its labels and without `holdover_`.
+pub async fn metric(holdover: &Holdover, name: &str) -> u64 {
+    let (all, start) = (holdover.metrics().await.unwrap(), format!("holdover_{name} "));
+    all.lines().find_map(|line| line.strip_prefix(&start)).map_or(0, |value| value.parse().unwrap())
+}
+
+/// How many saves have followed the journal in the workspace.
+pub async fn journaled_saves(holdover: &Holdover) -> u64 {
+    metric(holdover, r#"scans_total{by="journal"}"#).await
 }
 
 /// Waits for something in the real world that offers no notification.

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
+use tokio_tungstenite::WebSocketStream;
 
 use super::{PATIENCE, Rig};
 
@@ -126,26 +127,8 @@ impl Server {
         Answer::to(self.request(Method::PUT, path).body(body)).await
     }
 
-    pub async fn socket(
-        &self,
-        path: &str,
-    ) -> tokio_tungstenite::WebSocketStream<reqwest::Upgraded> {
-        let request = self
-            .request(Method::GET, path)
-            .header("connection", "upgrade")
-            .header("upgrade", "websocket");
-        let request = request
-            .header("sec-websocket-version", "13")
-            .header("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA==");
-        let response = request.send().await.unwrap();
-        assert_eq!(response.status(), 101);
-        let role = tokio_tungstenite::tungstenite::protocol::Role::Client;
-        tokio_tungstenite::WebSocketStream::from_raw_socket(
-            response.upgrade().await.unwrap(),
-            role,
-            None,
-        )
-        .await
+    pub async fn socket(&self, path: &str) -> WebSocketStream<reqwest::Upgraded> {
+        upgrade(self.request(Method::GET, path)).await
     }
 
     /// Gives the lease's path.
@@ -203,6 +186,18 @@ impl Server {
     pub async fn kill(mut self) {
         self.process.kill().await.unwrap();
     }
+}
+
+pub async fn upgrade(request: RequestBuilder) -> WebSocketStream<reqwest::Upgraded> {
+    let request = request
+        .header("connection", "upgrade")
+        .header("upgrade", "websocket")
+        .header("sec-websocket-version", "13")
+        .header("sec-websocket-key", "AAAAAAAAAAAAAAAAAAAAAA==");
+    let response = request.send().await.unwrap();
+    assert_eq!(response.status(), 101);
+    let role = tokio_tungstenite::tungstenite::protocol::Role::Client;
+    WebSocketStream::from_raw_socket(response.upgrade().await.unwrap(), role, None).await
 }
 
 /// A number from a process's `/proc/PID/status`, such as `VmHWM` in KiB.

@@ -147,7 +147,7 @@ impl Call {
         Ok(cost)
     }
 
-    fn flush(&self) -> Result<()> {
+    pub fn flush(&self) -> Result<()> {
         let frames = std::mem::take(&mut lock(&self.state).held_back);
         self.connection.write(&frames).ok_or_else(cancelled)
     }

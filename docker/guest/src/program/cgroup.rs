@@ -4,13 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use crate::protocol::Confinement;
+use crate::protocol::{Confinement, Used};
 
 /// The cgroup's folder for each controller.
 struct Cgroup {
     memory: PathBuf,
     pids: PathBuf,
     cpu: PathBuf,
+    cpu_time: PathBuf,
 }
 
 static OWN: LazyLock<Cgroup> = LazyLock::new(|| {
@@ -28,6 +29,12 @@ pub fn process_count() -> Option<u64> {
     read(&OWN.pids, &["pids.current"]).trim().parse().ok()
 }
 
+/// All but the disk.
+pub fn used() -> Used {
+    let cpus = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
+    Used { cpus, ..OWN.used() }
+}
+
 pub fn confinement() -> Confinement {
     // The first line has only the headings.
     let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
@@ -40,6 +47,12 @@ pub fn confinement() -> Confinement {
 /// The first of the files that exists.
 fn read(folder: &Path, files: &[&str]) -> String {
     files.iter().find_map(|file| fs::read_to_string(folder.join(file)).ok()).unwrap_or_default()
+}
+
+/// The number that follows one of the `keys` on a line of those files, or 0.
+fn counter(folder: &Path, files: &[&str], keys: &[&str]) -> u64 {
+    let number = |line: &str| keys.iter().find_map(|key| line.strip_prefix(key)?.parse().ok());
+    read(folder, files).lines().find_map(number).unwrap_or(0)
 }
 
 impl Cgroup {
@@ -61,12 +74,26 @@ impl Cgroup {
             let mut candidates = (0..parts.len()).map(|first| top.join(parts[first..].join("/")));
             candidates.find(|folder| folder.is_dir()).unwrap_or(top)
         };
-        Self { memory: folder("memory"), pids: folder("pids"), cpu: folder("cpu") }
+        Self {
+            memory: folder("memory"),
+            pids: folder("pids"),
+            cpu: folder("cpu"),
+            cpu_time: folder("cpuacct"),
+        }
     }
 
     fn oom_kills(&self) -> u64 {
-        let counters = read(&self.memory, &["memory.events", "memory.oom_control"]);
-        counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+        counter(&self.memory, &["memory.events", "memory.oom_control"], &["oom_kill "])
+    }
+
+    fn used(&self) -> Used {
+        let nanos = counter(&self.cpu_time, &["cpuacct.usage"], &[""]);
+        Used {
+            cpu_ms: nanos / 1_000_000 + counter(&self.cpu, &["cpu.stat"], &["usage_usec "]) / 1000,
+            memory: counter(&self.memory, &["memory.current", "memory.usage_in_bytes"], &[""]),
+            cache: counter(&self.memory, &["memory.stat"], &["file ", "cache "]),
+            ..Used::default()
+        }
     }
 
     /// No limit is written `max` or `-1`, neither of which parses.

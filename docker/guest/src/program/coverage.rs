@@ -14,8 +14,11 @@ use crate::protocol::{Setup, WORKSPACE};
 /// Where the guest keeps the image's listing, so that it survives a restart of the container.
 pub const IMAGE_LISTING: &str = "/.holdover-image";
 
+/// Where it keeps its index while the container is parked.
+pub const PARKED_INDEX: &str = "/.holdover-index";
+
 /// What the engine or the guest puts in a container without mounting it.
-const MANAGED: [&str; 2] = ["/.dockerenv", IMAGE_LISTING];
+const MANAGED: [&str; 3] = ["/.dockerenv", IMAGE_LISTING, PARKED_INDEX];
 
 /// The mounts that are the image's volumes. Moving a directory moves them, and their ids stay.
 static VOLUME_IDS: Mutex<BTreeSet<Vec<u8>>> = Mutex::new(BTreeSet::new());
@@ -37,7 +40,7 @@ pub struct Coverage {
     whole_filesystem: bool,
     /// Mounts and files that are not the sandbox's own, and are neither saved nor restored.
     pub foreign: Vec<PathBuf>,
-    excluded: Vec<PathBuf>,
+    pub excluded: Vec<PathBuf>,
     pub volumes: Vec<PathBuf>,
     pub root: RootKind,
 }
@@ -76,6 +79,11 @@ impl Coverage {
     /// The paths that a scan skips.
     pub fn left_out(&self) -> impl Iterator<Item = &PathBuf> {
         self.foreign.iter().chain(&self.excluded)
+    }
+
+    /// Whether `path` is at or under something that is not the sandbox's own.
+    pub fn is_foreign(&self, path: &Path) -> bool {
+        self.foreign.iter().any(|mount| path.starts_with(mount))
     }
 
     /// The paths that cannot be removed or replaced.

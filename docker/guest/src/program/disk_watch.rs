@@ -6,7 +6,7 @@
 //! - A short command is over before any watch can act. So once a sandbox is past its limit, each
 //!   new command and file call is told how large a file it may write. Cleaning up needs none.
 //!
-//! Measuring the sandbox takes a scan, while reading the disk's free space is nearly free. So it
+//! Measuring the sandbox takes a scan, which follows the journal where it can, while reading the disk's free space is nearly free. So it
 //! is measured only when the disk has lost enough to matter.
 
 use std::io;
@@ -142,6 +142,10 @@ pub fn start_from(used: Option<u64>) {
     report(watch.read_free_space());
     (watch.used, watch.accepted, watch.lost) = (used, used, 0);
     watch.size_at_shortage = None;
+}
+
+pub fn last_measured() -> u64 {
+    lock(&WATCH).used.unwrap_or(0)
 }
 
 pub fn run(guest: &Guest) -> io::Result<()> {

@@ -1,5 +1,6 @@
 //! Reads the host's frames and hands each to its call. It never waits for a call.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
@@ -8,9 +9,9 @@ use super::call::{Call, Lane};
 use super::connection::Shared;
 use super::fault::Context;
 use super::reserve::Reserve;
-use super::{Guest, files, identity, lock, pod, process, tenure, tunnel, warn};
+use super::{Guest, cgroup, files, identity, lock, pod, process, snapshot, tenure, tunnel, warn};
 use crate::protocol::frame::Decoder;
-use crate::protocol::{CHUNK, Malformed, Reply, Request, ToGuest, ToHost};
+use crate::protocol::{CHUNK, Malformed, Reply, Request, ToGuest, ToHost, Used};
 
 /// Bounded by the calls that the host may have open.
 pub type ToThread = mpsc::Sender<(Arc<Call>, Request)>;
@@ -62,6 +63,7 @@ impl Dispatcher {
             ToGuest::Hello { .. } => connection.end(),
             ToGuest::Owned { until_ms } => guest.tenure.set(Duration::from_millis(until_ms)),
             ToGuest::Configure { setup } => {
+                guest.is_parked.store(false, SeqCst);
                 // Opened here, ahead of any command. If that fails, `Accept` says why.
                 drop(setup.proxy.then(tunnel::proxy));
                 *lock(&guest.setup) = Arc::new(setup);
@@ -99,6 +101,8 @@ impl Dispatcher {
             | Request::File { .. }
             | Request::Process { .. }
             | Request::Connect { .. }
+            | Request::AwaitChange
+            | Request::Measure
             | Request::Accept => Lane::OwnThread,
             _ => Lane::Keeper,
         };
@@ -135,15 +139,20 @@ pub fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: Request) {
         Request::File { .. } | Request::Process { .. } if guest.tenure.has_lapsed() => {
             Err(tenure::lapsed())
         }
-        Request::Run { launch, timeout_ms, output_limit } => {
-            process::run(guest, call, &launch, timeout_ms, output_limit, &mut leftovers)
+        Request::Run { launch, timeout_ms, output_limit, announce } => {
+            let _running = guest.commands.begin();
+            process::run(guest, call, &launch, (timeout_ms, output_limit), announce, &mut leftovers)
         }
-        Request::File { request, ephemeral } => {
-            call.check().and_then(|()| files::serve(guest, call, request, ephemeral))
+        Request::File { request, ephemeral, user } => {
+            let _running = guest.file_calls.begin();
+            call.check().and_then(|()| files::serve(guest, call, request, ephemeral, user))
         }
         Request::Process { request } => process::serve(guest, call, request),
         Request::Connect { port } => tunnel::connect(call, port),
         Request::Accept => tunnel::accept(call),
+        Request::AwaitChange => snapshot::await_change(guest, call).map(|()| Reply::Done),
+        Request::Measure => snapshot::disk_usage(guest)
+            .map(|disk| Reply::Used { used: Used { disk, ..cgroup::used() } }),
         _ => unreachable!("the keeper serves the other requests"),
     });
     leftovers.discard();

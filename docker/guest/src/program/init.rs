@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::sys::{self, Received};
 use super::{Guest, connection, connector, identity, lock, pod, process};
+use crate::protocol::PARKED;
 
 /// Shorter than the ten seconds after which `docker stop` kills.
 const GRACE: Duration = Duration::from_secs(5);
@@ -80,5 +82,9 @@ fn shut_down(guest: &Guest) -> io::Result<()> {
     // No process may start between here and the exit.
     std::mem::forget(guest.still());
     process::end_all(guest, GRACE).map_err(|fault| io::Error::other(fault.message))?;
-    identity::flush()
+    identity::flush()?;
+    if guest.is_parked.load(SeqCst) {
+        std::process::exit(PARKED);
+    }
+    Ok(())
 }

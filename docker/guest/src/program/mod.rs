@@ -20,6 +20,7 @@ mod init;
 mod keeper;
 mod pod;
 mod process;
+mod quota;
 mod reserve;
 mod snapshot;
 mod sys;
@@ -30,6 +31,7 @@ mod users;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread;
 
@@ -49,6 +51,13 @@ struct Guest {
     children: process::Children,
     identity: identity::Marks,
     image: snapshot::Image,
+    snapshots: Mutex<snapshot::Snapshots>,
+    /// Whether the host that is connected has parked the sandbox.
+    is_parked: AtomicBool,
+    /// The processes of a lease that is paused.
+    paused: Mutex<Vec<process::Frozen>>,
+    commands: keeper::Activity,
+    file_calls: keeper::Activity,
     uploads: files::Uploads,
     spawner: process::Spawner,
     tenure: tenure::Tenure,
@@ -103,6 +112,14 @@ pub fn run() -> io::Result<()> {
         children: process::Children::default(),
         identity: identity::Marks::read(),
         image: snapshot::Image::default(),
+        snapshots: Mutex::new(match borrowed::is_borrowed() {
+            true => snapshot::Snapshots::default(),
+            false => snapshot::Snapshots::at_boot(),
+        }),
+        is_parked: AtomicBool::new(false),
+        paused: Mutex::default(),
+        commands: keeper::Activity::default(),
+        file_calls: keeper::Activity::default(),
         uploads: files::Uploads::default(),
         spawner: process::Spawner::new()?,
         tenure: tenure::Tenure::new(),

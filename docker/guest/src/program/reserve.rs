@@ -24,12 +24,13 @@ impl Reserve {
 
     /// `None` for a call that needs a new process anyway, or that may wait for ever.
     pub fn queue_for(&self, request: &Request) -> Option<ToThread> {
-        use ProcessRequest::{List, Read, Signal, Stop, Wait};
+        use ProcessRequest::{List, Read, Signal, Stop, Table, Wait};
         match request {
             Request::File { .. } => Some(self.files.clone()),
             Request::Process {
                 request:
                     List
+                    | Table
                     | Signal { .. }
                     | Stop { .. }
                     | Read { follow: false, .. }

@@ -78,6 +78,23 @@ impl User {
     }
 }
 
+/// The names of users and groups.
+pub struct Names([Arc<str>; 2]);
+
+impl Names {
+    pub fn read() -> Self {
+        Self([PASSWD.text(), GROUP.text()])
+    }
+
+    pub fn of(&self, uid: u32, gid: u32) -> (String, String) {
+        let name = |table, id: u32| {
+            let id = id.to_string();
+            find(table, &id).map_or(id, |fields| format!("{:.256}", fields[0]))
+        };
+        (name(&self.0[0], uid), name(&self.0[1], gid))
+    }
+}
+
 fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }

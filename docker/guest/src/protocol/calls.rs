@@ -2,8 +2,8 @@
 
 use super::wire::{wire_enum, wire_struct};
 use super::{
-    Captured, Exit, Failure, FileInfo, FileRequest, Identity, Item, Launch, Limits, ProcessInfo,
-    ProcessRequest, TerminalSize,
+    Captured, Change, Exit, Failure, FileDetails, FileInfo, FileRequest, Identity, Item, Launch,
+    Limits, ProcessInfo, ProcessRequest, ProcessRow, TerminalSize, Used,
 };
 
 wire_enum! {
@@ -59,6 +59,8 @@ wire_enum! {
         9 => Warning { text: String },
         /// The engine is about to remove the sandbox, and the guest stays up to be saved.
         10 => Terminating,
+        /// A walk has found changes that the journal had missed. The next capture has them.
+        11 => Missed { count: u64, paths: Vec<String> },
     }
 }
 
@@ -80,6 +82,8 @@ wire_struct! {
         excluded: Vec<String>,
         /// The image's volumes: the only mounts besides the workspace that are saved.
         volumes: Vec<String>,
+        /// Where the template has mounted what is not the sandbox's own.
+        mounts: Vec<String>,
         /// When the container was made, in nanoseconds on the engine's clock. `None` forbids
         /// skipping the image's untouched directories.
         prune_before: Option<i64>,
@@ -93,6 +97,10 @@ wire_struct! {
         sudo: bool,
         /// The capabilities that commands get besides the default ones.
         capabilities: Vec<String>,
+        /// The certificate of the proxy's authority, which commands are to trust. It may be empty.
+        authority: String,
+        /// The certificates that they trust beside it if the sandbox has none of its own.
+        spare_roots: String,
     }
 }
 
@@ -100,9 +108,11 @@ wire_enum! {
     /// What a call is for.
     Request {
         /// Runs a command to its end. Output past `output_limit` bytes on a stream is dropped.
-        0 => Run { launch: Launch, timeout_ms: Option<u64>, output_limit: Option<u64> },
+        /// With `announce`, the first output is [`Output::Started`].
+        0 => Run { launch: Launch, timeout_ms: Option<u64>, output_limit: Option<u64>, announce: bool },
         /// A file call. Unless `ephemeral`, a change to a path that no snapshot covers is refused.
-        1 => File { request: FileRequest, ephemeral: bool },
+        /// It is made as `user`, or else as the sandbox's.
+        1 => File { request: FileRequest, ephemeral: bool, user: Option<String> },
         /// A call about background processes.
         2 => Process { request: ProcessRequest },
         /// Waits for cancelled calls, kills every process but the services, and verifies it. With
@@ -113,7 +123,9 @@ wire_enum! {
         4 => Capture { base: Option<Vec<u8>> },
         /// Writes the snapshot that arrives as input, and remembers it as `tag`. With
         /// `give_to_user`, a sandbox whose user is not root makes the workspace's files that user's.
-        5 => Restore { tag: Vec<u8>, give_to_user: bool },
+        /// With `held`, the input is the difference from that snapshot. It then fails unless the sandbox
+        /// holds exactly that, and can be made as a new one would be.
+        5 => Restore { held: Option<Vec<u8>>, tag: Vec<u8>, give_to_user: bool },
         /// Readies a container that nobody has used. The input is what is known of the image's
         /// listing, and the output is what was missing from it. If nothing was known, the image's
         /// paths follow.
@@ -126,6 +138,21 @@ wire_enum! {
         9 => Mark,
         /// Kills every process of a child hold, verifies it, and refuses more until the next `Stop`.
         10 => EndChild { child: u32 },
+        /// Walks the files, if a capture has relied on the journal since the last walk.
+        11 => Check,
+        /// Writes down what the guest knows of the snapshot `tag`, which the sandbox holds. If it is
+        /// stopped before anybody connects again, it then ends with [`PARKED`](super::PARKED).
+        12 => Park { tag: Vec<u8> },
+        /// Takes up what the boot before wrote down. Fails unless that was of `tag`.
+        13 => Wake { tag: Vec<u8> },
+        /// Waits until a capture is worth its while.
+        14 => AwaitChange,
+        /// Freezes every process, until `Resume` or `Stop`.
+        15 => Pause,
+        /// Lets them run again.
+        16 => Resume,
+        /// Says what the sandbox uses.
+        17 => Measure,
     }
 }
 
@@ -162,10 +189,16 @@ wire_enum! {
         5 => Log { offset: u64, bytes: Vec<u8> },
         /// Part of the list of an image's paths. Each ends in NUL, and a directory's in `/` first.
         6 => Paths { bytes: Vec<u8> },
-        /// The port is connected, or the process attached.
+        /// The port is connected, the process attached, or the folder watched.
         7 => Connected,
         /// A connection will send no more, and may still receive.
         8 => End,
+        /// What has happened under a watched folder.
+        9 => Changes { changes: Vec<Change> },
+        /// The command has this process id.
+        10 => Started { pid: u32 },
+        /// Files, in full.
+        11 => Details { files: Vec<FileDetails> },
     }
 }
 
@@ -184,6 +217,12 @@ wire_enum! {
         4 => Processes { processes: Vec<ProcessInfo> },
         /// Who the guest is.
         5 => Identity { identity: Identity },
+        /// The files differ from the last snapshot.
+        6 => Changed,
+        /// Every process that runs.
+        7 => Table { rows: Vec<ProcessRow> },
+        /// What the sandbox uses.
+        8 => Used { used: Used },
     }
 }
 

@@ -16,7 +16,7 @@ wire_enum! {
         /// Sends the file's description, then its bytes.
         0 => Read { path: Vec<u8>, offset: u64, length: Option<u64> },
         /// Takes the input as the file's content. Nothing changes unless all of it arrives.
-        1 => Write { path: Vec<u8>, how: WriteMode, mode: Option<u32>, modified: Option<Time> },
+        1 => Write { path: Vec<u8>, how: WriteMode, mode: Option<u32>, modified: Option<Time>, attributes: Option<Attributes> },
         /// Describes a path, without following a final symlink.
         2 => Stat { path: Vec<u8> },
         /// Describes a directory's entries, in order of name.
@@ -30,8 +30,9 @@ wire_enum! {
         /// Describes all that is under a directory, each named by its relative path. It follows no
         /// symlink, and enters no directory whose name or absolute path is in `skip`.
         8 => Walk { path: Vec<u8>, depth: u32, skip: Vec<Vec<u8>> },
-        /// Sends the description and the bytes of each path that is a readable text file.
-        9 => ReadTexts { paths: Vec<Vec<u8>> },
+        /// Sends the description and the bytes of each path that is a readable text file. With
+        /// `needles`, it may leave out those that have none of them.
+        9 => ReadTexts { paths: Vec<Vec<u8>>, needles: Vec<Vec<u8>> },
         /// Replaces the one place where a file has `old`, keeping the file's line endings.
         10 => Edit { path: Vec<u8>, old: Vec<u8>, new: Vec<u8> },
         /// Describes what a path leads to, and gives its real, absolute path as its name.
@@ -46,6 +47,47 @@ wire_enum! {
         /// Sends a directory in the form that `Unpack` takes, with every block. Unless told to skip
         /// them, it first looks for files that the user cannot read, and fails with their names.
         18 => Pack { path: Vec<u8>, skip_unreadable: bool },
+        /// Sends what changes in a directory, or anywhere under it, until that is gone. It answers
+        /// any input with `Connected`, once it has sent all that came before.
+        19 => Watch { path: Vec<u8>, recursive: bool },
+        /// Describes a path in full, or with a `depth` above 0 what is under it.
+        20 => Describe { path: Vec<u8>, depth: u32 },
+    }
+}
+
+wire_struct! {
+    /// The extended attributes that replace a file's own under `user.` and `prefix`.
+    Attributes {
+        /// What their names begin with.
+        prefix: String,
+        /// The rest of each name, and its value.
+        values: Vec<(String, String)>,
+    }
+}
+
+wire_struct! {
+    /// The full description of a path.
+    FileDetails {
+        /// Its name is its absolute path.
+        file: FileInfo,
+        /// Its owner's name, or else number.
+        owner: String,
+        /// The same for its group.
+        group: String,
+        /// What a symlink leads to in the end, and where that is.
+        real: Option<(FileKind, Vec<u8>)>,
+        /// Its extended attributes under `user.`, without that.
+        attributes: Vec<(Vec<u8>, Vec<u8>)>,
+    }
+}
+
+impl FileDetails {
+    /// The bytes of its texts.
+    pub fn weight(&self) -> usize {
+        let Self { file, owner, group, real, attributes } = self;
+        let links = file.target.iter().chain(real.iter().map(|(_, path)| path)).map(Vec::len);
+        let attributes = attributes.iter().map(|(name, value)| name.len() + value.len() + 64);
+        links.chain(attributes).sum::<usize>() + file.name.len() + owner.len() + group.len()
     }
 }
 
@@ -88,6 +130,39 @@ wire_enum! {
         3 => Other,
         /// A named pipe.
         4 => Fifo,
+    }
+}
+
+wire_enum! {
+    /// What has happened to a path.
+    #[derive(Copy)]
+    ChangeKind {
+        /// It was made, or moved there, perhaps in the place of another.
+        0 => Created,
+        /// It was written to.
+        1 => Modified,
+        /// Its mode, owner, times or attributes were set.
+        2 => Attributes,
+        /// It was moved away.
+        3 => Moved,
+        /// It was removed.
+        4 => Removed,
+        /// Changes under it have been lost.
+        5 => Overflow,
+    }
+}
+
+wire_struct! {
+    /// One change under a watched directory.
+    Change {
+        /// Relative to that directory.
+        path: Vec<u8>,
+        /// What has happened.
+        kind: ChangeKind,
+        /// Whether it is a directory.
+        is_directory: bool,
+        /// Whether it was created with its content, which then has no change of its own.
+        is_filled: bool,
     }
 }
 

@@ -19,14 +19,15 @@ pub(crate) mod wire;
 pub use calls::{Fault, FaultKind, Input, Output, Reply, Request, Setup, ToGuest, ToHost};
 pub use capabilities::{Capabilities, capability_number};
 pub use files::{
-    FileInfo, FileKind, FileRequest, TreeSource, WriteMode, names_directory, require_name,
+    Attributes, Change, ChangeKind, FileDetails, FileInfo, FileKind, FileRequest, TreeSource,
+    WriteMode, names_directory, require_name,
 };
 pub use identity::{
     Confinement, EPOCH_MARK, FILLED_MARK, Identity, ImageFacts, STATE_DIR, is_mark,
 };
 pub use processes::{
-    Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessState, Program,
-    TerminalSize,
+    Command, Exit, Failure, Launch, Lifetime, ProcessInfo, ProcessRequest, ProcessRow,
+    ProcessState, Program, TerminalSize, Used,
 };
 pub use snapshots::{
     BLOCK, Batch, Captured, Item, Leaf, Limits, Listing, Meta, PAGE, SYSTEM_ROOT, Time,
@@ -35,7 +36,7 @@ pub use snapshots::{
 pub use wire::{MAX_LIST, Malformed, Wire};
 
 /// Changes whenever an encoding or a meaning does. `Hello` and `Welcome` never change.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 8;
 
 /// The bytes that a sender may have unacknowledged on one call.
 pub const WINDOW: i64 = 1024 * 1024;
@@ -70,6 +71,16 @@ pub const TRY: &str = "try";
 
 /// The status of a trial that was hindered and lived to tell. One that was not has status 0.
 pub const HINDERED: i32 = 3;
+
+/// The status with which a guest that has been parked ends.
+pub const PARKED: i32 = 75;
+
+/// With less than this free on its disk, no container is parked. It is well above the point at which
+/// sandboxes may no longer grow.
+pub const PARKING_ROOM: u64 = 2 << 30;
+
+/// How many of the changes that its journal has missed a guest names.
+pub const MISSED_PATHS: usize = 10;
 
 /// The argument with which the guest's program, run by the engine, has PID 1 of a pod shut down.
 pub const SHUT_DOWN: &str = "shut-down";

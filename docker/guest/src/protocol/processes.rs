@@ -132,6 +132,32 @@ wire_enum! {
         7 => Attach { name: String, offset: u64 },
         /// Starts a service that has run before. One that cannot start is listed and tried again.
         8 => Resume { name: String, launch: Launch },
+        /// Describes every process in the sandbox, in the background or not.
+        9 => Table,
+    }
+}
+
+wire_struct! {
+    /// One process, as `ps` would show it.
+    ProcessRow {
+        /// Its id.
+        pid: u32,
+        /// Its parent's.
+        parent: u32,
+        /// Its user's.
+        uid: u32,
+        /// The letter for its state.
+        state: String,
+        /// How long ago it began.
+        elapsed_ms: u64,
+        /// The processor time that it has used.
+        cpu_ms: u64,
+        /// Its resident memory.
+        memory_bytes: u64,
+        /// The start of its arguments, or of its shell text.
+        command: String,
+        /// The background process that it belongs to.
+        name: Option<String>,
     }
 }
 
@@ -152,5 +178,22 @@ wire_struct! {
         exit: Option<Exit>,
         /// How many bytes it has written in all.
         output_bytes: u64,
+    }
+}
+
+wire_struct! {
+    /// What a sandbox uses. What its runtime does not count is 0.
+    #[derive(Copy, Default)]
+    Used {
+        /// How many processors it can run on.
+        cpus: u32,
+        /// Its processor time since it started.
+        cpu_ms: u64,
+        /// Its memory, with `cache`.
+        memory: u64,
+        /// The memory that holds files.
+        cache: u64,
+        /// The disk space of its own files.
+        disk: u64,
     }
 }

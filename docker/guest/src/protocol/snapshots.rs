@@ -38,7 +38,7 @@ wire_enum! {
         4 => SameBlocks { index: u64, count: u64 },
         /// A name that is as the image supplied it, or that snapshots leave alone.
         5 => Inherited { name: Vec<u8> },
-        /// A name that the base snapshot has, and that is gone.
+        /// A name that the base snapshot has, and that is gone or is to go.
         6 => Removed { name: Vec<u8> },
         /// The last file is an inode with several names. Its blocks follow only the first time that
         /// a capture gives this `id`.
@@ -135,6 +135,8 @@ wire_struct! {
         skipped: u64,
         /// Whether anything was running, and so may write again.
         busy: bool,
+        /// Whether it walked the workspace, and did not follow the journal.
+        walked: bool,
         /// Services that ended without being told to.
         finished_services: Vec<String>,
     }

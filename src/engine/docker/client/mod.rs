@@ -41,6 +41,8 @@ pub(super) struct Connection {
     pub info: EngineInfo,
     /// Whether it is Ubuntu's snap.
     pub is_snap: bool,
+    /// Where it keeps its containers, if it runs on this machine.
+    pub folder: Option<std::path::PathBuf>,
 }
 
 impl DockerEngine {
@@ -122,7 +124,8 @@ impl DockerEngine {
             storage_driver: info.driver.unwrap_or_default(),
             enforces_limits: info.memory_limit == Some(true) && info.pids_limit == Some(true),
         };
-        Ok(Connection { docker, info, is_snap: root.starts_with("/var/snap/docker/") })
+        let folder = info.host.starts_with("unix://").then(|| root.clone().into());
+        Ok(Connection { docker, info, is_snap: root.starts_with("/var/snap/docker/"), folder })
     }
 
     pub(super) async fn ask<T>(

@@ -21,8 +21,7 @@ use crate::server::sessions::{Answer, Request, Resource, invalid, keep_until_sen
 pub async fn exec(request: Request, payload: web::Payload) -> Answer {
     let (body, is_streamed) = (request.body(payload).await?, request.wants_stream());
     let (command, encoding) = parse_json::<wire::ExecRequest>(&body)?.take_exec(is_streamed)?;
-    let id = request.segment("lease") + &request.segment("hold");
-    let mut ticket = match request.admit(&id, &body).await? {
+    let mut ticket = match request.admit(&request.handle_id(), &body).await? {
         Admission::Replay(response) => return Ok(response),
         Admission::Proceed(ticket) => ticket,
     };
@@ -45,9 +44,10 @@ pub async fn turn(request: Request, payload: web::Payload) -> Answer {
     let (body, is_streamed) = (request.body(payload).await?, request.wants_stream());
     let mut asked: wire::TurnRequest = parse_json(&body)?;
     let ((command, encoding), scope) = (asked.take_exec(is_streamed)?, request.scope()?);
-    let wire::TurnRequest { template, wait_ms, label, allow, max_defer_ms, .. } = asked;
+    let wire::TurnRequest { template, wait_ms, label, allow, max_defer_ms, credentials, .. } =
+        asked;
     let template = request.template_for(&scope, template).await?;
-    let terms = Terms { template, wait_ms, label, allow, max_defer_ms };
+    let terms = Terms { template, wait_ms, label, allow, max_defer_ms, credentials };
     let acquire = terms.apply(request.holdover().acquire(scope.clone()))?;
     let mut ticket = match request.admit(scope.name(), &body).await? {
         Admission::Replay(response) => return Ok(response),
@@ -101,7 +101,7 @@ async fn events(
     let chunk = |name, data: String| {
         if data.is_empty() { Bytes::new() } else { sse::event(name, &wire::Chunk { data }) }
     };
-    let output = execution.map(move |event| {
+    let output = execution.take_until(ticket.cancellation()).map(move |event| {
         let _kept_while_it_streams = (&registered, &ticket);
         let last = match event {
             Ok(ExecEvent::Stdout(bytes)) => return chunk("stdout", stdout.push(encoding, &bytes)),

@@ -2,26 +2,31 @@
 
 use actix_web::body::SizedStream;
 use actix_web::web;
+use futures_util::StreamExt;
 
 use super::{download, no_content, ok};
-use crate::api::{Sandbox, Search};
+use crate::api::{FileEventKind, Sandbox, Search};
 use crate::model::WriteOptions;
 use crate::server::rest::extract::upload;
-use crate::server::rest::wire;
-use crate::server::sessions::{Answer, Request, invalid};
+use crate::server::rest::{sse, wire};
+use crate::server::sessions::{Answer, Request, invalid, parse_json};
 
 fn changing(request: &Request, ephemeral: bool) -> Answer<Sandbox> {
     request.sandbox().map(|sandbox| if ephemeral { sandbox.ephemeral() } else { sandbox })
 }
 
+fn acting_as(sandbox: Sandbox, user: Option<String>) -> Sandbox {
+    user.map(|user| sandbox.as_user(user)).unwrap_or(sandbox)
+}
+
 pub async fn read(request: Request) -> Answer {
-    let wire::ReadQuery { path, offset, length } = request.query()?;
-    let file = request.sandbox()?.open_range(path, offset, length).await?;
+    let wire::ReadQuery { path, offset, length, user } = request.query()?;
+    let file = acting_as(request.sandbox()?, user).open_range(path, offset, length).await?;
     Ok(download("application/octet-stream").body(SizedStream::new(file.len(), file)))
 }
 
 pub async fn write(request: Request, payload: web::Payload) -> Answer {
-    let wire::WriteQuery { path, append, mode, ephemeral } = request.query()?;
+    let wire::WriteQuery { path, append, mode, attributes, user, ephemeral } = request.query()?;
     let mut options =
         if append { WriteOptions::default().append() } else { WriteOptions::default() };
     if let Some(mode) = mode {
@@ -30,7 +35,11 @@ pub async fn write(request: Request, payload: web::Payload) -> Answer {
         let bad = || invalid("`mode` is up to four octal digits, such as 755");
         options = options.mode(bits.ok_or_else(bad)?);
     }
-    no_content(changing(&request, ephemeral)?.write_stream(path, upload(payload), options).await)
+    let mut sandbox = acting_as(changing(&request, ephemeral)?, user);
+    if let Some(attributes) = attributes {
+        sandbox = sandbox.with_attributes("", parse_json(attributes.as_bytes())?)?;
+    }
+    no_content(sandbox.write_stream(path, upload(payload), options).await)
 }
 
 pub async fn remove(request: Request) -> Answer {
@@ -42,6 +51,11 @@ pub async fn remove(request: Request) -> Answer {
 pub async fn stat(request: Request) -> Answer {
     let wire::PathQuery { path } = request.query()?;
     ok(request.sandbox()?.stat(path).await?)
+}
+
+pub async fn describe(request: Request) -> Answer {
+    let wire::DescribeQuery { path, depth } = request.query()?;
+    ok(request.sandbox()?.describe(path, depth.unwrap_or(0).into()).await?)
 }
 
 pub async fn list(request: Request) -> Answer {
@@ -100,4 +114,14 @@ pub async fn search(request: Request, payload: web::Payload) -> Answer {
     let search = limit.into_iter().fold(glob.into_iter().fold(search, Search::glob), Search::limit);
     let found = request.sandbox()?.search(search).await?;
     ok(wire::Matches { matches: found.items, truncated: found.truncated })
+}
+
+pub async fn watch(request: Request) -> Answer {
+    let wire::WatchQuery { path, recursive } = request.query()?;
+    let watch = request.sandbox()?.watch(path);
+    let events = if recursive == Some(false) { watch.shallow() } else { watch }.await?;
+    Ok(sse::respond(events.map(|event| match event {
+        Ok(event) if event.kind == FileEventKind::Overflow => sse::event("overflow", &event),
+        event => sse::event_or_failure("change", event),
+    })))
 }

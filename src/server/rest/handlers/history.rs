@@ -58,9 +58,15 @@ pub async fn fork(request: Request, payload: web::Payload) -> Answer {
 }
 
 pub async fn upgrade(request: Request, payload: web::Payload) -> Answer {
-    let wire::UpgradeRequest { drop_changes } = request.json(payload).await?;
+    let wire::UpgradeRequest { drop_changes, if_outdated } = request.json(payload).await?;
     // It runs the template's set-up commands.
-    let upgrade = request.holdover().upgrade(&request.runnable_scope().await?);
+    let (holdover, scope) = (request.holdover(), request.runnable_scope().await?);
+    if if_outdated == Some(true) && !holdover.is_outdated(&scope).await? {
+        let head = holdover.status(&scope).await?.snapshot;
+        let head = holdover.snapshots(&scope).await?.into_iter().find(|it| Some(it.number) == head);
+        return ok(head.ok_or_else(|| crate::model::Error::SnapshotNotFound("yet".into()))?);
+    }
+    let upgrade = holdover.upgrade(&scope);
     let upgrade = if drop_changes == Some(true) { upgrade.drop_changes() } else { upgrade };
     ok(upgrade.await?)
 }

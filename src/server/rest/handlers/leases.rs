@@ -7,12 +7,13 @@ use actix_web::{HttpResponse, ResponseError, web};
 use holdover_actors::Ending;
 
 use super::{no_content, ok};
-use crate::api::Acquire;
+use crate::api::{Acquire, Hold, Sandbox};
 use crate::model::Error;
 use crate::server::rest::extract::millis;
 use crate::server::rest::wire;
 use crate::server::sessions::idempotency::{self, Admission};
 use crate::server::sessions::{Answer, Request, invalid, parse_json, turn};
+use crate::settings::Credential;
 
 /// The options that a lease and a one-request turn both take.
 pub struct Terms {
@@ -21,6 +22,7 @@ pub struct Terms {
     pub label: Option<String>,
     pub allow: Option<Vec<String>>,
     pub max_defer_ms: Option<u64>,
+    pub credentials: Option<Vec<wire::CredentialRequest>>,
 }
 
 impl Terms {
@@ -28,6 +30,10 @@ impl Terms {
         let acquire = self.template.into_iter().fold(acquire, Acquire::template);
         let acquire = self.label.into_iter().fold(acquire, Acquire::label);
         let acquire = self.allow.into_iter().fold(acquire, Acquire::allow);
+        let credentials = self.credentials.into_iter().flatten();
+        let acquire = credentials
+            .map(|it| Credential::new(it.origin, it.header, it.value))
+            .fold(acquire, Acquire::credential);
         let acquire = millis("wait_ms", self.wait_ms, 0)?.into_iter().fold(acquire, Acquire::wait);
         Ok(millis("max_defer_ms", self.max_defer_ms, 0)?
             .into_iter()
@@ -47,6 +53,8 @@ pub async fn acquire(request: Request, payload: web::Payload) -> Answer {
         label,
         allow,
         max_defer_ms,
+        credentials,
+        autosave,
     } = parse_json(&body)?;
     let (acquire, name, template) = match (scope, container) {
         (Some(name), None) => {
@@ -60,8 +68,10 @@ pub async fn acquire(request: Request, payload: web::Payload) -> Answer {
         }
         _ => return Err(invalid("give either `scope` or `container`")),
     };
-    let acquire = Terms { template, wait_ms, label, allow, max_defer_ms }.apply(acquire)?;
+    let acquire =
+        Terms { template, wait_ms, label, allow, max_defer_ms, credentials }.apply(acquire)?;
     let acquire = millis("ttl_ms", ttl_ms, 1)?.into_iter().fold(acquire, Acquire::ttl);
+    let acquire = if autosave == Some(true) { acquire.autosave() } else { acquire };
     let acquire = env.into_iter().flatten().fold(acquire, |it, (name, value)| it.env(name, value));
     let mut ticket = match request.admit(&name, &body).await? {
         Admission::Replay(response) => return Ok(response),
@@ -73,6 +83,7 @@ pub async fn acquire(request: Request, payload: web::Payload) -> Answer {
         scope: lease.scope().to_string(),
         start: lease.start().to_string(),
         snapshot: lease.snapshot(),
+        ttl_ms: lease.lease.terms.lease_ttl.as_millis() as u64,
         unsaved: lease.unsaved(),
         took_over: lease.took_over(),
         id: request.add_lease(lease),
@@ -86,18 +97,54 @@ pub async fn renew(request: Request) -> Answer {
     ok(wire::Id { id })
 }
 
+pub async fn pause(request: Request) -> Answer {
+    ok(request.lease(&request.segment("lease"))?.pause().await?)
+}
+
+pub async fn resume(request: Request) -> Answer {
+    no_content(request.lease(&request.segment("lease"))?.resume().await)
+}
+
+pub async fn set_allow(request: Request, payload: web::Payload) -> Answer {
+    let wire::AllowRequest { allow } = request.json(payload).await?;
+    no_content(request.lease(&request.segment("lease"))?.set_allow(allow.as_deref()).await)
+}
+
+pub async fn resources(request: Request) -> Answer {
+    ok(request.sandbox()?.resources().await?)
+}
+
 pub async fn hold(request: Request, payload: web::Payload) -> Answer {
-    let wire::HoldRequest { label } = request.json(payload).await?;
-    let id = request.add_hold(request.sandbox()?.hold(label).await?)?;
-    Ok(HttpResponse::Created().json(wire::Id { id }))
+    let body = request.body(payload).await?;
+    let wire::HoldRequest { label } = parse_json(&body)?;
+    take_hold(&request, &body, async |sandbox| sandbox.hold(label).await).await
 }
 
 pub async fn child(request: Request, payload: web::Payload) -> Answer {
-    let wire::ChildRequest { label, env } = request.json(payload).await?;
-    let child = request.sandbox()?.child(label);
-    let child =
-        env.into_iter().flatten().fold(child, |child, (name, value)| child.env(name, value));
-    Ok(HttpResponse::Created().json(wire::Id { id: request.add_hold(child.await?)? }))
+    let body = request.body(payload).await?;
+    let wire::ChildRequest { label, env } = parse_json(&body)?;
+    let env = env.into_iter().flatten();
+    let child = async |sandbox: &Sandbox| {
+        env.fold(sandbox.child(label), |it, (name, value)| it.env(name, value)).await
+    };
+    take_hold(&request, &body, child).await
+}
+
+async fn take_hold(
+    request: &Request,
+    body: &[u8],
+    take: impl AsyncFnOnce(&Sandbox) -> crate::model::Result<Hold>,
+) -> Answer {
+    let mut ticket = match request.admit(&request.handle_id(), body).await? {
+        Admission::Replay(response) => return Ok(response),
+        Admission::Proceed(ticket) => ticket,
+    };
+    let sandbox = request.sandbox()?;
+    let id = request.add_hold(take(&sandbox).await?)?;
+    ticket.commit(&sandbox);
+    idempotency::respond(
+        ticket.remember(idempotency::outcome(StatusCode::CREATED, &wire::Id { id })),
+    )
 }
 
 pub async fn watch_hold(request: Request) -> Answer {
@@ -130,7 +177,32 @@ pub async fn discard(request: Request) -> Answer {
 }
 
 pub async fn write_done(request: Request) -> Answer {
-    no_content(request.remove_hold(&request.segment("hold"))?.done().await)
+    let wire::EndHoldQuery { unfinished } = request.query()?;
+    let hold = request.remove_hold(&request.segment("hold"))?;
+    no_content(if unfinished { hold.give_up() } else { hold.done().await })
+}
+
+pub async fn cancel_call(request: Request) -> Answer {
+    // A command may outlast the hold that it came through.
+    if let Some(refusal) = request.sandbox().err().filter(|it| it.status_code() != StatusCode::GONE)
+    {
+        return Err(refusal);
+    }
+    let answer = request.cancel(&request.handle_id()).await?;
+    let taken = answer.and_then(|body| serde_json::from_slice::<wire::Id>(&body).ok());
+    // Dropping it ends it, unless it has ended already.
+    drop(taken.map(|taken| request.remove_hold(&taken.id)));
+    no_content(Ok(()))
+}
+
+pub async fn cancel_turn(request: Request) -> Answer {
+    let answer = request.cancel(request.scope()?.name()).await?;
+    let granted = answer.and_then(|body| serde_json::from_slice::<wire::Lease>(&body).ok());
+    // One that has ended since needs no release.
+    if let Some(Ok(lease)) = granted.map(|granted| request.lease(&granted.id)) {
+        drop(lease.release());
+    }
+    no_content(Ok(()))
 }
 
 pub async fn release(request: Request) -> Answer {

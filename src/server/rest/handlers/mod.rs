@@ -1,11 +1,12 @@
 //! The handlers. Each reads its request, makes a call of the library, and shapes the answer.
 
+pub mod code;
 pub mod exec;
 pub mod files;
 pub mod history;
 pub mod leases;
-
 pub mod operations;
+pub mod oversight;
 pub mod ports;
 pub mod processes;
 pub mod scopes;

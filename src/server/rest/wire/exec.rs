@@ -8,10 +8,10 @@ use holdover_actors::Receipt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{answer, query, request};
+use super::{CredentialRequest, answer, query, request};
 use crate::api::{Lifetime, ProcessInfo};
 use crate::model::json::Failure;
-use crate::model::{Command, ExitStatus, Output, TerminalSize};
+use crate::model::{Cell, Command, ExitStatus, Output, TerminalSize};
 use crate::server::rest::extract::millis;
 use crate::server::sessions::{Answer, invalid};
 
@@ -141,6 +141,9 @@ exec_request!(TurnRequest {
     /// How long holds may outlast the release, if that is less than the template's `max_defer`.
     #[schema(maximum = 86_400_000)]
     pub max_defer_ms: Option<u64>,
+    /// Headers that the proxy adds until the lease and its holds are over. They are never stored or logged.
+    #[schema(max_items = 64)]
+    pub credentials: Option<Vec<CredentialRequest>>,
 });
 
 command_request!(ProcessRequest {
@@ -162,7 +165,37 @@ impl ProcessRequest {
     }
 }
 
+impl CodeRequest {
+    pub fn into_cell(self) -> Answer<Cell> {
+        let cell = self.language.into_iter().fold(Cell::new(self.code), Cell::language);
+        let cell =
+            self.context.into_iter().fold(cell, Cell::context).cwd(self.cwd.unwrap_or_default());
+        let cell =
+            self.env.into_iter().flatten().fold(cell, |it, (name, value)| it.env(name, value));
+        let cell = millis("timeout_ms", self.timeout_ms, 1)?.into_iter().fold(cell, Cell::timeout);
+        Ok(cell.checked_context().map(|_| cell)?)
+    }
+}
+
 request! {
+    pub struct CodeRequest {
+        #[schema(example = "1 + 1")]
+        pub code: String,
+        /// The language or the name of one of the image's Jupyter kernels. A new context's default is `python`.
+        #[schema(min_length = 1, max_length = 128)]
+        pub language: Option<String>,
+        /// Names a kernel that shares no variables with others. The default is the language.
+        #[schema(min_length = 1, max_length = 128)]
+        pub context: Option<String>,
+        /// Variables for this cell alone, in a kernel for Python.
+        pub env: Option<BTreeMap<String, String>>,
+        /// Where its kernel starts, if that is new.
+        pub cwd: Option<String>,
+        /// Interrupt it after this long, instead of after the template's `exec_timeout`.
+        #[schema(minimum = 1, maximum = 86_400_000)]
+        pub timeout_ms: Option<u64>,
+    }
+
     pub struct SignalRequest {
         /// Such as 2 for SIGINT or 15 for SIGTERM.
         #[schema(minimum = 1, maximum = 64)]

@@ -16,6 +16,23 @@ query! {
         pub path: String,
     }
 
+    pub struct DescribeQuery {
+        /// Absolute, or relative to `/workspace`, which is the default.
+        #[serde(default)]
+        pub path: String,
+        /// Above 0, describe instead what is in the folder, down to this many levels.
+        #[param(maximum = 255)]
+        pub depth: Option<u8>,
+    }
+
+    pub struct WatchQuery {
+        /// Absolute, or relative to `/workspace`, which is the default.
+        #[serde(default)]
+        pub path: String,
+        /// Whether subfolders are watched too, as they are by default.
+        pub recursive: Option<bool>,
+    }
+
     pub struct TarQuery {
         /// Absolute, or relative to `/workspace`, which is the default.
         #[serde(default)]
@@ -32,6 +49,8 @@ query! {
         #[serde(default)]
         pub offset: u64,
         pub length: Option<u64>,
+        /// Who reads it, if not the template's user: a name, `uid` or `uid:gid`.
+        pub user: Option<String>,
     }
 
     pub struct WriteQuery {
@@ -44,6 +63,10 @@ query! {
         /// and root may change them.
         #[param(pattern = "^[0-7]{1,4}$")]
         pub mode: Option<String>,
+        /// A JSON object of texts, which replace the file's extended attributes under `user.`.
+        pub attributes: Option<String>,
+        /// Who writes it, if not the template's user: a name, `uid` or `uid:gid`.
+        pub user: Option<String>,
         /// Allow a path that no snapshot covers.
         #[serde(default)]
         pub ephemeral: bool,

@@ -30,6 +30,27 @@ request! {
         /// How long holds may outlast the release, if that is less than the template's `max_defer`.
         #[schema(maximum = 86_400_000)]
         pub max_defer_ms: Option<u64>,
+        /// Headers that the proxy adds until the lease and its holds are over. They are never stored or logged.
+        #[schema(max_items = 64)]
+        pub credentials: Option<Vec<CredentialRequest>>,
+        /// Save its files within seconds of each change. Each such save replaces the one before.
+        pub autosave: Option<bool>,
+    }
+
+    pub struct AllowRequest {
+        /// Without it, the template's list is all that counts.
+        #[schema(max_items = 1024)]
+        pub allow: Option<Vec<String>>,
+    }
+
+    /// Unlike a template's, it cannot name one of the server's variables.
+    pub struct CredentialRequest {
+        /// It must also be on the allowlist.
+        #[schema(example = "https://api.example.com")]
+        pub origin: String,
+        #[schema(example = "Authorization")]
+        pub header: String,
+        pub value: String,
     }
 
     pub struct ChildRequest {
@@ -54,6 +75,12 @@ query! {
         pub wait: bool,
     }
 
+    pub struct EndHoldQuery {
+        /// Say that its writes were not all made, so that the receipt names it.
+        #[serde(default)]
+        pub unfinished: bool,
+    }
+
     pub struct HoldQuery {
         /// Answer only once the hold is `wanted` or has `ended`. One that has ended is a 410.
         #[param(inline)]
@@ -72,6 +99,8 @@ answer! {
         pub start: String,
         /// The scope's latest snapshot, if it has one.
         pub snapshot: Option<u64>,
+        /// How long it may go unused before it expires.
+        pub ttl_ms: u64,
         /// Whether the sandbox has changes that an earlier release could not save.
         pub unsaved: bool,
         /// Whether it starts from the last snapshot because the replica with its container is out of touch.

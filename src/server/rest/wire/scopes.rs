@@ -37,6 +37,16 @@ request! {
     pub struct UpgradeRequest {
         /// Go ahead even if files outside the workspace are dropped.
         pub drop_changes: Option<bool>,
+        /// Leave a scope that is on that image already as it is, and answer with its latest snapshot.
+        pub if_outdated: Option<bool>,
+    }
+
+    pub struct PreviewRequest {
+        #[schema(minimum = 1, maximum = 65_535)]
+        pub port: u16,
+        /// How long the link works. The default is a day.
+        #[schema(minimum = 1, maximum = 2_592_000_000u64)]
+        pub ttl_ms: Option<u64>,
     }
 
     pub struct TemplateRequest {
@@ -59,6 +69,14 @@ query! {
         /// The size of a page, which is 1000 by default.
         #[param(minimum = 1, maximum = 10_000)]
         pub limit: Option<usize>,
+    }
+
+    pub struct CommandsQuery {
+        /// Begin before the entry with this `id`.
+        pub before: Option<u64>,
+        /// The size of a page, which is 1000 by default.
+        #[param(minimum = 1, maximum = 1000)]
+        pub limit: Option<u64>,
     }
 
     pub struct DiffQuery {
@@ -85,6 +103,13 @@ query! {
 }
 
 answer! {
+    pub struct NewPreview {
+        #[serde(flatten)]
+        pub preview: crate::model::Preview,
+        /// The link. It is not stored, so this is the only time that it is given.
+        pub url: String,
+    }
+
     pub struct Released {
         /// Whether there was a lease to release.
         pub released: bool,

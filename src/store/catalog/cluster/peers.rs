@@ -28,18 +28,20 @@ impl Cluster {
         .await
     }
 
-    /// The other server that should take a request for the scope: its owner, or else the one with
-    /// a container that could not be saved. One that is closing takes none.
+    /// The other server that should take a request for the scope: the one with a container that
+    /// could not be saved, or else its owner, or else one that has parked it. One that is closing takes none.
     pub async fn peer_for(&self, key: &str, scope: &Scope) -> Result<Option<Peer>> {
         if self.owns(key) {
             return Ok(None);
         }
         let text = "SELECT process, url FROM (
                 SELECT 0 AS rank, s.* FROM owners o JOIN sessions s ON s.id = o.session WHERE o.key = $1
-                UNION ALL SELECT 1, s.* FROM scopes JOIN containers c ON c.scope_id = scopes.id JOIN sessions s ON s.replica = c.replica
-                WHERE scopes.tenant = $2 AND scopes.name = $3 AND c.state = 'in_use' AND c.save_error IS NOT NULL
-            ) AS found WHERE url IS NOT NULL AND closing = 0 AND expires_at > now_ms() ORDER BY rank DESC LIMIT 1";
-        let found = sql!(text, key, scope.tenant(), scope.name()).first(&self.pool, peer).await?;
+                UNION ALL SELECT CASE WHEN c.state = 'parked' THEN -1 ELSE 1 END, s.* FROM scopes JOIN containers c ON c.scope_id = scopes.id JOIN sessions s ON s.replica = c.replica
+                WHERE scopes.tenant = $2 AND scopes.name = $3 AND (c.state = 'parked' OR (c.state = 'in_use' AND c.save_error IS NOT NULL))
+            ) AS found WHERE url IS NOT NULL AND closing = 0 AND expires_at > now_ms() ORDER BY rank DESC, process <> $4 LIMIT 1";
+        let found = sql!(text, key, scope.tenant(), scope.name(), &self.process)
+            .first(&self.pool, peer)
+            .await?;
         Ok(found.filter(|peer| peer.process != self.process))
     }
 

@@ -1,6 +1,7 @@
 //! File calls, done as the sandbox's user, so that the kernel allows what it allows their shell.
 
 mod attributes;
+mod details;
 pub mod items;
 mod paths;
 mod read;
@@ -9,6 +10,7 @@ mod remove;
 mod temporary;
 mod unpack;
 mod walk;
+mod watch;
 mod write;
 
 use std::fs;
@@ -24,7 +26,8 @@ use super::fault::{Context, Result};
 use super::users::User;
 use crate::protocol::edit::{MAX_EDITED, edited};
 use crate::protocol::{
-    Fault, FaultKind, FileInfo, FileRequest, Reply, Setup, WORKSPACE, names_directory, require_name,
+    Fault, FaultKind, FileInfo, FileRequest, Output, Reply, Setup, WORKSPACE, names_directory,
+    require_name,
 };
 use attributes::{Attributes, open_directory};
 pub use paths::absolute;
@@ -33,9 +36,19 @@ pub use relocate::fill_workspace;
 pub use temporary::{Uploads, temporary_prefix};
 use write::Upload;
 
-pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) -> Result<Reply> {
+pub fn serve(
+    guest: &Guest,
+    call: &Call,
+    request: FileRequest,
+    ephemeral: bool,
+    user: Option<String>,
+) -> Result<Reply> {
     let setup = guest.setup();
-    let user = User::resolve(&setup.user)?;
+    let user = User::resolve(user.as_ref().unwrap_or(&setup.user))?;
+    if let FileRequest::Watch { path, recursive } = &request {
+        return watch::serve(call, &setup, &user, &absolute(path, &setup, &user), *recursive)
+            .map(|()| Reply::Done);
+    }
     let changes = !matches!(
         request,
         FileRequest::Read { .. }
@@ -43,6 +56,7 @@ pub fn serve(guest: &Guest, call: &Call, request: FileRequest, ephemeral: bool) 
             | FileRequest::Resolve { .. }
             | FileRequest::List { .. }
             | FileRequest::Walk { .. }
+            | FileRequest::Describe { .. }
             | FileRequest::ReadTexts { .. }
             | FileRequest::Pack { .. }
     );
@@ -79,10 +93,14 @@ impl FileCall<'_> {
             }
             FileRequest::List { path } => read::list(call, &self.absolute(&path))?,
             FileRequest::Walk { path, depth, skip } => {
-                walk::entries(call, &self.absolute(&path), depth, &skip)?
+                let send = |files| call.send(Output::Files { files });
+                walk::entries(call, &self.absolute(&path), depth, &skip, send)?
             }
-            FileRequest::ReadTexts { paths } => {
-                walk::texts(call, paths, |name| self.absolute(name))?
+            FileRequest::Describe { path, depth } => {
+                details::describe(call, &self.absolute(&path), depth)?
+            }
+            FileRequest::ReadTexts { paths, needles } => {
+                walk::texts(call, paths, &needles, |name| self.absolute(name))?
             }
             FileRequest::Pack { path, skip_unreadable } => {
                 walk::pack(call, &self.absolute(&path), skip_unreadable)?
@@ -108,10 +126,11 @@ impl FileCall<'_> {
             FileRequest::Write { path, .. } if names_directory(&path) => {
                 return Err(not_a_file(&self.absolute(&path)));
             }
-            FileRequest::Write { path, how, mode, modified } => {
+            FileRequest::Write { path, how, mode, modified, attributes } => {
                 let path = self.target(&self.absolute(&path), Follow::Yes)?;
                 let allowance = disk_watch::admit_write(guest);
-                self.upload(&path, Attributes { mode, modified }, allowance).receive(how)?
+                self.upload(&path, Attributes { mode, modified }, allowance).receive(how)?;
+                attributes.map_or(Ok(()), |all| details::set_attributes(&path, &all))?
             }
             FileRequest::MakeDir { path } => {
                 let path = self.target(&self.absolute(&path), Follow::Yes)?;
@@ -124,6 +143,7 @@ impl FileCall<'_> {
                 let _locked = guest.changing_files();
                 remove::remove(&path, recursive)?;
             }
+            FileRequest::Watch { .. } => unreachable!("it is served before the user is assumed"),
             FileRequest::Clear { path } => self.clear(&self.absolute(&path))?,
         }
         Ok(Reply::Done)

@@ -81,5 +81,7 @@ pub fn resolve(path: &Path, follow: Follow) -> Result<PathBuf> {
 }
 
 pub fn make_parents(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).at(parent))
+    // Looking is cheaper than trying, which locks the folder above.
+    let missing = path.parent().filter(|parent| !parent.is_dir());
+    missing.map_or(Ok(()), |parent| fs::create_dir_all(parent).at(parent))
 }

@@ -5,6 +5,7 @@ use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{Read, Seek, SeekFrom, Take};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::OnceLock;
 
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
@@ -56,13 +57,22 @@ pub fn require_file(path: &Path, metadata: &Metadata) -> Result<()> {
         return Err(Fault::new(FaultKind::WrongKind, format!("{path:?} is {what}")));
     }
     // These calls run inside the guest, where /proc would open the guest's own memory.
-    if metadata.dev() == fs::metadata("/proc").context("/proc")?.dev() {
+    if metadata.dev() == proc_device()? {
         return Err(Fault::new(
             FaultKind::PermissionDenied,
             format!("{path:?} is in /proc; use a command for it"),
         ));
     }
     Ok(())
+}
+
+/// Nothing in a sandbox can mount another.
+fn proc_device() -> Result<u64> {
+    static DEVICE: OnceLock<u64> = OnceLock::new();
+    if let Some(device) = DEVICE.get() {
+        return Ok(*device);
+    }
+    fs::metadata("/proc").map(|proc| *DEVICE.get_or_init(|| proc.dev())).context("/proc")
 }
 
 pub fn describe(path: &Path) -> Result<FileInfo> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use super::paths::under;
 use super::read::{self, ENTRIES_PER_MESSAGE};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
+use crate::program::sys;
 use crate::protocol::{Batch, CHUNK, Fault, FaultKind, FileInfo, FileKind, Output, blocks_of};
 
 const KERNEL_FILESYSTEMS: [&str; 3] = ["/proc", "/sys", "/dev"];
@@ -51,8 +52,14 @@ fn is_unreadable(fault: &Fault) -> bool {
     matches!(fault.kind, NotFound | PermissionDenied | WrongKind | Invalid)
 }
 
-/// Serves `Walk`. Entries that cannot be read are left out.
-pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result<()> {
+/// Gives `send` what is under `root`, a message at a time. Entries that cannot be read are left out.
+pub fn entries(
+    call: &Call,
+    root: &Path,
+    depth: u32,
+    skip: &[Vec<u8>],
+    send: impl Fn(Vec<FileInfo>) -> Result<()>,
+) -> Result<()> {
     let skipped = skip.iter().map(|name| OsStr::from_bytes(name));
     let skipped: Vec<_> = skipped.chain(KERNEL_FILESYSTEMS.map(OsStr::new)).collect();
     let (mut files, mut bytes) = (Vec::new(), 0);
@@ -67,7 +74,7 @@ pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result
         files.push(file);
         if files.len() == ENTRIES_PER_MESSAGE || bytes > CHUNK {
             bytes = 0;
-            call.send(Output::Files { files: std::mem::take(&mut files) })?;
+            send(std::mem::take(&mut files))?;
         }
         Ok(enters)
     };
@@ -77,7 +84,7 @@ pub fn entries(call: &Call, root: &Path, depth: u32, skip: &[Vec<u8>]) -> Result
     };
     // The final slash follows a symlink, and fails for anything but a directory.
     walk(Some(call), &root.join(""), visit, failed)?;
-    call.send(Output::Files { files })
+    send(files)
 }
 
 /// Serves `Pack`.
@@ -140,21 +147,50 @@ fn check_readable(call: &Call, root: &Path) -> Result<()> {
 }
 
 /// Serves `ReadTexts`. A file with a NUL in its first chunk is taken for binary.
-pub fn texts(call: &Call, paths: Vec<Vec<u8>>, absolute: impl Fn(&[u8]) -> PathBuf) -> Result<()> {
+pub fn texts(
+    call: &Call,
+    paths: Vec<Vec<u8>>,
+    needles: &[Vec<u8>],
+    absolute: impl Fn(&[u8]) -> PathBuf,
+) -> Result<()> {
+    let mut buffer = Vec::with_capacity(2 * CHUNK);
     for name in paths {
         let path = absolute(&name);
         let (mut file, info) = match read::open(&path) {
             Err(fault) if is_unreadable(&fault) => continue,
             opened => opened?,
         };
-        let mut bytes = Vec::new();
-        (&mut file).take(CHUNK as u64).read_to_end(&mut bytes).at(&path)?;
-        if !bytes.contains(&0) {
-            let rest = info.size.saturating_sub(bytes.len() as u64);
-            call.send(Output::Files { files: vec![FileInfo { name, ..info }] })?;
-            call.send(Output::Data { bytes })?;
-            read::send_bytes(call, file.take(rest), &path)?;
+        if is_worth_sending(call, (&file).take(info.size), &path, needles, &mut buffer)? {
+            file.rewind().at(&path)?;
+            let content = file.take(info.size);
+            call.hold_back(Output::Files { files: vec![FileInfo { name, ..info }] })?;
+            read::send_bytes(call, content, &path)?;
         }
     }
     Ok(())
+}
+
+fn is_worth_sending(
+    call: &Call,
+    mut content: impl Read,
+    path: &Path,
+    needles: &[Vec<u8>],
+    buffer: &mut Vec<u8>,
+) -> Result<bool> {
+    let overlap = needles.iter().map(Vec::len).max().unwrap_or(0);
+    let mut add_chunk = |buffer: &mut Vec<u8>| {
+        call.check()?;
+        Ok::<_, Fault>((&mut content).take(CHUNK as u64).read_to_end(buffer).at(path)? > 0)
+    };
+    buffer.clear();
+    if !add_chunk(buffer)? || buffer.contains(&0) {
+        return Ok(false);
+    }
+    while !needles.is_empty() && needles.iter().all(|it| sys::find(buffer, it).is_none()) {
+        buffer.drain(..buffer.len().saturating_sub(overlap));
+        if !add_chunk(buffer)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -205,8 +205,9 @@ impl<'a> Upload<'a> {
         Staged { file, temporary, is_beside }: Staged,
         existing: impl FnOnce() -> Result<Option<Existing>>,
     ) -> Result<()> {
-        // Opened now, because the new mode may forbid reading.
-        let content = read::open(&temporary.path).map(|(content, _)| content);
+        let open = || read::open(&temporary.path).map(|(content, _)| content);
+        // Opened now if the new mode forbids reading.
+        let content = self.attributes.mode.filter(|mode| mode & 0o400 == 0).map(|_| open());
         let renamed = if is_beside {
             flush(&file).and_then(|()| self.attributes.set(&file)).at(self.path)?;
             // An executable cannot be run while it is open for writing.
@@ -220,7 +221,7 @@ impl<'a> Upload<'a> {
         if (is(&renamed, ErrorKind::PermissionDenied) || is(&renamed, ErrorKind::ResourceBusy))
             && let Some(existing) = existing()?
         {
-            return self.overwrite(&content?, existing);
+            return self.overwrite(&content.unwrap_or_else(open)?, existing);
         }
         renamed.at(self.path)
     }

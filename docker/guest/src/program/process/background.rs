@@ -86,6 +86,11 @@ impl Background {
         });
     }
 
+    /// Forgets the services too, with their logs. Nothing may be running.
+    pub fn forget_all(&self) {
+        lock(&self.processes).clear();
+    }
+
     /// Starts a service again. Gives `None` if it is no longer to be restarted.
     pub(super) fn restart(&self, guest: &Guest, service: &Process) -> Option<Result<Run>> {
         let _starting = lock(&self.starting);
@@ -140,6 +145,12 @@ pub fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: ProcessRequest) -> R
             return Ok(Reply::Processes {
                 processes: background.all().iter().map(|process| process.info()).collect(),
             });
+        }
+        ProcessRequest::Table => {
+            let named =
+                |process: Arc<Process>| Some((process.family()?.supervisor, process.name.clone()));
+            let supervisors = background.all().into_iter().filter_map(named).collect();
+            return super::listing::rows(supervisors).map(|rows| Reply::Table { rows });
         }
         ProcessRequest::Start { name, launch, lifetime } => {
             start(guest, Process::new(name, launch, lifetime), Occasion::New)?

@@ -47,8 +47,8 @@ pub fn run(
     guest: &Guest,
     call: &Call,
     launch: &Launch,
-    timeout_ms: Option<u64>,
-    output_limit: Option<u64>,
+    (timeout_ms, output_limit): (Option<u64>, Option<u64>),
+    announce: bool,
     outputs: &mut Leftovers,
 ) -> Result<Reply> {
     call.check()?;
@@ -64,7 +64,9 @@ pub fn run(
         truncated: false,
         buffer: vec![0; CHUNK],
     };
-    let outcome = relay.until_exit(guest, &mut launched, deadline);
+    let started = Output::Started { pid: launched.family.leader as u32 };
+    let announced = if announce { call.send(started) } else { Ok(()) };
+    let outcome = announced.and_then(|()| relay.until_exit(guest, &mut launched, deadline));
     if outcome.is_err() {
         launched.family.kill()?;
     }

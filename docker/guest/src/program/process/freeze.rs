@@ -54,6 +54,10 @@ pub struct Frozen {
 }
 
 impl Frozen {
+    pub fn count(&self) -> usize {
+        self.stopped.len()
+    }
+
     /// Stops every process with one signal. The families that `is_root` picks are thawed later.
     pub fn at_once(is_root: impl Fn(&Process) -> bool + Copy) -> Result<Self> {
         // A process that was thawed meanwhile would be taken for one that the user had stopped.

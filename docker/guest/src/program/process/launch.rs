@@ -291,8 +291,11 @@ fn orders_for(
         .into_iter()
         .chain(terminal.map(|_| ("TERM", "xterm-256color")))
         .map(|(key, value)| (key.to_owned(), value.to_owned()));
-    let env: BTreeMap<String, String> =
-        defaults.chain(setup.env.iter().chain(&command.env).cloned()).collect();
+    let env: BTreeMap<String, String> = defaults
+        .chain(setup.env.clone())
+        .chain(super::trust::variables(setup))
+        .chain(command.env.clone())
+        .collect();
     Ok(Orders {
         command: Command {
             program: command.program.clone(),

@@ -7,14 +7,18 @@ pub mod feeder;
 mod foreground;
 mod freeze;
 mod ids;
+mod in_use;
 mod kill;
 mod launch;
 pub mod limit;
+mod listing;
+mod peek;
 mod service;
 mod spawn;
 mod supervisor;
 mod table;
 mod tail;
+mod trust;
 mod watched;
 
 pub use background::{Background, serve};
@@ -22,11 +26,12 @@ pub use children::{Children, end_child};
 pub use foreground::{Leftovers, run};
 pub use freeze::{Frozen, begin_standstill, end_standstill};
 pub use ids::skip_used_ids;
+pub use in_use::{InUse, files_in_use};
 pub use kill::{end_all, kill_all_but, retry_for};
 pub use launch::OUT_OF_PROCESSES;
 pub use spawn::Spawner;
 pub use supervisor::supervise;
 pub use table::{
-    Mapped, all_ids, anything_runs, deleted_but_open_bytes, inodes_open_for_writing,
-    shared_writable_inodes, was_started_from_outside,
+    all_ids, anything_runs, deleted_but_open_bytes, inodes_open_for_writing,
+    was_started_from_outside,
 };

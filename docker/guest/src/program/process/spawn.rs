@@ -7,8 +7,10 @@ use std::os::unix::fs::fchown;
 use std::os::unix::net::UnixStream;
 use std::process::{self, Stdio};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use super::table;
 use crate::program::sys::{self, Interest, SIGCONT};
 use crate::program::users::User;
 use crate::program::{borrowed, lock};
@@ -41,6 +43,8 @@ pub struct Spawner {
     /// Held while a supervisor starts, so that no other inherits its descriptors.
     spawning: Mutex<()>,
     spare: Mutex<Spare>,
+    /// Grows just after a supervisor is started, or the spare is taken.
+    launches: AtomicU64,
 }
 
 /// Starting a supervisor is a third of a short command's time. A turn with one command would gain
@@ -56,7 +60,12 @@ const USUAL: Streams = Streams::Separate { stdin: false };
 impl Spawner {
     pub fn new() -> io::Result<Self> {
         let null = File::open("/dev/null").or_else(|_| sys::memory_file())?;
-        Ok(Self { null, spawning: Mutex::default(), spare: Mutex::default() })
+        Ok(Self {
+            null,
+            spawning: Mutex::default(),
+            spare: Mutex::default(),
+            launches: AtomicU64::new(0),
+        })
     }
 
     pub fn spawn(&self, streams: Streams, user: &User) -> io::Result<Waiting> {
@@ -73,6 +82,7 @@ impl Spawner {
             .stdout(stdout)
             .stderr(stderr)
             .spawn()?;
+        self.launches.fetch_add(1, SeqCst);
         Ok(Waiting { pid: supervisor.id() as i32, control, pipes })
     }
 
@@ -81,6 +91,7 @@ impl Spawner {
         let Some(spare) = lock(&self.spare).ready.take_if(|_| streams == USUAL) else {
             return Ok(None);
         };
+        self.launches.fetch_add(1, SeqCst);
         let [has_ended] =
             sys::poll([Some(Interest::Read(spare.control.as_fd()))], Some(Duration::ZERO))?;
         if has_ended {
@@ -101,6 +112,13 @@ impl Spawner {
             // If the sandbox is out of processes, the next command finds that out for itself.
             spare.ready = self.spawn(USUAL, user).ok();
         }
+    }
+
+    /// `None` while anything runs. Nothing has run between two calls that give the same number.
+    pub fn stillness(&self) -> Option<u64> {
+        let launches = self.launches.load(SeqCst);
+        let spare = lock(&self.spare).ready.as_ref().map(|spare| spare.pid);
+        table::all_ids().ok()?.iter().all(|pid| Some(*pid) == spare).then_some(launches)
     }
 
     /// Call this at the end of a turn, which kills the spare with every other process.

@@ -118,63 +118,6 @@ pub fn parents_first(all: &[Process], is_root: impl Fn(&Process) -> bool) -> Vec
     members
 }
 
-/// The files that can change without their times changing.
-#[derive(Default)]
-pub struct Mapped {
-    /// Only their numbers, because an overlay reports another device here than it does to `stat`.
-    pub inodes: HashSet<u64>,
-    /// Whether some process hides its mappings, so that any file may be among them.
-    pub is_partial: bool,
-}
-
-/// Without SYS_PTRACE, which a namespace may forbid, only a process's own user can read this, and
-/// not always. `None` means that it is hidden.
-fn read_maps(path: &str) -> Result<Option<Vec<u8>>> {
-    let is_hidden = |error: &io::Error| {
-        error.kind() == io::ErrorKind::PermissionDenied && !coverage::is_gvisor()
-    };
-    let as_its_user = || {
-        let owner = fs::metadata(path)?;
-        let read =
-            sys::use_file_identity(owner.uid(), owner.gid(), &[]).and_then(|()| fs::read(path));
-        sys::use_file_identity(0, 0, &[]).and(read)
-    };
-    let read =
-        fs::read(path).or_else(|error| if is_hidden(&error) { as_its_user() } else { Err(error) });
-    match unless_gone(read) {
-        Err(error) if is_hidden(&error) => Ok(None),
-        read => read.map(Some).context(path),
-    }
-}
-
-pub fn shared_writable_inodes() -> Result<Mapped> {
-    let (mut inodes, mut is_partial) = (HashSet::new(), false);
-    for process in processes()? {
-        // Threads share their mappings, but one that has exited shows none.
-        for thread in numbered(&format!("/proc/{}/task", process.pid))? {
-            let Some(maps) = read_maps(&format!("/proc/{}/task/{thread}/maps", process.pid))?
-            else {
-                is_partial = true;
-                break;
-            };
-            for line in String::from_utf8_lossy(&maps).lines() {
-                let mut fields = line.split_ascii_whitespace();
-                if let Some([_, b'w', _, b's']) = fields.nth(1).map(str::as_bytes) {
-                    inodes.extend(fields.nth(2).and_then(|inode| inode.parse::<u64>().ok()));
-                    // Before Linux 6.8, an overlay gives another inode here too.
-                    let file =
-                        line.find('/').and_then(|start| fs::symlink_metadata(&line[start..]).ok());
-                    inodes.extend(file.map(|file| file.ino()));
-                }
-            }
-            if !maps.is_empty() {
-                break;
-            }
-        }
-    }
-    Ok(Mapped { inodes, is_partial })
-}
-
 pub fn inodes_open_for_writing() -> Result<HashSet<u64>> {
     const ACCESS_MODE: u32 = 3;
     let mut inodes = HashSet::new();
@@ -216,7 +159,7 @@ pub fn deleted_but_open_bytes() -> Result<u64> {
     Ok(sizes.values().sum())
 }
 
-fn numbered(directory: &str) -> Result<Vec<i32>> {
+pub(super) fn numbered(directory: &str) -> Result<Vec<i32>> {
     let list = || -> io::Result<Vec<i32>> {
         let mut numbers = Vec::new();
         for entry in fs::read_dir(directory)? {
@@ -232,7 +175,7 @@ fn read(path: &str) -> Result<Vec<u8>> {
 }
 
 /// A process may end between being listed and being read.
-fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
+pub(super) fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
     const ESRCH: i32 = 3;
     match result {
         Err(error)

@@ -115,17 +115,29 @@ impl Capture<'_> {
         if !unchanged || parent.is_none() {
             self.announce(&place)?;
         }
-        let Body::Directory(children) = &mut new.body else { return Ok(()) };
-        let saved = |node: &&Node| !matches!(node.body, Body::Skipped);
-        let mut before = old.map_or(&[][..], Node::children).iter().filter(saved).peekable();
-        for child in children.iter_mut().filter(|child| saved(&&**child)) {
-            while let Some(gone) = before.next_if(|old| old.name < child.name) {
-                self.push_in(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
+        let saved = |node: &&Node| !matches!(node.body, Body::Skipped | Body::Removed);
+        let removed = |gone: &Node| Item::Removed { name: gone.name.to_bytes().to_vec() };
+        let before = old.map_or(&[][..], Node::children);
+        match &mut new.body {
+            Body::Patch(patch) => {
+                for child in patch {
+                    match index::find(before, &child.name).filter(saved) {
+                        Some(gone) if !saved(&&*child) => self.push_in(&place, removed(gone))?,
+                        old => self.entry(&place, old, child)?,
+                    }
+                }
             }
-            self.entry(&place, before.next_if(|old| old.name == child.name), child)?;
-        }
-        for gone in before {
-            self.push_in(&place, Item::Removed { name: gone.name.to_bytes().to_vec() })?;
+            Body::Directory(children) => {
+                let mut before = before.iter().filter(saved).peekable();
+                for child in children.iter_mut().filter(|child| saved(&&**child)) {
+                    while let Some(gone) = before.next_if(|old| old.name < child.name) {
+                        self.push_in(&place, removed(gone))?;
+                    }
+                    self.entry(&place, before.next_if(|old| old.name == child.name), child)?;
+                }
+                before.try_for_each(|gone| self.push_in(&place, removed(gone)))?;
+            }
+            _ => {}
         }
         if place.dir.get().is_some() {
             self.push(Item::Leave)?;
@@ -143,8 +155,8 @@ impl Capture<'_> {
     fn entry(&mut self, place: &Place, old: Option<&Node>, new: &mut Node) -> Result<()> {
         let unchanged = old.is_some_and(|old| new.is_same_as(old));
         match (&mut new.body, old.map(|old| &old.body)) {
-            (Body::Directory(_), _) => self.directory(Some(place), old, new),
-            (Body::Skipped, _) | (Body::Inherited, Some(Body::Inherited)) => Ok(()),
+            (Body::Directory(_) | Body::Patch(_), _) => self.directory(Some(place), old, new),
+            (Body::Skipped | Body::Removed, _) | (Body::Inherited, Some(Body::Inherited)) => Ok(()),
             (Body::Inherited, _) => {
                 self.push_in(place, Item::Inherited { name: new.name.to_bytes().to_vec() })
             }

@@ -11,6 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use super::leftovers;
 use super::scan::{Purpose, Scan};
 use crate::program::call::Call;
 use crate::program::coverage::IMAGE_LISTING;
@@ -48,8 +49,10 @@ impl Image {
         }
         *lock(&self.0) = Some(parse(&bytes));
         let (mut lasting, walks_everything) = (Vec::new(), bytes.is_empty());
-        let unlisted =
-            Scan::new(guest, Some(call), Purpose::ListImage, Default::default())?.unlisted()?;
+        let scan = Scan::new(guest, Some(call), Purpose::ListImage, Default::default())?;
+        let excluded = leftovers::describe_excluded(&scan.coverage);
+        let unlisted = scan.unlisted()?;
+        bytes.extend(excluded.into_iter().flat_map(u64::to_le_bytes));
         for (fingerprint, in_every_container) in unlisted.fingerprints {
             bytes.extend(fingerprint.to_le_bytes());
             if in_every_container {

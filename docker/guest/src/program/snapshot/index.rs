@@ -1,4 +1,5 @@
-//! The tree of stat data that a scan makes.
+//! The tree of stat data that a scan makes. One that follows the journal makes only a patch for the
+//! tree before.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -8,9 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::blocks::BlockHashes;
-use crate::program::fault::Result;
 use crate::program::sys::Stat;
-use crate::protocol::{Fault, FaultKind, FileKind, Limits, SYSTEM_ROOT, WORKSPACE};
+use crate::protocol::{Fault, FaultKind, FileKind, SYSTEM_ROOT, WORKSPACE};
 
 pub struct Node {
     pub name: Box<CStr>,
@@ -21,6 +21,8 @@ pub struct Node {
     pub weight: u32,
     /// How many of its extended attributes a snapshot cannot keep. A capture fills this in.
     pub skipped_xattrs: u16,
+    /// The journal's number for a directory, or 0.
+    pub watch: i32,
     pub body: Body,
 }
 
@@ -31,6 +33,10 @@ pub enum Body {
     Skipped,
     /// Its entries, in order of name.
     Directory(Vec<Node>),
+    /// A directory that is as it was, but for these entries.
+    Patch(Vec<Node>),
+    /// In a patch, an entry that has gone.
+    Removed,
     Leaf {
         /// The first path to the same inode, if this is not it.
         link: Option<Arc<PathBuf>>,
@@ -40,7 +46,40 @@ pub enum Body {
 
 impl Node {
     pub fn children(&self) -> &[Node] {
-        if let Body::Directory(children) = &self.body { children } else { &[] }
+        match &self.body {
+            Body::Directory(children) | Body::Patch(children) => children,
+            _ => &[],
+        }
+    }
+
+    pub fn is_patch(&self) -> bool {
+        matches!(self.body, Body::Patch(_))
+    }
+
+    /// Makes this the result of a later scan.
+    pub fn update(&mut self, new: Node) {
+        let (old, patch) = match std::mem::replace(self, new) {
+            Node { body: Body::Directory(old), .. } if let Body::Patch(patch) = &mut self.body => {
+                (old, std::mem::take(patch))
+            }
+            _ => return,
+        };
+        let (mut children, mut added, mut has_removed) = (old, Vec::new(), false);
+        for node in patch {
+            has_removed |= matches!(node.body, Body::Removed);
+            match children.binary_search_by(|child| child.name.cmp(&node.name)) {
+                Ok(position) => children[position].update(node),
+                Err(_) => added.push(node),
+            }
+        }
+        if !added.is_empty() {
+            children.append(&mut added);
+            children.sort_by(|one, other| one.name.cmp(&other.name));
+        }
+        if has_removed {
+            children.retain(|child| !matches!(child.body, Body::Removed));
+        }
+        self.body = Body::Directory(children);
     }
 
     /// Whether this entry is surely as it was when `old` was scanned.
@@ -50,9 +89,10 @@ impl Node {
 }
 
 impl Stat {
-    /// The space taken is left out, as it changes when the kernel writes a file back.
+    /// The space taken is left out, as it changes when the kernel writes a file back, and so is the
+    /// device, which changes when a container is started again.
     pub fn same_state(&self, other: &Stat) -> bool {
-        Stat { allocated: 0, ..*self } == Stat { allocated: 0, ..*other }
+        Stat { allocated: other.allocated, device: other.device, ..*self } == *other
     }
 }
 
@@ -76,7 +116,7 @@ pub fn root_path(name: &CStr) -> (&'static CStr, &'static Path) {
 fn visit(nodes: &mut [Node], action: &mut impl FnMut(&mut Node)) {
     for node in nodes {
         action(node);
-        if let Body::Directory(children) = &mut node.body {
+        if let Body::Directory(children) | Body::Patch(children) = &mut node.body {
             visit(children, action);
         }
     }
@@ -100,34 +140,6 @@ pub fn visit_system_files(roots: &mut [Node], action: &mut impl FnMut(&Path, &mu
     for root in roots.iter_mut().filter(|root| root.name.to_bytes() == SYSTEM_ROOT) {
         walk(root, &mut "/".into(), action);
     }
-}
-
-/// Names a scanned tree's hard links and checks its size, in which a linked file counts once.
-pub fn finish(roots: &mut [Node], limits: &Limits) -> Result<()> {
-    name_hard_links(roots);
-    let mut bytes = 0u64;
-    visit(roots, &mut |node| {
-        if let Body::Leaf { link: None, .. } = node.body {
-            bytes = bytes.saturating_add(node.stat.size.min(node.stat.allocated));
-        }
-    });
-    if bytes > limits.bytes {
-        return Err(over_limit(format!(
-            "the files take {bytes} bytes, and `max_snapshot_bytes` is {}",
-            limits.bytes
-        )));
-    }
-    Ok(())
-}
-
-/// Counts the entries and attributes of a captured tree that were not saved.
-pub fn skipped(nodes: &[Node]) -> u64 {
-    let own = |node: &Node| match &node.body {
-        Body::Skipped => 1,
-        Body::Inherited | Body::Leaf { link: Some(_), .. } => 0,
-        _ => u64::from(node.skipped_xattrs) + skipped(node.children()),
-    };
-    nodes.iter().map(own).sum()
 }
 
 pub fn over_limit(message: String) -> Fault {
@@ -166,17 +178,10 @@ pub fn name_hard_links(roots: &mut [Node]) {
 
 pub fn attach_block_hashes(roots: &mut [Node], by_inode: &HashMap<(u32, u64), BlockHashes>) {
     visit(roots, &mut |node| {
-        if let (Body::Leaf { blocks, .. }, FileKind::File) = (&mut node.body, node.stat.kind()) {
-            *blocks = by_inode.get(&(node.stat.device, node.stat.inode)).cloned();
+        if let Body::Leaf { blocks, .. } = &mut node.body
+            && let Some(hashes) = by_inode.get(&(node.stat.device, node.stat.inode))
+        {
+            *blocks = Some(hashes.clone());
         }
     });
-}
-
-pub fn allocated(nodes: &[Node]) -> u64 {
-    let own = |node: &Node| match &node.body {
-        Body::Directory(children) => node.stat.allocated + allocated(children),
-        Body::Leaf { .. } => node.stat.allocated / u64::from(node.stat.links.max(1)),
-        Body::Inherited | Body::Skipped => 0,
-    };
-    nodes.iter().map(own).sum()
 }

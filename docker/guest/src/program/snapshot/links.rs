@@ -56,10 +56,8 @@ impl FirstNames {
     /// Opens the directory that has `first`, however long its path, and gives its name there.
     pub fn open(&self, first: &Path) -> io::Result<(Dir, CString)> {
         let path = self.locate(first);
-        let mut parts = path.iter().filter(|part| *part != "/").map(c_path);
-        let name = parts.next_back().ok_or(ErrorKind::InvalidData)??;
-        let dir = parts.try_fold(Dir::open(c"/")?, |dir, part| dir.child(&part?))?;
-        Ok((dir, name))
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidData)?;
+        Ok((Dir::reach(parent)?, c_path(name)?))
     }
 
     fn locate(&self, path: &Path) -> PathBuf {

@@ -1,4 +1,4 @@
-//! Writes a snapshot into a container in which nothing has run.
+//! Writes a snapshot, or its difference from the one that is there. Nothing is running.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{CStr, CString, OsStr};
@@ -139,7 +139,14 @@ impl Restore<'_> {
             }
             Item::Block { index, pages, bytes } => self.block(index, pages, &bytes),
             Item::Inherited { name } => self.advance(&CString::new(name)?).map(drop),
-            Item::SameBlocks { .. } | Item::SharedContent { .. } | Item::Removed { .. } => {
+            Item::Removed { name } => {
+                let name = CString::new(name)?;
+                if self.advance(&name)? {
+                    self.written.differs |= self.remove(self.parent()?, &name, &self.path)?;
+                }
+                Ok(())
+            }
+            Item::SameBlocks { .. } | Item::SharedContent { .. } => {
                 Err(ErrorKind::InvalidData.into())
             }
         }
@@ -149,11 +156,17 @@ impl Restore<'_> {
         self.open.last().map(|open| &open.dir).ok_or_else(|| ErrorKind::InvalidData.into())
     }
 
-    /// Moves on to `name`, and says whether the image has something there.
+    /// Moves on to `name`, and says whether something is there.
     fn advance(&mut self, name: &CStr) -> io::Result<bool> {
         let parent = self.open.last_mut().ok_or(ErrorKind::InvalidData)?;
         self.path = parent.path.join(component(name));
-        Ok(parent.unnamed.remove(name))
+        if parent.listing == Listing::Complete {
+            return Ok(parent.unnamed.remove(name));
+        }
+        match parent.dir.stat(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            found => found.map(|_| true),
+        }
     }
 
     /// Notes an entry that a scan will step over, because the template has changed since.
@@ -202,7 +215,9 @@ impl Restore<'_> {
         };
         let mut unnamed = BTreeSet::new();
         if existed {
-            unnamed.extend(dir.names()?);
+            if listing == Listing::Complete {
+                unnamed.extend(dir.names()?);
+            }
             // The snapshot's attributes are set last, so that no entry inherits a default ACL.
             Xattrs::Of(dir.file()).clear()?;
         }
@@ -211,12 +226,11 @@ impl Restore<'_> {
     }
 
     fn leave(&mut self) -> io::Result<()> {
-        let OpenDir { dir, path, meta, unnamed, listing } =
+        let OpenDir { dir, path, meta, unnamed, .. } =
             self.open.pop().ok_or(ErrorKind::InvalidData)?;
-        self.written.differs |= listing == Listing::Changes;
-        for name in unnamed.iter().filter(|_| listing == Listing::Complete) {
+        for name in &unnamed {
             self.path = path.join(component(name));
-            self.remove(&dir, name, &self.path)?;
+            self.written.differs |= self.remove(&dir, name, &self.path)?;
         }
         self.path = path;
         if let Some(aside) = self.first_names.aside.take_if(|_| self.open.is_empty()) {
@@ -226,21 +240,32 @@ impl Restore<'_> {
         set_meta(&dir, c".", &meta, FileKind::Directory)
     }
 
-    /// Removes what the image has and the snapshot does not, except what snapshots leave alone.
-    fn remove(&self, parent: &Dir, name: &CStr, path: &Path) -> io::Result<()> {
+    /// Removes what the snapshot does not have, except what snapshots leave alone. Says whether a
+    /// folder had to stay, because it leads to such a thing.
+    fn remove(&self, parent: &Dir, name: &CStr, path: &Path) -> io::Result<bool> {
         let spared =
             || self.coverage.left_out().map(PathBuf::as_path).chain([Path::new(WORKSPACE)]);
         if spared().any(|spared| spared == path) {
-            Ok(())
-        } else if spared().chain(self.coverage.mounts()).any(|below| below.starts_with(path))
-            && parent.stat(name)?.kind() == FileKind::Directory
+            return Ok(false);
+        } else if !spared().chain(self.coverage.mounts()).any(|below| below.starts_with(path))
+            || parent.stat(name)?.kind() != FileKind::Directory
         {
-            let dir = parent.child(name)?;
-            dir.names()?
-                .iter()
-                .try_for_each(|child| self.remove(&dir, child, &path.join(component(child))))
-        } else {
-            remove_all(parent, name)
+            return remove_all(parent, name).map(|()| false);
+        }
+        let dir = parent.child(name)?;
+        for child in dir.names()? {
+            self.remove(&dir, &child, &path.join(component(&child)))?;
+        }
+        match parent.remove(name, FileKind::Directory) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::DirectoryNotEmpty | ErrorKind::ResourceBusy
+                ) =>
+            {
+                Ok(true)
+            }
+            removed => removed.map(|()| false),
         }
     }
 
@@ -347,7 +372,7 @@ fn set_meta(dir: &Dir, name: &CStr, meta: &Meta, kind: FileKind) -> io::Result<(
     dir.set_modified(name, meta.modified)
 }
 
-fn remove_all(parent: &Dir, name: &CStr) -> io::Result<()> {
+pub fn remove_all(parent: &Dir, name: &CStr) -> io::Result<()> {
     let kind = parent.stat(name)?.kind();
     if kind == FileKind::Directory {
         let dir = parent.child(name)?;

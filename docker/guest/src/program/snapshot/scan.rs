@@ -1,33 +1,40 @@
-//! Walks the filesystem and gathers stat data.
+//! Gathers stat data: of a whole filesystem, or of what the journal names.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, OsStr, OsString};
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::image::{self, Listing};
 use super::index::{self, Body, Node, component, over_limit};
+use super::journal::{Dirty, Filesystem, Watches};
 use super::parallel::Helpers;
+use super::tally::too_many_entries;
 use crate::program::call::Call;
 use crate::program::coverage::{Coverage, RootKind};
 use crate::program::fault::{Context, Result};
-use crate::program::process::Mapped;
+use crate::program::process::InUse;
 use crate::program::sys::{self, Dir, Stat};
 use crate::program::{Guest, files, lock};
-use crate::protocol::{FileKind, SYSTEM_ROOT, Setup, Time, WORKSPACE, WORKSPACE_ROOT};
+use crate::protocol::{FileKind, SYSTEM_ROOT, Setup, Time, WORKSPACE};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Capture,
     /// Remembering what a restore wrote.
     Index,
+    /// A capture that takes no directory's names on trust.
+    Check,
     /// Listing the image, in a container where nothing has run.
     ListImage,
     /// Adding up disk space, saved or not, while processes run.
     Measure,
+    /// Looking for any change, while processes run.
+    Probe,
 }
 
 pub struct Scan<'a> {
@@ -36,12 +43,16 @@ pub struct Scan<'a> {
     call: Option<&'a Call>,
     setup: Arc<Setup>,
     purpose: Purpose,
-    coverage: Coverage,
+    pub coverage: Coverage,
     /// The names to step over, by directory.
     left_out: HashMap<PathBuf, Vec<OsString>>,
     temporary_prefix: String,
     image: Listing,
-    mapped: Mapped,
+    pub in_use: InUse,
+    /// Set when a scan that follows the journal meets something that the journal cannot vouch for.
+    needs_walk: AtomicBool,
+    /// Set when it meets a file that may change without its stat data changing.
+    pub has_suspects: AtomicBool,
     started: Time,
     entries: AtomicU64,
     unlisted: Mutex<Unlisted>,
@@ -57,29 +68,39 @@ pub struct Unlisted {
 }
 
 /// A directory that is being scanned.
+#[derive(Clone, Copy)]
 struct Place<'a> {
     dir: &'a Dir,
     path: &'a Path,
     depth: u32,
-    /// Whether its entries may be the image's own.
-    in_system: bool,
+    watch: i32,
     left_out: &'a [OsString],
+    root: &'a Root<'a>,
+}
+
+/// What holds throughout one filesystem's scan.
+struct Root<'a> {
+    filesystem: Filesystem,
+    /// Where to have its directories watched.
+    watches: Option<&'a Watches>,
+    is_walk: bool,
 }
 
 impl<'a> Scan<'a> {
-    /// `mapped` are the inodes that some process has mapped shared and writable.
     pub fn new(
         guest: &'a Guest,
         call: Option<&'a Call>,
         purpose: Purpose,
-        mapped: Mapped,
+        in_use: InUse,
     ) -> Result<Self> {
         let setup = guest.setup();
         let coverage = Coverage::now(&setup)?;
         let mut left_out: HashMap<PathBuf, Vec<OsString>> = HashMap::new();
         let workspace = PathBuf::from(WORKSPACE);
         let paths: Vec<&PathBuf> = match purpose {
-            Purpose::Capture | Purpose::Index => coverage.left_out().collect(),
+            Purpose::Capture | Purpose::Index | Purpose::Check | Purpose::Probe => {
+                coverage.left_out().collect()
+            }
             Purpose::ListImage | Purpose::Measure => coverage.foreign.iter().collect(),
         };
         for path in paths.into_iter().chain([&workspace]) {
@@ -95,7 +116,9 @@ impl<'a> Scan<'a> {
             left_out,
             temporary_prefix: files::temporary_prefix(&setup),
             image: guest.image.listing()?,
-            mapped,
+            in_use,
+            needs_walk: false.into(),
+            has_suspects: false.into(),
             started: sys::file_clock().context("reading the clock")?,
             entries: AtomicU64::new(0),
             unlisted: Mutex::default(),
@@ -104,12 +127,36 @@ impl<'a> Scan<'a> {
         })
     }
 
-    /// Scans all that is covered. `old` saves listing the directories that have not changed.
-    pub fn run(&self, old: &[Node]) -> Result<Vec<Node>> {
+    /// The top-level names of all that is covered.
+    pub fn root_names(&self) -> &'static [&'static CStr] {
         let with_system = self.setup.whole_filesystem || self.purpose == Purpose::Measure;
-        let roots =
-            if with_system { &[SYSTEM_ROOT, WORKSPACE_ROOT][..] } else { &[WORKSPACE_ROOT] };
-        roots.iter().map(|name| self.root(name, old)).collect()
+        if with_system { &[c"system", c"workspace"] } else { &[c"workspace"] }
+    }
+
+    /// Whether every change to a filesystem shows in a directory that a scan watches or looks at.
+    pub fn can_follow_journal(&self, filesystem: Filesystem) -> bool {
+        let shows_changes =
+            self.coverage.root != RootKind::Other && self.setup.prune_before.is_some();
+        filesystem == Filesystem::Workspace || shows_changes
+    }
+
+    /// Scans a whole filesystem. `old` saves listing the directories that have not changed.
+    pub fn walk(&self, name: &CStr, old: Option<&Node>, watches: Option<&Watches>) -> Result<Node> {
+        self.root(name, old, None, watches)
+    }
+
+    /// Gives a patch for `old`, unless it finds that only a walk will do.
+    pub fn follow(
+        &self,
+        old: &Node,
+        dirty: &Dirty,
+        watches: Option<&Watches>,
+    ) -> Result<Option<Node>> {
+        let counted = self.entries.load(Relaxed);
+        let patch = self.root(&old.name, Some(old), Some(dirty), watches)?;
+        // A walk may count the same entries again.
+        self.entries.store(counted, Relaxed);
+        Ok((!self.needs_walk.swap(false, Relaxed)).then_some(patch))
     }
 
     /// The device of the root filesystem, if that is among `roots` and is fuse-overlayfs.
@@ -119,25 +166,27 @@ impl<'a> Scan<'a> {
     }
 
     pub fn unlisted(self) -> Result<Unlisted> {
-        self.root(SYSTEM_ROOT, &[])?;
+        self.walk(c"system", None, None)?;
         Ok(std::mem::take(&mut lock(&self.unlisted)))
     }
 
-    fn root(&self, name: &[u8], old: &[Node]) -> Result<Node> {
-        let name = CString::new(name).map_err(io::Error::from).context("naming a root")?;
-        let (c_path, path) = index::root_path(&name);
+    fn root(
+        &self,
+        name: &CStr,
+        old: Option<&Node>,
+        dirty: Option<&Dirty>,
+        watches: Option<&Watches>,
+    ) -> Result<Node> {
+        let (c_path, path) = index::root_path(name);
         let dir = Dir::open(c_path).at(path)?;
-        let mut node = self.node(&name, dir.stat(c".").at(path)?);
-        let old = index::find(old, &name);
-        node.body = Body::Directory(self.children(
-            &dir,
-            path,
-            0,
-            name.to_bytes() == SYSTEM_ROOT,
-            &node,
-            old,
-        )?);
-        Ok(node)
+        let mut node = self.node(name, dir.stat(c".").at(path)?);
+        let root = Root {
+            filesystem: Filesystem::named(name.to_bytes()),
+            watches,
+            is_walk: dirty.is_none(),
+        };
+        let above = Place { dir: &dir, path, depth: 0, watch: 0, left_out: &[], root: &root };
+        self.enter(above, &mut node, old, dirty).map(|()| node)
     }
 
     fn node(&self, name: &CStr, stat: Stat) -> Node {
@@ -146,68 +195,135 @@ impl<'a> Scan<'a> {
         let recent = Time { seconds: stat.changed.seconds.saturating_add(slack), ..stat.changed }
             >= self.started;
         let suspect = recent
-            || self.mapped.is_partial
-            || (!self.mapped.inodes.is_empty() && self.mapped.inodes.contains(&stat.inode));
+            || self.in_use.is_partial
+            || (!self.in_use.inodes.is_empty() && self.in_use.inodes.contains(&stat.inode));
+        if suspect && stat.kind() == FileKind::File {
+            self.has_suspects.store(true, Relaxed);
+        }
         Node {
             name: name.into(),
             stat,
             suspect,
             weight: 1,
             skipped_xattrs: 0,
+            watch: 0,
             body: Body::Inherited,
         }
     }
 
-    fn children(
+    /// Fills in the entries of the directory `node`. Its `place` has its parent's watch.
+    fn enter(
         &self,
-        dir: &Dir,
-        path: &Path,
-        depth: u32,
-        in_system: bool,
-        node: &Node,
+        place: Place,
+        node: &mut Node,
         old: Option<&Node>,
-    ) -> Result<Vec<Node>> {
-        let limits = &self.setup.limits;
-        if depth > limits.depth {
+        dirty: Option<&Dirty>,
+    ) -> Result<()> {
+        let (Place { dir, path, root, .. }, limits) = (place, &self.setup.limits);
+        if place.depth > limits.depth {
             return Err(over_limit(format!(
                 "{path:?} is nested deeper than `max_snapshot_depth`, {}",
                 limits.depth
             )));
         }
-        let listed;
-        let names: Vec<(&CStr, Option<&Node>)> = match old {
-            Some(old @ Node { body: Body::Directory(children), .. }) if node.is_same_as(old) => {
-                children.iter().map(|child| (child.name.as_ref(), Some(child))).collect()
-            }
-            _ => {
-                listed = match dir.names() {
-                    // A running process has just removed it.
-                    Err(_) if self.purpose == Purpose::Measure => Vec::new(),
-                    names => names.at(path)?,
-                };
-                let old = old.map_or(&[][..], Node::children);
-                listed.iter().map(|name| (name.as_c_str(), index::find(old, name))).collect()
+        let old = old.filter(|old| matches!(old.body, Body::Directory(_)));
+        let unchanged = old.filter(|old| node.is_same_as(old));
+        node.watch = match (root.watches, unchanged) {
+            (None, _) if root.is_walk => 0,
+            (None, _) => old.map_or(0, |old| old.watch),
+            (Some(_), Some(old)) if old.watch != 0 => old.watch,
+            (Some(watches), _) => {
+                let (watch, was_watched) =
+                    watches.add_saved(dir, root.filesystem, place.watch, &node.name);
+                let is_unseen = !was_watched && !root.is_walk && self.purpose != Purpose::Index;
+                self.needs_walk.fetch_or(is_unseen, Relaxed);
+                watch
             }
         };
-        let count = names.len() as u64;
+        let left_out = self.left_out.get(path).map_or(&[][..], Vec::as_slice);
+        let place = Place { watch: node.watch, left_out, ..place };
+        if let Some((old, dirty)) = old.zip(dirty).filter(|(old, _)| old.watch == node.watch) {
+            (node.weight, node.skipped_xattrs) = (old.weight, old.skipped_xattrs);
+            node.body = Body::Patch(self.changed_entries(&place, old.children(), dirty)?);
+            return Ok(());
+        }
+        let children = self.all_entries(&place, old, unchanged.is_some())?;
+        node.weight += children.iter().map(|child| child.weight).sum::<u32>();
+        node.body = Body::Directory(children);
+        Ok(())
+    }
+
+    fn changed_entries(&self, place: &Place, old: &[Node], dirty: &Dirty) -> Result<Vec<Node>> {
+        let mut patch = Vec::new();
+        for (name, dirty) in &dirty.0 {
+            // It may be another name of a file that is saved.
+            let is_excluded = || self.coverage.excluded.contains(&place.path.join(component(name)));
+            if self.needs_walk.load(Relaxed) || (!place.left_out.is_empty() && is_excluded()) {
+                self.needs_walk.store(true, Relaxed);
+                break;
+            }
+            let old = index::find(old, name);
+            let is_unchanged = |new: &Node, old: &Node| {
+                let is_alike =
+                    std::mem::discriminant(&new.body) == std::mem::discriminant(&old.body);
+                is_alike
+                    && new.stat.kind() != FileKind::Directory
+                    && new.is_same_as(old)
+                    && !new.suspect
+            };
+            patch.extend(match self.entry(place, name, old, Some(dirty))? {
+                Some(new) if old.is_some_and(|old| is_unchanged(&new, old)) => None,
+                None => old.map(|_| Node {
+                    suspect: false,
+                    body: Body::Removed,
+                    ..self.node(name, Stat::default())
+                }),
+                new => new,
+            });
+        }
+        Ok(patch)
+    }
+
+    fn all_entries(
+        &self,
+        place: &Place,
+        old: Option<&Node>,
+        is_unchanged: bool,
+    ) -> Result<Vec<Node>> {
+        let (listed, old) = (OnceCell::new(), old.map_or(&[][..], Node::children));
+        let names: Vec<(&CStr, Option<&Node>)> = if is_unchanged && self.purpose != Purpose::Check {
+            old.iter().map(|child| (child.name.as_ref(), Some(child))).collect()
+        } else {
+            let names = match place.dir.names() {
+                // A running process has just removed it.
+                Err(_) if self.purpose == Purpose::Measure => Vec::new(),
+                names => names.at(place.path)?,
+            };
+            let names: &Vec<CString> = listed.get_or_init(|| names);
+            names.iter().map(|name| (name.as_c_str(), index::find(old, name))).collect()
+        };
+        let (count, limits) = (names.len() as u64, &self.setup.limits);
         if self.entries.fetch_add(count, Relaxed) + count > limits.entries
             && self.purpose != Purpose::ListImage
         {
-            return Err(over_limit(format!(
-                "there are more files than `max_snapshot_entries`, {}",
-                limits.entries
-            )));
+            return Err(too_many_entries(limits));
         }
-        let left_out = self.left_out.get(path).map_or(&[][..], Vec::as_slice);
-        let place = Place { dir, path, depth, in_system, left_out };
-        self.helpers
-            .map(&names, &|(_, old)| weight(*old), &|(name, old)| self.entry(&place, name, *old))
+        let entry = |(name, old): &(&CStr, Option<&Node>)| self.entry(place, name, *old, None);
+        self.helpers.map(&names, &|(_, old)| weight(*old), &entry)
     }
 
-    fn entry(&self, place: &Place, name: &CStr, old: Option<&Node>) -> Result<Option<Node>> {
+    fn entry(
+        &self,
+        place: &Place,
+        name: &CStr,
+        old: Option<&Node>,
+        dirty: Option<&Dirty>,
+    ) -> Result<Option<Node>> {
         self.call.map_or(Ok(()), Call::check)?;
-        if place.left_out.iter().any(|out| out == OsStr::from_bytes(name.to_bytes())) {
-            return Ok(Some(self.node(name, Stat::default())));
+        if self.needs_walk.load(Relaxed) {
+            return Ok(None);
+        } else if place.left_out.iter().any(|out| out == OsStr::from_bytes(name.to_bytes())) {
+            return Ok(Some(Node { suspect: false, ..self.node(name, Stat::default()) }));
         }
         let describe = |error| Err(error).at(&place.path.join(component(name)));
         let mut stat = match place.dir.stat(name) {
@@ -220,7 +336,8 @@ impl<'a> Scan<'a> {
             && stat.kind() != FileKind::Directory
         {
             // With no upload under way, a killed guest left it.
-            if !self.guest.uploads.any()
+            if self.purpose != Purpose::Probe
+                && !self.guest.uploads.any()
                 && let Err(error) = place.dir.remove(name, stat.kind())
                 && error.kind() != ErrorKind::NotFound
             {
@@ -230,14 +347,15 @@ impl<'a> Scan<'a> {
         }
 
         let is_directory = stat.kind() == FileKind::Directory;
-        if place.in_system
+        let in_system = place.root.filesystem == Filesystem::System;
+        if in_system
             && is_directory
             && self.coverage.root == RootKind::FuseOverlay
             && self.can_prune(&stat)
         {
             stat = place.dir.stat_uncached(name).at(place.path)?;
         }
-        let own = place.in_system && self.is_images_own(place, name, &stat);
+        let own = in_system && self.is_images_own(place, name, &stat);
         let mut node = self.node(name, stat);
         if is_directory {
             let path = place.path.join(component(name));
@@ -256,18 +374,24 @@ impl<'a> Scan<'a> {
                 Err(_) if self.purpose == Purpose::Measure => return Ok(None),
                 Err(error) => return describe(error),
             };
-            let children =
-                self.children(&dir, &path, place.depth + 1, place.in_system, &node, old)?;
-            if !own || children.iter().any(|child| !matches!(child.body, Body::Inherited)) {
-                node.weight += children.iter().map(|child| child.weight).sum::<u32>();
-                node.body = Body::Directory(children);
+            let inner = Place { dir: &dir, path: &path, depth: place.depth + 1, ..*place };
+            // Whether one of the image's is still all its own takes all of its entries to tell.
+            self.enter(inner, &mut node, old, dirty.filter(|_| !own))?;
+            if own && node.children().iter().all(|child| matches!(child.body, Body::Inherited)) {
+                (node.body, node.weight) = (Body::Inherited, 1);
             }
+        } else if !own && stat.kind() == FileKind::Other {
+            node.body = Body::Skipped;
         } else if !own {
-            node.body = if stat.kind() == FileKind::Other {
-                Body::Skipped
-            } else {
-                Body::Leaf { link: None, blocks: None }
+            let blocks = match old {
+                Some(Node { body: Body::Leaf { blocks, .. }, stat: was, .. })
+                    if was.same_state(&stat) =>
+                {
+                    blocks.clone()
+                }
+                _ => None,
             };
+            node.body = Body::Leaf { link: None, blocks };
         }
         Ok((self.purpose != Purpose::ListImage).then_some(node))
     }
@@ -286,7 +410,7 @@ impl<'a> Scan<'a> {
             unlisted.paths.extend([path.as_os_str().as_bytes(), end].concat());
         }
         // What the container's own layer held from the start can be mapped without a copy-up.
-        listed && (has_own_numbers || !self.mapped.inodes.contains(&stat.inode))
+        listed && (has_own_numbers || !self.in_use.inodes.contains(&stat.inode))
     }
 
     /// Whether an entry is in one of the image's layers, where a change below it would show.

@@ -8,8 +8,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::index::{self, Node, component};
 use crate::program::fault::{Context, Result};
-use crate::program::sys::{Inotify, c_path};
-use crate::program::{coverage, process};
+use crate::program::sys::{Event, Inotify, c_path, events};
+use crate::program::{coverage, process, quota};
+use crate::protocol::Setup;
 
 /// A file's device and inode.
 type FileId = (u32, u64);
@@ -24,19 +25,20 @@ pub struct Writers {
 
 impl Writers {
     /// Marks such files in a new scan as suspect, and watches the rest. Nothing may be running.
-    pub fn mark(&mut self, roots: &mut [Node]) -> Result<()> {
+    pub fn mark(&mut self, setup: &Setup, roots: &mut [Node]) -> Result<()> {
         if !coverage::is_gvisor() {
             return Ok(());
         }
         let inotify = match &self.inotify {
             Some(inotify) => inotify,
-            None => self.inotify.insert(Inotify::new().context("watching files")?),
+            None => self.inotify.insert(quota::new_inotify(setup).context("watching files")?),
         };
-        for watch in inotify.ended().context("watching files")? {
-            match watch {
-                Inotify::OVERFLOW => self.closed.extend(self.watches.drain().map(|(_, file)| file)),
-                _ => self.closed.extend(self.watches.remove(&watch)),
-            }
+        let mut note = |event: Event| match event.is(events::OVERFLOW) {
+            true => self.closed.extend(self.watches.drain().map(|(_, file)| file)),
+            false => self.closed.extend(self.watches.remove(&event.watch)),
+        };
+        while let Some(all) = inotify.read().context("watching files")? {
+            all.into_iter().for_each(&mut note);
         }
         let (open, watched) = (
             process::inodes_open_for_writing()?,

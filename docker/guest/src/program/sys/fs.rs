@@ -41,6 +41,11 @@ impl Dir {
         open_at(libc::AT_FDCWD, path, libc::O_DIRECTORY).map(Self)
     }
 
+    /// Opens an absolute path of any length, through no symlink.
+    pub fn reach(path: &Path) -> io::Result<Self> {
+        path.iter().skip(1).try_fold(Self::open(c"/")?, |dir, part| dir.child(&c_path(part)?))
+    }
+
     pub fn file(&self) -> &File {
         &self.0
     }
@@ -63,6 +68,17 @@ impl Dir {
 
     /// The entries, sorted. A `Dir` can be listed once.
     pub fn names(&self) -> io::Result<Vec<CString>> {
+        self.names_of(|_| true)
+    }
+
+    /// Those of the entries that may be directories.
+    pub fn folder_names(&self) -> io::Result<Vec<CString>> {
+        const UNKNOWN: u8 = 0;
+        const DIRECTORY: u8 = 4;
+        self.names_of(|kind| matches!(kind, UNKNOWN | DIRECTORY))
+    }
+
+    fn names_of(&self, is_wanted: impl Fn(u8) -> bool) -> io::Result<Vec<CString>> {
         const NAME_OFFSET: usize = 19;
         let mut names = Vec::new();
         let mut buffer = vec![0u8; 16 * 1024];
@@ -80,7 +96,7 @@ impl Dir {
                 let length = usize::from(u16::from_ne_bytes([records[16], records[17]]));
                 let name = CStr::from_bytes_until_nul(&records[NAME_OFFSET..length]);
                 let name = name.map_err(io::Error::other)?;
-                if name != c"." && name != c".." {
+                if name != c"." && name != c".." && is_wanted(records[NAME_OFFSET - 1]) {
                     names.push(name.to_owned());
                 }
                 records = &records[length..];

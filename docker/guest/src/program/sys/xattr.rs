@@ -29,6 +29,8 @@ pub enum Xattrs<'a> {
     Of(&'a File),
     /// For a FIFO, since opening one wakes whoever waits at its other end.
     At(&'a Dir, &'a CStr),
+    /// A final symlink is not followed.
+    Named(&'a CStr),
 }
 
 impl Xattrs<'_> {
@@ -86,7 +88,7 @@ impl Xattrs<'_> {
             .try_for_each(|name| self.remove(name))
     }
 
-    fn remove(self, name: &[u8]) -> io::Result<()> {
+    pub fn remove(self, name: &[u8]) -> io::Result<()> {
         let name = CString::new(name)?;
         // SAFETY: the names are C strings.
         self.call(
@@ -103,6 +105,7 @@ impl Xattrs<'_> {
     ) -> io::Result<T> {
         match self {
             Self::Of(file) => check(by_descriptor(file.as_raw_fd())),
+            Self::Named(path) => check(by_path(path)),
             Self::At(dir, name) => {
                 let dir = format!("/proc/self/fd/{}/", dir.file().as_raw_fd());
                 let path = CString::new([dir.as_bytes(), name.to_bytes()].concat())?;

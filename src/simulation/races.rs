@@ -1,0 +1,197 @@
+//! Orders of events that are too rare to leave to chance: a restored catalog, and a fault at one step.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::time::Duration;
+
+use holdover_actors::Scope;
+use object_store::memory::InMemory;
+use tokio::task::LocalSet;
+use tokio::time::sleep;
+
+use super::backup::Backup;
+use crate::api::Holdover;
+use crate::engine::simulated::{Machine, SimulatedEngine};
+use crate::instance::life::{Launch, Life};
+use crate::model::{Error, Result};
+use crate::settings::Settings;
+use crate::store::catalog::Catalog;
+use crate::support::faults::{Boundary, Faults, Outcome};
+use crate::support::runtime::Io;
+use crate::support::testing;
+
+const FIRST: Backup = Backup("first");
+
+/// Holds one call up until the whole catalog has been compared with the store, and fails others.
+#[derive(Default)]
+struct Script {
+    calls_to_go: AtomicI64,
+    store_failures_to_go: AtomicI64,
+}
+
+#[async_trait::async_trait]
+impl Faults for Script {
+    async fn delay(&self, _: Boundary) {
+        if self.calls_to_go.fetch_sub(1, SeqCst) == 1 {
+            sleep(Duration::from_secs(3)).await;
+        }
+    }
+
+    fn outcome(&self, boundary: Boundary) -> Outcome {
+        let fails =
+            boundary == Boundary::Store && self.store_failures_to_go.fetch_sub(1, SeqCst) > 0;
+        if fails { Outcome::Fails } else { Outcome::Works }
+    }
+}
+
+struct Site {
+    settings: Settings,
+    catalog: Catalog,
+    bucket: Arc<InMemory>,
+    machine: Arc<Machine>,
+    script: Arc<Script>,
+    _folder: tempfile::TempDir,
+}
+
+impl Site {
+    /// Its scope has had one turn that wrote `text`, and then its catalog was backed up as [`FIRST`].
+    async fn with(text: &'static str) -> Self {
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let settings = Settings { data_dir: folder.path().into(), ..Settings::default() };
+        let io = Io::new(tokio::runtime::Handle::current());
+        let site = Self {
+            catalog: Catalog::open(&settings, &io).await.unwrap(),
+            settings,
+            bucket: Arc::default(),
+            machine: Arc::new(Machine::with_endless_commands(false)),
+            script: Arc::default(),
+            _folder: folder,
+        };
+        site.turn(text).await;
+        FIRST.take(&site.catalog).await;
+        site
+    }
+
+    async fn start(&self) -> Holdover {
+        let mut launch = Launch::new(self.settings.clone());
+        let machine = self.machine.clone();
+        launch.objects = Some(self.bucket.clone());
+        launch.engine = Box::new(move |settings, _| {
+            let (label, timeout) = ("races".into(), settings.engine_timeout);
+            testing::STARTING.take();
+            Arc::new(SimulatedEngine { machine, label, timeout, faults: None })
+        });
+        testing::STARTING.set(Some(self.script.clone()));
+        Holdover::new(Life::begin_here(launch).await.unwrap())
+    }
+
+    /// One run of the process, which begins before it compares the whole catalog with the store.
+    async fn run<T>(&self, work: impl AsyncFnOnce(&Holdover) -> T) -> T {
+        let holdover = self.start().await;
+        sleep(Duration::from_secs(1)).await;
+        let done = work(&holdover).await;
+        self.script.store_failures_to_go.store(0, SeqCst);
+        holdover.close().await.unwrap();
+        done
+    }
+
+    async fn turn(&self, text: &'static str) -> String {
+        self.run(async |holdover| turn(holdover, text).await.unwrap()).await
+    }
+}
+
+fn simulate(test: impl Future<Output = ()>) {
+    let (runtime, local) = (testing::runtime(), LocalSet::new());
+    let outcome = catch_unwind(AssertUnwindSafe(|| local.block_on(&runtime, test)));
+    testing::release_clock();
+    outcome.unwrap_or_else(|panic| resume_unwind(panic));
+}
+
+fn scope() -> Scope {
+    Scope::new("a")
+}
+
+/// Appends to the scope's one file, and gives all that it has then.
+async fn turn(holdover: &Holdover, text: &'static str) -> Result<String> {
+    let lease = holdover.acquire(scope()).await?;
+    lease.append("file", text).await?;
+    let content = String::from_utf8_lossy(&lease.read("file").await?).into();
+    lease.release().await?;
+    holdover.stop(&scope()).await.map(|()| content)
+}
+
+async fn acquire_a_deleted_scope(was_forked: bool, store_failures: i64, paused_call: i64) {
+    let site = Site::with("deleted ").await;
+    let delete = async |holdover: &Holdover| {
+        if was_forked {
+            holdover.fork(&scope(), 1, "fork").await.unwrap();
+        }
+        holdover.delete(&scope()).await.unwrap();
+    };
+    site.run(delete).await;
+    FIRST.restore(&site.catalog).await;
+
+    let two_turns = async |holdover: &Holdover| {
+        site.script.calls_to_go.store(paused_call, SeqCst);
+        site.script.store_failures_to_go.store(store_failures, SeqCst);
+        let first = match turn(holdover, "1").await {
+            Err(Error::OwnershipLost) if store_failures > 0 => turn(holdover, "1").await,
+            first => first,
+        };
+        holdover.gc().await.unwrap();
+        [first, turn(holdover, "2").await].map(|it| it.unwrap_or_else(|error| error.to_string()))
+    };
+    let case = format!("fork {was_forked}, {store_failures} failures, pause at call {paused_call}");
+    assert_eq!(site.run(two_turns).await, ["1", "12"], "{case}");
+}
+
+#[test]
+fn a_claim_that_races_a_restored_catalogs_catch_up_never_uses_a_deleted_scope() {
+    simulate(async {
+        for (was_forked, store_failures) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+            for paused_call in 1..=12 {
+                acquire_a_deleted_scope(was_forked, store_failures, paused_call).await;
+            }
+        }
+    });
+}
+
+#[test]
+fn a_delete_in_a_restored_catalog_takes_the_scope_that_has_the_name_now() {
+    simulate(async {
+        let site = Site::with("earlier ").await;
+        site.run(async |holdover| holdover.delete(&scope()).await.unwrap()).await;
+        site.turn("later ").await;
+        FIRST.restore(&site.catalog).await;
+
+        let delete_and_look = async |holdover: &Holdover| {
+            site.script.store_failures_to_go.store(1, SeqCst);
+            if holdover.delete(&scope()).await.is_err() {
+                holdover.delete(&scope()).await.unwrap();
+            }
+            turn(holdover, "new").await.unwrap()
+        };
+        assert_eq!(site.run(delete_and_look).await, "new");
+    });
+}
+
+#[test]
+fn a_failed_delete_that_only_a_backup_remembers_erases_no_later_work() {
+    simulate(async {
+        let site = Site::with("1").await;
+        let fail_to_delete = async |holdover: &Holdover| {
+            holdover.gc().await.unwrap();
+            site.script.store_failures_to_go.store(i64::MAX, SeqCst);
+            holdover.delete(&scope()).await.unwrap_err();
+        };
+        site.run(fail_to_delete).await;
+        let after_delete = Backup("second");
+        after_delete.take(&site.catalog).await;
+        FIRST.restore(&site.catalog).await;
+        site.turn("2").await;
+        after_delete.restore(&site.catalog).await;
+
+        assert_eq!(site.turn("3").await, "123");
+    });
+}
