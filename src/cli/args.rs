@@ -73,6 +73,8 @@ pub enum Command {
         #[arg(long, value_name = "ADDRESS")]
         listen: Option<String>,
     },
+    /// Print the address of the running server's page, signed in
+    Ui,
     /// Find or run a server for the program that starts this, until standard input ends
     #[command(hide = true)]
     Companion,

@@ -157,6 +157,7 @@ async fn execute(Args { global, command }: Args) -> Outcome<i32> {
             output::print(&script)
         }
         Command::Serve { listen } => serve::serve(&global, listen).await,
+        Command::Ui => oversight::page(&global).await,
         Command::Companion => return companion::accompany(&global).await,
         Command::InitPod { protocol, isolate } => {
             let Err(error) = crate::engine::kubernetes::init_pod(protocol, isolate) else {

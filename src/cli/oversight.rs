@@ -128,3 +128,9 @@ pub async fn previews(client: &Client, scope: &str, format: Format) -> Outcome {
     format.show(&all, Some(["ID", "PORT", "EXPIRES"]), all.iter().map(row))
 }
 
+/// The token is in the fragment, which a browser sends to no server.
+pub async fn page(global: &Global) -> Outcome {
+    let server = connect::connect(global, Needs::RunningServer).await?.server;
+    let token = utf8_percent_encode(&server.token, NON_ALPHANUMERIC);
+    output::print(format!("{}/ui/#token={token}\n", server.url.trim_end_matches('/')))
+}

@@ -10,6 +10,8 @@ pub mod problem;
 pub mod rest;
 #[cfg(feature = "server")]
 mod sessions;
+#[cfg(feature = "server")]
+mod ui;
 
 /// Whether a URL leads to this machine, whatever DNS says.
 #[cfg(feature = "server")]

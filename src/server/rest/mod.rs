@@ -137,6 +137,7 @@ impl Api {
             .app_data(self.sessions.clone())
             .app_data(self.health.clone())
             .service(routes::open())
+            .service(super::ui::service())
             .service(guarded.wrap(counted).wrap(from_fn(guard::guard)))
     }
 
