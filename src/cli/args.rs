@@ -64,6 +64,12 @@ pub struct Format {
 }
 
 #[derive(Subcommand)]
+pub enum E2bCommand {
+    /// Print their variables, for `eval "$(holdover e2b env)"`
+    Env,
+}
+
+#[derive(Subcommand)]
 pub enum Command {
     #[command(flatten)]
     Client(ClientCommand),
@@ -75,6 +81,9 @@ pub enum Command {
     },
     /// Print the address of the running server's page, signed in
     Ui,
+    /// Point E2B's SDKs at the running server
+    #[command(subcommand)]
+    E2b(E2bCommand),
     /// Find or run a server for the program that starts this, until standard input ends
     #[command(hide = true)]
     Companion,

@@ -158,6 +158,7 @@ async fn execute(Args { global, command }: Args) -> Outcome<i32> {
         }
         Command::Serve { listen } => serve::serve(&global, listen).await,
         Command::Ui => oversight::page(&global).await,
+        Command::E2b(args::E2bCommand::Env) => oversight::e2b_variables(&global).await,
         Command::Companion => return companion::accompany(&global).await,
         Command::InitPod { protocol, isolate } => {
             let Err(error) = crate::engine::kubernetes::init_pod(protocol, isolate) else {

@@ -10,6 +10,7 @@ use super::client::{Client, Fetch, millis};
 use super::connect::{self, Needs};
 use super::output::{self, or_dash, size};
 use crate::model::{CommandRecord, Preview, Reloaded, RunningProcess, Usage};
+use crate::server::e2b;
 use crate::server::rest::wire;
 use crate::settings::PreviewDomain;
 
@@ -133,4 +134,24 @@ pub async fn page(global: &Global) -> Outcome {
     let server = connect::connect(global, Needs::RunningServer).await?.server;
     let token = utf8_percent_encode(&server.token, NON_ALPHANUMERIC);
     output::print(format!("{}/ui/#token={token}\n", server.url.trim_end_matches('/')))
+}
+
+/// The key is a token that outlasts a restart of the server. Without a domain, some calls would go to E2B.
+pub async fn e2b_variables(global: &Global) -> Outcome {
+    let (server, settings) =
+        (connect::connect(global, Needs::RunningServer).await?.server, connect::settings(global)?);
+    let token = connect::lasting_token(global, &settings, &server.url)?;
+    let (url, domain) =
+        (server.url.trim_end_matches('/'), PreviewDomain::parse(&settings.preview_domain));
+    let variables = [
+        ("E2B_API_URL", url),
+        ("E2B_SANDBOX_URL", url),
+        ("E2B_DOMAIN", domain.as_ref().map_or("localhost", |domain| &domain.name)),
+        ("E2B_API_KEY", &e2b::api_key(token.expose())),
+    ];
+    output::print(
+        variables
+            .map(|(name, value)| format!("export {name}='{}'\n", value.replace('\'', r"'\''")))
+            .concat(),
+    )
 }

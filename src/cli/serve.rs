@@ -56,7 +56,8 @@ pub async fn serve(global: &Global, listen: Option<String>) -> Outcome {
         reloader.tokens.replace(&reloader.tokens_of(holdover.settings())?);
         let api = Api::with_tokens(holdover.clone(), reloader.tokens.clone())
             .with_ports()
-;
+            .with_e2b()
+            .await?;
         advertisement.publish(&holdover.settings().data_dir).map(|file| (api, file))
     };
     let (api, _advertised) = match prepare.await {

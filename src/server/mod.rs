@@ -1,6 +1,8 @@
 //! Serves Holdover over the network. `sessions` has what every protocol needs, and `rest`, `mcp` and
 //! `e2b` only translate to and from it and the public handles. `previews` and `ui` need no token.
 
+#[cfg(feature = "e2b")]
+pub mod e2b;
 #[cfg(feature = "mcp")]
 pub mod mcp;
 #[cfg(feature = "server")]

@@ -251,3 +251,113 @@ async fn a_replica_that_is_stopped_finishes_the_requests_that_it_forwards() {
     assert!(forwarder.process.wait().await.unwrap().success());
     owner.stop(&one).await;
 }
+
+#[tokio::test]
+async fn a_request_goes_to_the_parked_container_which_catches_up_with_its_scope() {
+    let cluster = Cluster::new().await;
+    let parking = "sandbox.idle_timeout = '50ms'\nsandbox.park_timeout = '1h'";
+    let rigs =
+        [cluster.replica(parking).await, cluster.replica(parking).await, cluster.replica("").await];
+    let (one, two) = (Server::start(&rigs[0]).await, Server::start(&rigs[1]).await);
+    one.sh("/v1/scopes/a", "echo one > f; echo one > gone").await;
+    one.until_status("a", "state", "parked").await;
+    let parked = one.get("/v1/scopes/a").await.expect(200)["container"].clone();
+
+    let embedded = rigs[2].start().await;
+    turn(&embedded, "a", "echo two >> f; rm gone").await;
+    embedded.fork(&scope("a"), holdover::SnapshotRef::Latest, "b").await.unwrap();
+    embedded.close().await.unwrap();
+
+    let lease = two.acquire("a").await;
+    assert_eq!(two.sh(&lease, "cat *").await, "one\ntwo");
+    assert_eq!(one.get("/v1/scopes/a").await.expect(200)["container"], parked);
+    two.release(&lease).await;
+    two.delete("/v1/scopes/a").await.expect(204);
+    two.post("/v1/gc", json!({})).await.expect(200);
+    assert_eq!(one.sh("/v1/scopes/b", "cat *").await, "one\ntwo");
+    two.delete("/v1/scopes/b").await.expect(204);
+    one.stop(&rigs[0]).await;
+    two.stop(&rigs[1]).await;
+}
+
+#[tokio::test]
+async fn any_replica_serves_a_preview_and_shows_the_audit_trail_and_the_quota() {
+    let cluster = Cluster::new().await;
+    let settings = format!(
+        "sandbox.image = '{DEBIAN}'\nsandbox.audit = true\ntenants.one = {{ token = 'one', max_scopes = 1 }}"
+    );
+    let rigs = [cluster.replica(&settings).await, cluster.replica(&settings).await];
+    let (mut owner, mut other) = (Server::start(&rigs[0]).await, Server::start(&rigs[1]).await);
+    (owner.token, other.token) = ("one".into(), "one".into());
+    owner.start_app("a").await;
+    let container = owner.get("/v1/scopes/a").await.expect(200)["container"].clone();
+    let made = other.post("/v1/scopes/a/previews", json!({"port": 8000})).await.expect(201);
+    let link = made["url"].as_str().unwrap();
+    for server in [&owner, &other] {
+        let visitor = Visitor::of(server, link);
+        visitor.assert_no_path_reaches_the_api().await;
+        let mut socket = upgrade(visitor.request(Method::GET, "/socket")).await;
+        socket.send(Message::text("either")).await.unwrap();
+        assert_eq!(socket.next().await.unwrap().unwrap(), Message::text("EITHER"));
+    }
+    assert_eq!(owner.get("/v1/scopes/a").await.expect(200)["container"], container);
+    let revoke = format!("/v1/scopes/a/previews/{}", made["id"].as_str().unwrap());
+    other.delete(&revoke).await.expect(204);
+    let visit = Visitor::of(&owner, link).request(Method::GET, "/");
+    Answer::to(visit).await.refused(404, "preview_not_found");
+
+    assert_eq!(other.get("/v1/scopes/a/commands").await.expect(200)[0]["kind"], "process");
+    assert_eq!(other.get("/v1/scopes/a/processes").await.expect(200)[0]["name"], "app");
+    assert_eq!(other.get("/v1/usage").await.expect(200)[0]["sandboxes"], 1);
+    other.post("/v1/leases", json!({"scope": "b"})).await.refused(403, "quota_exceeded");
+    other.delete("/v1/scopes/a").await.expect(204);
+    assert!(other.terminate().await.success());
+    owner.stop(&rigs[0]).await;
+}
+
+#[tokio::test]
+async fn any_replica_takes_any_call_of_e2bs_and_a_dead_ones_sandbox_goes_on() {
+    let cluster = Cluster::new().await;
+    let rigs = [
+        cluster.replica("ownership_ttl = '4s'").await,
+        cluster.replica("ownership_ttl = '4s'").await,
+    ];
+    let (owner, other) = (Server::start(&rigs[0]).await, Server::start(&rigs[1]).await);
+    let sandbox = owner.create_e2b(json!({"metadata": {"a": "b"}})).await;
+    sandbox.sh(&other, "printf text > file; sleep 600 >/dev/null 2>&1 &").await;
+    sandbox.tell(&other, "/pause", json!({})).await.expect(204);
+    Answer::to(sandbox.inside(&owner, Method::GET, "/health")).await.expect(502);
+    sandbox.tell(&other, "/connect", json!({})).await.expect(201);
+    assert_eq!(sandbox.sh(&owner, "pidof sleep | wc -w").await, "1");
+    let by_host = other.client.get(format!("{}/files?path=file", other.url));
+    let by_host = by_host.header("host", format!("49983-{}.localhost", sandbox.text("sandboxID")));
+    assert_eq!(
+        Answer::to(by_host.header("x-access-token", sandbox.text("envdAccessToken")))
+            .await
+            .expect(200),
+        "text"
+    );
+    let fork =
+        e2b::E2b(sandbox.tell(&other, "/fork", json!({})).await.expect(201)[0]["sandbox"].take());
+    let listed = other
+        .e2b(Method::GET, "/v2/sandboxes?metadata=a%3Db&order=asc", json!({}))
+        .await
+        .expect(200);
+    assert_eq!(listed[1]["sandboxID"], fork.text("sandboxID"));
+    fork.tell(&other, "/timeout", json!({"timeout": 0})).await.expect(204);
+    until("the fork is deleted", async || {
+        other.get(&format!("/v1/scopes/{}", fork.scope())).await.status == 404
+    })
+    .await;
+
+    sandbox.sh(&other, "printf later > file").await;
+    sandbox.until_saved(&other, "/root/file", "later").await;
+    owner.kill().await;
+    until("it is taken over", async || {
+        sandbox.tell(&other, "/connect", json!({})).await.status == 200
+    })
+    .await;
+    assert_eq!(sandbox.sh(&other, "cat file").await, "later");
+    sandbox.kill(&other).await;
+    assert!(other.terminate().await.success());
+}

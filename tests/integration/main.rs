@@ -28,6 +28,7 @@ mod credentials;
 mod damage;
 mod discards;
 mod documented;
+mod e2b;
 mod embedding;
 mod engines;
 mod examples;

@@ -2,6 +2,7 @@
 
 mod app;
 pub mod docker;
+pub mod e2b;
 mod fake;
 #[allow(dead_code, reason = "the tests of engines use the rest")]
 pub mod kubernetes;
