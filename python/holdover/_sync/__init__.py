@@ -1,0 +1,1 @@
+"""The blocking client. All but `runtime` is written by python/generate_sync.py, from `_async`."""
