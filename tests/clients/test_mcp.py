@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import subprocess
 
 import httpx2
@@ -17,7 +18,7 @@ async def two_sessions(connect, mode, saved):
 
     async with Client(connect(), mode=mode) as client:
         tools = (await client.list_tools()).tools
-        assert " ".join(tool.name for tool in tools) == "run read write edit search services history rollback"
+        assert " ".join(tool.name for tool in tools) == "run run_code read write edit search services history rollback"
         assert all(tool.description and "scope" not in tool.input_schema["properties"] for tool in tools)
         await call(client, "write", path="a.txt", content="one\n")
         await call(client, "edit", path="a.txt", old="one", new="two")
@@ -50,3 +51,13 @@ def test_a_model_works_in_the_operators_scope(environment, serve, transport, mod
         return subprocess.check_output([BINARY, "cat", "alice:/workspace/a.txt"], env=environment, text=True)
 
     asyncio.run(two_sessions(connect, mode, saved))
+
+
+async def test_a_model_gets_a_plot_back(environment, kernels):
+    server = StdioServerParameters(command=BINARY, args=["mcp"], env=environment)
+    async with Client(stdio_client(server)) as client:
+        first = await client.call_tool("run_code", {"code": "from matplotlib import pyplot; points = [1, 4, 9]"})
+        assert "kernel is new" in first.content[0].text
+        text, image = (await client.call_tool("run_code", {"code": "pyplot.plot(points);"})).content
+        assert "Figure" in text.text and "kernel is new" not in text.text
+        assert image.mime_type == "image/png" and base64.b64decode(image.data).startswith(b"\x89PNG")

@@ -10,12 +10,13 @@ import pytest
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 ENDS_A_HANDLE = "leases_release|leases_discard|leases_write_done"
+NEVER_ENDS = "files_watch"
 PARTS = {
     "through a lease or a hold": [
         "--include-path-regex",
         "^/v1/(leases|holds)/",
         "--exclude-operation-id-regex",
-        ENDS_A_HANDLE,
+        f"{ENDS_A_HANDLE}|{NEVER_ENDS}",
     ],
     # The events never end.
     "the rest": ["--exclude-path-regex", "^/v1/(leases|holds)/[^/]*/(?!release|discard)|^/v1/events"],
