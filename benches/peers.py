@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import json
 import os
 import secrets
 import sqlite3
@@ -17,13 +16,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import aiohttp
 from agents import set_tracing_disabled
 from agents.sandbox.sandboxes.docker import DockerSandboxClient, DockerSandboxClientOptions
 from agents.sandbox.snapshot import LocalSnapshotSpec
 from docker.client import from_env
+from holdover import AsyncHoldover
 from matplotlib import pyplot
 from swerex.runtime.abstract import Command, ReadFileRequest, WriteFileRequest
 from swerex.runtime.remote import RemoteRuntime
@@ -31,6 +29,30 @@ from swerex.runtime.remote import RemoteRuntime
 IMAGE = "holdover-test-debian"
 APPEND = "echo one more line >> transcript.jsonl"
 KIB = "x" * 1024
+
+JUPYTER_CLIENT = """
+import statistics, time
+from jupyter_client.manager import start_new_kernel
+manager, client = start_new_kernel()
+def once():
+    started = time.perf_counter()
+    client.execute_interactive("1 + 1", output_hook=lambda message: None)
+    return time.perf_counter() - started
+print(statistics.median([once() for _ in range(500)]))
+manager.shutdown_kernel(now=True)
+"""
+
+LARGE_FILE = """
+import time, holdover
+with holdover.Holdover() as client, client.lease("large") as lease:
+    started = time.perf_counter()
+    lease.write("large", open("large", "rb"))
+    written = time.perf_counter()
+    assert sum(map(len, lease.open("large"))) == 1 << 30
+    print(f"1 GiB in {written - started:.1f} s, and out in {time.perf_counter() - written:.1f} s.", end=" ")
+    lease.discard()
+print("The client's peak:", int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10, "MiB")
+"""
 
 Work = Callable[[], Awaitable[object]]
 
@@ -60,51 +82,39 @@ def shell(*argv: str) -> str:
     return subprocess.run(argv, check=True, capture_output=True, text=True).stdout.strip()
 
 
-class Holdover:
-    def __init__(self, url: str, token: str) -> None:
-        self.url = url
-        self.headers = {"Authorization": f"Bearer {token}"}
-
-    async def call(self, method: str, path: str, **body: Any) -> Any:
-        # A new session and connection for each request, exactly as swe-rex's own client has it.
-        connector = aiohttp.TCPConnector(force_close=True)
-        async with (
-            aiohttp.ClientSession(connector=connector, raise_for_status=True) as session,
-            session.request(method, self.url + path, headers=self.headers, **body) as answer,
-        ):
-            return await (answer.json() if answer.content_type == "application/json" else answer.read())
-
-    async def acquire(self, scope: str) -> str:
-        return f"/v1/leases/{(await self.call('POST', '/v1/leases', json={'scope': scope}))['id']}"
-
-    async def turn(self, scope: str) -> int:
-        lease = await self.acquire(scope)
+async def our_turn(ours: AsyncHoldover, scope: str) -> int:
+    async with ours.lease(scope) as lease:
         for command in (APPEND, "true"):
-            assert (await self.call("POST", f"{lease}/exec", json={"command": command}))["exit_code"] == 0
-        return int((await self.call("POST", f"{lease}/release?wait=true"))["bytes_written"])
+            assert (await lease.exec(command)).success
+        return (await lease.receipt()).bytes_written
 
 
 @asynccontextmanager
-async def holdover(binary: str, folder: Path) -> AsyncIterator[Holdover]:
-    token = secrets.token_hex()
-    settings = {"DATA_DIR": str(folder), "TOKEN": token, "SANDBOX__IMAGE": IMAGE, "SANDBOX__POOL": "0"}
-    env = os.environ | {f"HOLDOVER_{name}": value for name, value in settings.items()}
-    server = await asyncio.create_subprocess_exec(binary, "serve", "--listen", "127.0.0.1:0", "--log", "off", env=env)
+async def holdover(folder: Path) -> AsyncIterator[AsyncHoldover]:
+    """The Python client, on its private server."""
+    config = folder.with_suffix(".toml")
+    config.write_text(f"""
+        sandbox.image = "{IMAGE}"
+        [templates.cells]
+        image = "holdover-test-python"
+        mounts = [{{ from = "{Path(sys.prefix).with_name("kernels")}", to = "/kernels" }}]
+        env = {{ PYTHONPATH = "/kernels", JUPYTER_PATH = "/kernels/share/jupyter" }}
+    """)
     try:
-        advertisement = folder / "server.json"
-        while server.returncode is None and not (advertisement.exists() and advertisement.read_text()):
-            await asyncio.sleep(0.05)
-        yield Holdover(json.loads(advertisement.read_text())["url"], token)
+        async with AsyncHoldover(config=config, data_dir=folder) as client:
+            yield client
     finally:
-        server.terminate()
-        await server.wait()
         forget(folder)
+
+
+def store_of(folder: Path) -> str:
+    with sqlite3.connect(folder / "catalog.db") as catalog:
+        return str(catalog.execute("SELECT value FROM meta WHERE key = 'store_id'").fetchone()[0])
 
 
 def forget(folder: Path) -> None:
     """Removes the guest's volume and the image's tag, which a store keeps between runs."""
-    with sqlite3.connect(folder / "catalog.db") as catalog:
-        (store,) = catalog.execute("SELECT value FROM meta WHERE key = 'store_id'").fetchone()
+    store = store_of(folder)
     for volume in shell("docker", "volume", "ls", "-q", "--filter", f"label=holdover.store={store}").split():
         shell("docker", "volume", "rm", volume)
     for tag in shell("docker", "images", "--format", "{{.Repository}}:{{.Tag}}", f"holdover-{store[:12]}").split():
@@ -112,7 +122,7 @@ def forget(folder: Path) -> None:
 
 
 async def openai_agents(tar: bytes, folder: Path, rounds: int) -> tuple[float, float, int]:
-    """A warm turn, a turn in a new container, and the bytes that a turn stores."""
+    """A warm turn, the container's removal with a turn in a new one, and the bytes that a turn stores."""
     client = DockerSandboxClient(from_env())
     options = DockerSandboxClientOptions(image=IMAGE, network_mode="none")
     session = await client.create(snapshot=LocalSnapshotSpec(base_path=folder), options=options)
@@ -128,47 +138,66 @@ async def openai_agents(tar: bytes, folder: Path, rounds: int) -> tuple[float, f
         session = await client.resume(session.state)
         await turn()
 
+    async def turn_in_a_new_container() -> None:
+        await client.delete(session)
+        await resumed_turn()
+
     try:
         await session.start()
         await session.hydrate_workspace(io.BytesIO(tar))
         await session.stop()
         warm = await typical(rounds, resumed_turn)
-        cold = []
-        for _ in range(rounds):
-            await client.delete(session)
-            cold.append(await seconds(resumed_turn))
-        return warm, statistics.median(cold), max(file.stat().st_size for file in folder.iterdir())
+        cold = statistics.median([await seconds(turn_in_a_new_container) for _ in range(rounds)])
+        return warm, cold, max(file.stat().st_size for file in folder.iterdir())
     finally:
         await client.delete(session)
 
 
-async def turns(ours: Holdover, workspace: bytes, folder: Path) -> list[Row]:
+async def turns(ours: AsyncHoldover, workspace: bytes, folder: Path) -> list[Row]:
     small = io.BytesIO()
     with tarfile.open(fileobj=small, mode="w") as archive:
         for name in ["transcript.jsonl", *map(str, range(9))]:
             entry = tarfile.TarInfo(name)
             entry.size = len(KIB)
             archive.addfile(entry, io.BytesIO(KIB.encode()))
-    small_warm, _, _ = await openai_agents(small.getvalue(), folder / "small", 7)
-    warm, cold, stored = await openai_agents(workspace, folder / "m", 3)
+    real = io.BytesIO()
+    with tarfile.open(fileobj=real, mode="w") as archive:
+        archive.add(sysconfig.get_path("purelib"), "site-packages")
+        print(f"The real tree has {len(archive.getmembers()):,} entries, and its tar {real.tell():,} bytes.")
 
-    for scope, tar in (("small", small.getvalue()), ("m", workspace)):
-        await ours.call("POST", f"/v1/scopes/{scope}/import", data=io.BytesIO(tar))
-        await ours.turn(scope)
+    rows = []
+    for scope, tar, rounds, warm_target, cold_target in (
+        ("10 small files", small.getvalue(), 7, 30, None),
+        ("M", workspace, 3, 100, 8),
+        ("a real tree", real.getvalue(), 1, 1000, 12),
+    ):
+        warm, cold, stored = await openai_agents(tar, folder / scope, rounds)
+        our_warm, our_cold, our_stored = await our_turns(ours, scope, tar)
+        print(f"Bytes stored for a one-line turn on {scope}: openai-agents {stored:,}, Holdover {our_stored:,}")
+        rows.append(Row(f"warm turn on {scope}", "openai-agents", warm_target, warm, our_warm))
+        if cold_target:
+            rows.append(
+                Row(f"removal and a turn in a new container, on {scope}", "openai-agents", cold_target, cold, our_cold)
+            )
+    return rows
+
+
+async def our_turns(ours: AsyncHoldover, scope: str, tar: bytes) -> tuple[float, float, int]:
+    """The same three figures as for openai-agents."""
+
+    async def turn_in_a_new_container() -> None:
+        await ours.stop(scope)
+        await our_turn(ours, scope)
+
+    await ours.import_tar(scope, tar)
+    await our_turn(ours, scope)
     os.sync()
-    our_small_warm = await typical(50, lambda: ours.turn("small"))
-    our_warm = await typical(50, lambda: ours.turn("m"))
-    print(f"Bytes stored for a one-line turn on M: openai-agents {stored:,}, Holdover {await ours.turn('m'):,}\n")
-    our_cold = []
-    for _ in range(5):
-        await ours.call("POST", "/v1/scopes/m/stop")
+    warm, stored, cold = await typical(50, lambda: our_turn(ours, scope)), await our_turn(ours, scope), []
+    for _ in range(3):
         os.sync()
-        our_cold.append(await seconds(lambda: ours.turn("m")))
-    return [
-        Row("warm turn on M", "openai-agents", 100, warm, our_warm),
-        Row("turn on M in a new container", "openai-agents", 8, cold, statistics.median(our_cold)),
-        Row("warm turn on 10 small files", "openai-agents", 30, small_warm, our_small_warm),
-    ]
+        cold.append(await seconds(turn_in_a_new_container))
+    await ours.delete(scope)
+    return warm, statistics.median(cold), stored
 
 
 @asynccontextmanager
@@ -187,36 +216,43 @@ async def swe_rex() -> AsyncIterator[RemoteRuntime]:
         shell("docker", "rm", "-fv", container)
 
 
-async def calls(ours: Holdover) -> list[Row]:
-    lease, path = await ours.acquire("calls"), "/workspace/file"
-    file = f"{lease}/files?path={path}"
-    async with swe_rex() as rex:
+async def side_by_side(count: int, theirs: Work, ours: Work) -> tuple[float, float]:
+    """Their median and ours, from runs that alternate in batches, so that both meet the same machine."""
+    batches = [(await typical(count // 10, theirs), await typical(count // 10, ours)) for _ in range(10)]
+    return statistics.median(batch[0] for batch in batches), statistics.median(batch[1] for batch in batches)
+
+
+async def calls(ours: AsyncHoldover) -> list[Row]:
+    path = "/workspace/file"
+    async with swe_rex() as rex, ours.lease("calls") as lease:
         pairs: list[tuple[str, float, Work, Work]] = [
+            ("exec", 2.5, lambda: rex.execute(Command(command="true", shell=True)), lambda: lease.exec("true")),
             (
-                "exec over HTTP",
-                2.5,
-                lambda: rex.execute(Command(command="true", shell=True)),
-                lambda: ours.call("POST", f"{lease}/exec", json={"command": "true"}),
-            ),
-            (
-                "1 KiB write over HTTP",
+                "1 KiB write",
                 3,
                 lambda: rex.write_file(WriteFileRequest(path=path, content=KIB)),
-                lambda: ours.call("PUT", file, data=KIB),
+                lambda: lease.write(path, KIB),
             ),
-            (
-                "1 KiB read over HTTP",
-                3,
-                lambda: rex.read_file(ReadFileRequest(path=path)),
-                lambda: ours.call("GET", file),
-            ),
+            ("1 KiB read", 3, lambda: rex.read_file(ReadFileRequest(path=path)), lambda: lease.read(path)),
         ]
-        rows = [
-            Row(name, "swe-rex", target, await typical(500, theirs), await typical(500, our))
-            for name, target, theirs, our in pairs
-        ]
-    await ours.call("POST", f"{lease}/release?wait=true")
-    return rows
+        return [Row(name, "swe-rex", target, *await side_by_side(1000, *both)) for name, target, *both in pairs]
+
+
+async def cell(ours: AsyncHoldover) -> Row:
+    async with ours.lease("cells", template="cells") as lease:
+        theirs = float((await lease.exec(["python3", "-c", JUPYTER_CLIENT])).stdout)
+        our = await typical(500, lambda: lease.run_code("1 + 1"))
+        assert (await lease.run_code("1 + 1")).results == [{"text/plain": "2"}]
+    return Row("a cell of 1 + 1", "jupyter_client", 0.67, theirs, our)
+
+
+def large_file(folder: Path) -> None:
+    """In a process of its own, so that the peak is the client's alone."""
+    with open(folder / "large", "wb") as large:
+        large.writelines(os.urandom(1 << 20) for _ in range(1024))
+    env = os.environ | {"HOLDOVER_DATA_DIR": str(folder / "data"), "HOLDOVER_SANDBOX__IMAGE": IMAGE}
+    subprocess.run([sys.executable, "-c", LARGE_FILE], cwd=folder, env=env, check=True)
+    forget(folder / "data")
 
 
 def millis(time: float) -> str:
@@ -225,7 +261,7 @@ def millis(time: float) -> str:
 
 def draw(rows: list[Row], path: str) -> None:
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(figsize=(8, 4), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 5), layout="constrained")
     peers = axes.barh(
         [place - 0.2 for place in range(len(rows))], [row.theirs * 1000 for row in rows], 0.38, color="#a8adb5"
     )
@@ -241,11 +277,14 @@ def draw(rows: list[Row], path: str) -> None:
     figure.savefig(path, metadata={"Date": None}, bbox_inches="tight", pad_inches=0.25)
 
 
-async def main(binary: str, workspace: str, chart: str) -> None:
+async def main(workspace: str = "", chart: str = "") -> None:
+    """Without a workspace, only the calls are measured."""
     set_tracing_disabled(True)
     with tempfile.TemporaryDirectory() as scratch:
-        async with holdover(binary, Path(scratch, "data")) as ours:
-            rows = await turns(ours, Path(workspace).read_bytes(), Path(scratch)) + await calls(ours)
+        async with holdover(Path(scratch, "data")) as ours:
+            rows = await turns(ours, Path(workspace).read_bytes(), Path(scratch)) if workspace else []
+            rows += [*await calls(ours), await cell(ours)]
+        large_file(Path(scratch))
     print("| Measure | Holdover | Peer | Ratio | Target | Met |\n| --- | --- | --- | --- | --- | --- |")
     for row in rows:
         ratio = row.theirs / row.ours
@@ -253,12 +292,13 @@ async def main(binary: str, workspace: str, chart: str) -> None:
             row.measure,
             millis(row.ours),
             f"{row.peer}: {millis(row.theirs)}",
-            f"{ratio:.1f}× faster",
+            f"{ratio:.1f}× as fast",
             f"{row.target}×",
         ]
         print(f"| {' | '.join(cells)} | {'yes' if ratio >= row.target else 'NO'} |")
-    draw(rows, chart)
+    if chart:
+        draw(rows, chart)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:4]))
+    asyncio.run(main(*sys.argv[1:3]))

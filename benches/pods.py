@@ -41,7 +41,7 @@ class Server:
 def serve(settings: dict[str, str]) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         settings = {"DATA_DIR": folder, "TOKEN": "t", "LISTEN": "127.0.0.1:0", **settings}
-        settings["SANDBOX__IMAGE"] = "holdover-test-debian"
+        settings |= {"SANDBOX__IMAGE": "holdover-test-debian", "SANDBOX__PARK_TIMEOUT": "0"}
         env = os.environ | {f"HOLDOVER_{name}": value for name, value in settings.items()}
         with open(f"{folder}/log", "w") as log, open(log.name) as lines:
             process = subprocess.Popen([sys.argv[1], "serve"], env=env, stderr=log)

@@ -215,3 +215,25 @@ pub async fn coverage() {
     );
     rig.close(holdover).await;
 }
+
+/// The two scopes alternate, so that both meet the same noise. A round includes writing its trail.
+pub async fn audit() {
+    let rig = Rig::on(DEBIAN, "templates.audited.audit = true").await;
+    let holdover = rig.start().await;
+    let mut times = [Vec::new(), Vec::new()];
+    for round in 0..20 {
+        let name = ["default", "audited"][round % 2];
+        let turns = async {
+            for _ in 0..100 {
+                let lease = acquire_as(&holdover, name).await;
+                sh(&lease, "echo one more line >> file").await;
+                lease.release().await.unwrap();
+            }
+            holdover.commands(&scope(name), None, 1).await.unwrap()
+        };
+        times[round % 2].push(time(turns).await / 100);
+    }
+    let [off, on] = times.map(median);
+    report_within("warm turn with `audit`", on, ("without", off), 1.1);
+    rig.close(holdover).await;
+}

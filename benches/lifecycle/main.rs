@@ -2,16 +2,25 @@
 //!
 //! `cargo bench` runs every group, and `cargo bench -- turns pool` only those named.
 //! `scripts/test-cluster cargo bench -- cluster` runs the one that needs PostgreSQL and S3.
+//! `cargo bench -- features` times every feature through every interface.
 //! `cargo bench -- --workspace-tar FILE` writes workspace M instead.
 
 mod baseline;
 mod cluster;
+mod features;
 mod latency;
 mod network;
+#[path = "../../tests/integration/outside/origin.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod origin;
 mod scale;
+mod size;
 #[path = "../../tests/integration/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 mod support;
+#[path = "../../tests/integration/outside/tls.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod tls;
 mod workspace;
 
 use std::time::{Duration, Instant};
@@ -40,11 +49,18 @@ async fn main() {
         latency::turns,
         latency::pool,
         latency::coverage,
+        latency::audit,
         network::tunnel,
+        network::credentials,
         scale::large_file,
         scale::many_files,
-        scale::many_sandboxes
+        scale::many_sandboxes,
+        size::size,
+        size::seeds
     );
+    if args.iter().any(|arg| arg == "features") {
+        features::features().await;
+    }
     if args.iter().any(|arg| arg == "cluster") {
         cluster::cluster().await;
     }

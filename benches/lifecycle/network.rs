@@ -1,10 +1,12 @@
-//! Tunnels, and what they cost the commands that share their channel.
+//! Tunnels, what they cost the commands that share their channel, and the proxy's credentials.
 
 use futures_util::TryStreamExt;
 use holdover::{Command, Lifetime};
 use tokio::io::{AsyncReadExt, BufReader};
 
+use crate::origin::Origin;
 use crate::support::*;
+use crate::tls::Authority;
 use crate::{report_within, typical};
 
 const BYTES: u64 = 512 << 20;
@@ -50,4 +52,28 @@ pub async fn tunnel() {
     report_within("the same, while its reader is stalled", typical(500, exec).await, idle, 10.0);
     drop(lease);
     rig.close(holdover).await;
+}
+
+pub async fn credentials() {
+    let (authority, mut rig) = (Authority::new(), Rig::on(DEBIAN, "").await);
+    let start = async || Origin::start(&authority, rig.path("site")).await;
+    let (with, without) = (start().await, start().await);
+    rig.configure(&format!(
+        "sandbox.network = 'allowlist'\nsandbox.allow = {:?}\nsandbox.credentials = [{{ origin = '{}', header = 'Authorization', value = 'key' }}]",
+        [&with.secure.address, &without.secure.address],
+        with.url()
+    ));
+    let mut command = rig.command(&["serve", "--log-format", "json"]);
+    command.env("SSL_CERT_FILE", authority.root());
+    let server = Server::spawn(command).await.with_token_of(&rig);
+    let lease = server.acquire("a").await;
+    let download = async |origin: &Origin| {
+        let text = format!("curl -sSf -o /dev/null {}/zeros/{}", origin.url(), BYTES >> 20);
+        typical(3, async || server.sh(&lease, &text).await).await
+    };
+    let plain = ("with none", download(&without).await);
+    report_within("512 MiB over TLS, with a credential", download(&with).await, plain, 2.0);
+    assert!(with.take_seen() == ["key"; 4] && without.take_seen() == [""; 4]);
+    server.release(&lease).await;
+    server.stop(&rig).await;
 }

@@ -14,18 +14,9 @@ pub const TRANSCRIPT: &str = "transcript.jsonl";
 /// Writes `copies` of M, each with its own content, as one tar.
 pub fn write_tar(out: impl Write, copies: u64) {
     let mut tar = tar::Builder::new(std::io::BufWriter::new(out));
-    let mut add = |path: &str, content: &[u8]| {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(content.len() as u64);
-        header.set_mode(0o644);
-        header.set_mtime(1_700_000_000);
-        header.set_uid(0);
-        header.set_gid(0);
-        tar.append_data(&mut header, path, content).unwrap();
-    };
+    let mut add = |path: &str, content: &[u8]| add(&mut tar, path, content);
     let mut random = fastrand::Rng::with_seed(1);
-    let words: Vec<String> =
-        (0..2000).map(|_| (0..random.usize(2..12)).map(|_| random.lowercase()).collect()).collect();
+    let words = words(&mut random);
     add(TRANSCRIPT, &text(&mut random, &words, 200_000));
     for copy in 0..copies {
         let normal = |random: &mut fastrand::Rng| (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
@@ -51,6 +42,36 @@ pub fn write_tar(out: impl Write, copies: u64) {
         }
     }
     tar.into_inner().unwrap().flush().unwrap();
+}
+
+/// Writes the transcript and more files of 4 KB, `count` in all, ten to a folder. S has 10, and L 100,000.
+pub fn write_even_tar(out: impl Write, count: usize) {
+    let (mut tar, mut random) =
+        (tar::Builder::new(std::io::BufWriter::new(out)), fastrand::Rng::with_seed(2));
+    let words = words(&mut random);
+    for number in 0..count {
+        let path = format!("package{}/module{}/{number}.txt", number / 1000, number / 10 % 100);
+        add(
+            &mut tar,
+            if number == 0 { TRANSCRIPT } else { &path },
+            &text(&mut random, &words, 4000),
+        );
+    }
+    tar.into_inner().unwrap().flush().unwrap();
+}
+
+fn add(tar: &mut tar::Builder<impl Write>, path: &str, content: &[u8]) {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(content.len() as u64);
+    header.set_mode(0o644);
+    header.set_mtime(1_700_000_000);
+    header.set_uid(0);
+    header.set_gid(0);
+    tar.append_data(&mut header, path, content).unwrap();
+}
+
+fn words(random: &mut fastrand::Rng) -> Vec<String> {
+    (0..2000).map(|_| (0..random.usize(2..12)).map(|_| random.lowercase()).collect()).collect()
 }
 
 fn text(random: &mut fastrand::Rng, words: &[String], size: usize) -> Vec<u8> {
