@@ -17,7 +17,11 @@ use crate::model::{Error, Result};
 use crate::support::runtime::{lock, random_id};
 
 /// What lasts only while a container runs.
+#[derive(Default)]
 pub struct Boot {
+    /// Dropping it ends the host's connection. It is dropped before `processes`, because a guest
+    /// that dies with its commands does not report their ends.
+    pub connection: Option<DropGuard>,
     pub id: String,
     pub machine: String,
     pub has_own_kernel: bool,
@@ -25,8 +29,6 @@ pub struct Boot {
     /// The last snapshot that the host committed, with its tag.
     pub base: Option<(Vec<u8>, Entries)>,
     pub is_parked: bool,
-    /// Dropping it ends the host's connection.
-    pub connection: Option<DropGuard>,
 }
 
 /// What outlasts a boot.

@@ -244,3 +244,45 @@ pub async fn serve(call: &mut Call, request: ProcessRequest) -> Result<Reply> {
     }
     Ok(Reply::Processes { processes: vec![describe(name, &process, lifetime)] })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    use std::task::{Context, Wake, Waker};
+
+    use tokio_util::sync::CancellationToken;
+
+    use super::super::machine::Boot;
+    use super::*;
+
+    /// Stands for the call that would report a process's end, on another thread.
+    #[derive(Default)]
+    struct Reporter {
+        connection: CancellationToken,
+        was_too_late: AtomicBool,
+    }
+
+    impl Wake for Reporter {
+        fn wake(self: Arc<Self>) {
+            self.was_too_late.store(self.connection.is_cancelled(), SeqCst);
+        }
+    }
+
+    #[test]
+    fn a_container_that_stops_reports_no_exit_of_the_commands_that_die_with_it() {
+        let (reporter, process) = (Arc::new(Reporter::default()), Process::default());
+        let running = Running { process: process.clone(), lifetime: Lifetime::Lease, child: None };
+        let boot = Boot {
+            connection: Some(reporter.connection.clone().drop_guard()),
+            processes: Table { running: vec![running], ..Table::default() },
+            ..Boot::default()
+        };
+        let (waker, mut exit) =
+            (Waker::from(reporter.clone()), Box::pin(process.until(|life| life.exit)));
+        assert!(exit.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+
+        drop(boot);
+        assert!(reporter.was_too_late.load(SeqCst));
+    }
+}
