@@ -3,7 +3,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
@@ -13,7 +12,7 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use holdover_actors::Scope;
 use tokio::sync::{Notify, mpsc};
-use tokio::task::{LocalSet, spawn_local};
+use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::Tally;
@@ -22,6 +21,7 @@ use super::clients::Client;
 use super::model::{Model, Stored, Writes, parse};
 use super::plan::{Deployment, Fault, Plan};
 use super::process::Process;
+use super::stage::{folder, simulate};
 use super::world::{LABEL, World};
 use crate::api::Holdover;
 use crate::engine::simulated::SimulatedEngine;
@@ -81,9 +81,7 @@ pub struct Episode {
 /// Gives what happened, or a report of the promise that was broken.
 pub fn run(plan: Plan) -> std::result::Result<Tally, String> {
     let log = Arc::new(Mutex::new(Vec::new()));
-    // Syncing to a real disk would take most of the time.
-    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-    let (runtime, local) = (testing::runtime(), LocalSet::new());
+    let folder = folder();
     let episode = async {
         let (world, slow_faults) =
             World::new(plan.clone(), folder.path().join("data"), log.clone());
@@ -93,11 +91,7 @@ pub fn run(plan: Plan) -> std::result::Result<Tally, String> {
         played.expect("something has hung");
         lock(&world.tally).clone()
     };
-    let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| local.block_on(&runtime, episode)));
-    testing::release_clock();
-    let _in_runtime = runtime.enter();
-    drop(local);
-    outcome.map_err(|panic| {
+    simulate(episode).map_err(|panic| {
         let broken = panic
             .downcast_ref::<String>()
             .map(String::as_str)

@@ -12,6 +12,7 @@ mod model;
 mod plan;
 mod process;
 mod races;
+mod stage;
 mod world;
 
 use std::collections::BTreeMap;
