@@ -58,7 +58,7 @@ impl Core {
                 .any(|(_, it)| it.network == crate::settings::Network::Allowlist)
         {
             use crate::network::Authority;
-            let key = self.catalog.kept("authority_key", &Authority::new_key()?).await?;
+            let key = self.catalog.set_meta_once("authority_key", &Authority::new_key()?).await?;
             let authority = self.io.blocking(move |_| Authority::new(&key)).await?;
             self.authority.get_or_init(|| authority);
         }

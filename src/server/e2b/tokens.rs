@@ -33,7 +33,7 @@ pub struct Key([u8; 32]);
 impl Key {
     pub async fn of(holdover: &Holdover) -> Result<Self> {
         let kept = holdover.with_core(async |core| {
-            core.catalog.kept("e2b_key", &(random_id() + &random_id())).await
+            core.catalog.set_meta_once("e2b_key", &(random_id() + &random_id())).await
         });
         Ok(Self(blake3::derive_key("holdover e2b 1", kept.await?.as_bytes())))
     }

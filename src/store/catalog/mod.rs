@@ -167,6 +167,9 @@ impl Catalog {
 
     /// Sets a value unless there is one, and gives the one that there is then.
     pub async fn set_meta_once(&self, key: &str, value: &str) -> Result<String> {
+        if let Some(kept) = self.meta(key).await? {
+            return Ok(kept);
+        }
         let text = "INSERT INTO meta VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET key = $1 RETURNING value";
         let kept = sql!(text, key, value).first(&self.writer, |row| row.text("value")).await?;
         kept.ok_or_else(|| damaged(key))

@@ -108,19 +108,6 @@ pub async fn meta(on: impl Into<On<'_>>, key: &str) -> Result<Option<String>> {
     sql!("SELECT value FROM meta WHERE key = $1", key).first(on, |row| row.text("value")).await
 }
 
-#[cfg(any(feature = "credentials", feature = "e2b"))]
-impl super::Catalog {
-    /// The value under `key`. The first to ask stores theirs, and every process gets that.
-    pub async fn kept(&self, key: &str, ours: &str) -> Result<String> {
-        if let Some(kept) = meta(&self.readers, key).await? {
-            return Ok(kept);
-        }
-        let text = "INSERT INTO meta VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = meta.value RETURNING value";
-        let kept = sql!(text, key, ours).first(&self.writer, |row| row.text("value")).await?;
-        kept.ok_or_else(|| super::damaged(key))
-    }
-}
-
 pub fn set_meta(key: &str, value: &str) -> Statement {
     sql!("INSERT INTO meta VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = $2", key, value)
 }
