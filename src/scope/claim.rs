@@ -142,6 +142,12 @@ impl Claim {
         Ok(&self.record()?.fence)
     }
 
+    /// The fence for giving a container up. An owner that has been out of touch may still save, but a
+    /// later one may have adopted its container, and a catalog that went back have forgotten that.
+    pub fn strict_fence(&self) -> Result<Fence> {
+        Ok(Fence { tenure: self.tenure(), ..self.fence()?.clone() })
+    }
+
     pub fn scope_id(&self) -> Result<&str> {
         Ok(&self.fence()?.scope_id)
     }

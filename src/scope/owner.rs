@@ -151,7 +151,7 @@ impl Owner {
     /// Removes the scope's containers, then its name, and then its packs unless a fork needs them.
     async fn erase(&mut self) -> Result<()> {
         let (core, fence, name) =
-            (self.core.clone(), self.claim.fence()?.clone(), self.claim.scope.clone());
+            (self.core.clone(), self.claim.strict_fence()?, self.claim.scope.clone());
         self.slot.remove(&self.claim).await?;
         self.slot.abandon(&self.claim, |_| true).await?;
         core.catalog.hide_scope(&fence).await?;

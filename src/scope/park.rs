@@ -53,7 +53,7 @@ impl Owner {
         let since = SystemTime::now();
         let state = ContainerState::Parked(Parked { root, since, until: since + timeout });
         let record = ContainerRecord { state, ..container.record(core) };
-        core.catalog.assign_container(self.claim.fence()?, &record).await?;
+        core.catalog.assign_container(&self.claim.strict_fence()?, &record).await?;
         self.slot.container = None;
         Ok(())
     }

@@ -181,7 +181,7 @@ impl Owner {
     pub(super) async fn strand_and_rescue(&mut self) -> Result<Result<Option<u64>>> {
         let (core, name) = (&self.core, self.slot.link()?.name.clone());
         self.slot.note_dirty(None);
-        core.catalog.strand_container(self.claim.fence()?).await?;
+        core.catalog.strand_container(&self.claim.strict_fence()?).await?;
         core.ports.close(&self.claim.scope);
         self.slot.container = None;
         let rescue = async {

@@ -187,14 +187,10 @@ impl Slot {
         leave_for_collection(self.finish_removal().await);
         let name = record.name.clone();
         if record.state.is_in_use() {
-            if core.engine.nature().is_shared {
-                // Another replica may have adopted it, and a catalog that went back forgotten that.
-                claim.tenure().check()?;
-            }
             // First, so that a half-removed container is never taken for the scope's files.
             let emptied = ContainerRecord { state: ContainerState::Empty, ..record };
             self.note_dirty(None);
-            core.catalog.assign_container(claim.fence()?, &emptied).await?;
+            core.catalog.assign_container(&claim.strict_fence()?, &emptied).await?;
         }
         self.container = None;
         self.removing =
@@ -247,7 +243,12 @@ impl Slot {
 
     /// Removes containers whose removal failed earlier. Nobody else may try while the scope is owned.
     pub async fn remove_unused(&self, claim: &Claim) -> Result<()> {
-        for record in claim.core.catalog.containers_of(claim.scope_id()?).await? {
+        let records = claim.core.catalog.containers_of(claim.scope_id()?).await?;
+        if claim.tenure().check().is_err() {
+            // A later owner may be filling one of them.
+            return Ok(());
+        }
+        for record in records {
             let is_unused = !record.state.holds_work() && !record.state.is_parked();
             if is_unused && record.replica == claim.core.catalog.replica {
                 let removal = discard_unused(&claim.core, record);
@@ -268,7 +269,7 @@ impl Slot {
         let core = &claim.core;
         for record in core.catalog.containers_of(claim.scope_id()?).await? {
             if is_chosen(&record.state) {
-                core.catalog.abandon_container(claim.fence()?, &record.name).await?;
+                core.catalog.abandon_container(&claim.strict_fence()?, &record.name).await?;
                 if record.replica == core.catalog.replica {
                     discard_container(core, &record.name).await?;
                 }
@@ -281,7 +282,7 @@ impl Slot {
     pub async fn take_over(&mut self, claim: &Claim) -> Result<()> {
         if self.is_elsewhere {
             self.spare_unsaved_elsewhere(claim).await?;
-            claim.core.catalog.strand_container(claim.fence()?).await?;
+            claim.core.catalog.strand_container(&claim.strict_fence()?).await?;
             self.is_elsewhere = false;
             tracing::warn!(scope = %claim.scope, "taking the scope over from another replica, at its last snapshot");
             claim.core.events.publish(&claim.scope, EventKind::TookOver);

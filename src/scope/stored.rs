@@ -187,8 +187,9 @@ impl Stored {
         let (mut index, content) =
             (self.index.take(), NewSnapshot { bytes_written: written.bytes(), ..content });
         self.head = None;
-        let (catalog, fence) = (&claim.core.catalog, claim.fence()?);
-        match catalog.commit(fence, after, content, &written.packs, cause).await {
+        let empties_container = *cause == Cause::RolledBack;
+        let fence = if empties_container { claim.strict_fence()? } else { claim.fence()?.clone() };
+        match claim.core.catalog.commit(&fence, after, content, &written.packs, cause).await {
             Ok((record, revision)) => {
                 index.iter_mut().for_each(|index| written.add_to(index));
                 (self.head, self.index, self.has_committed) =

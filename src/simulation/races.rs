@@ -1,24 +1,26 @@
 //! Orders of events that are too rare to leave to chance: a restored catalog, and a fault at one step.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use holdover_actors::Scope;
 use object_store::memory::InMemory;
-use tokio::task::LocalSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::backup::Backup;
+use super::stage::{folder, simulate};
 use crate::api::Holdover;
 use crate::engine::simulated::{Machine, SimulatedEngine};
 use crate::instance::life::{Launch, Life};
 use crate::model::{Error, Result};
 use crate::settings::Settings;
-use crate::store::catalog::Catalog;
+use crate::store::catalog::{Catalog, Owned, Ownership};
 use crate::support::faults::{Boundary, Faults, Outcome};
-use crate::support::runtime::Io;
+use crate::support::runtime::{Io, lock};
+use crate::support::tenure::Tenure;
 use crate::support::testing;
 
 const FIRST: Backup = Backup("first");
@@ -45,6 +47,37 @@ impl Faults for Script {
     }
 }
 
+/// A replica's locks, which are never refused. It does not hear when they have lapsed.
+#[derive(Clone)]
+struct Session(Arc<Mutex<Instant>>);
+
+impl Session {
+    fn new() -> Arc<Self> {
+        Arc::new(Self(Arc::new(Mutex::new(Instant::now() + Duration::from_hours(1)))))
+    }
+}
+
+impl Ownership for Session {
+    fn claim<'a>(
+        &'a self,
+        _: &'a str,
+        _: Instant,
+    ) -> BoxFuture<'a, Result<Option<Box<dyn Owned>>>> {
+        std::future::ready(self.tenure().check().map(|()| Some(Box::new(self.clone()) as _)))
+            .boxed()
+    }
+}
+
+impl Owned for Session {
+    fn wanted(&self) -> BoxFuture<'static, ()> {
+        std::future::pending().boxed()
+    }
+
+    fn tenure(&self) -> Tenure {
+        Tenure { until: Some(self.0.clone()) }
+    }
+}
+
 struct Site {
     settings: Settings,
     catalog: Catalog,
@@ -57,7 +90,7 @@ struct Site {
 impl Site {
     /// Its scope has had one turn that wrote `text`, and then its catalog was backed up as [`FIRST`].
     async fn with(text: &'static str) -> Self {
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let folder = folder();
         let settings = Settings { data_dir: folder.path().into(), ..Settings::default() };
         let io = Io::new(tokio::runtime::Handle::current());
         let site = Self {
@@ -73,11 +106,12 @@ impl Site {
         site
     }
 
-    async fn start(&self) -> Holdover {
+    async fn start(&self, ownership: Option<Arc<dyn Ownership>>) -> Holdover {
         let mut launch = Launch::new(self.settings.clone());
         let machine = self.machine.clone();
         launch.objects = Some(self.bucket.clone());
-        launch.engine = Box::new(move |settings, _| {
+        launch.engine = Box::new(move |settings, catalog| {
+            ownership.into_iter().for_each(|ownership| catalog.ownership = ownership);
             let (label, timeout) = ("races".into(), settings.engine_timeout);
             testing::STARTING.take();
             Arc::new(SimulatedEngine { machine, label, timeout, faults: None })
@@ -88,7 +122,7 @@ impl Site {
 
     /// One run of the process, which begins before it compares the whole catalog with the store.
     async fn run<T>(&self, work: impl AsyncFnOnce(&Holdover) -> T) -> T {
-        let holdover = self.start().await;
+        let holdover = self.start(None).await;
         sleep(Duration::from_secs(1)).await;
         let done = work(&holdover).await;
         self.script.store_failures_to_go.store(0, SeqCst);
@@ -99,13 +133,6 @@ impl Site {
     async fn turn(&self, text: &'static str) -> String {
         self.run(async |holdover| turn(holdover, text).await.unwrap()).await
     }
-}
-
-fn simulate(test: impl Future<Output = ()>) {
-    let (runtime, local) = (testing::runtime(), LocalSet::new());
-    let outcome = catch_unwind(AssertUnwindSafe(|| local.block_on(&runtime, test)));
-    testing::release_clock();
-    outcome.unwrap_or_else(|panic| resume_unwind(panic));
 }
 
 fn scope() -> Scope {
@@ -154,7 +181,8 @@ fn a_claim_that_races_a_restored_catalogs_catch_up_never_uses_a_deleted_scope() 
                 acquire_a_deleted_scope(was_forked, store_failures, paused_call).await;
             }
         }
-    });
+    })
+    .unwrap();
 }
 
 #[test]
@@ -173,7 +201,8 @@ fn a_delete_in_a_restored_catalog_takes_the_scope_that_has_the_name_now() {
             turn(holdover, "new").await.unwrap()
         };
         assert_eq!(site.run(delete_and_look).await, "new");
-    });
+    })
+    .unwrap();
 }
 
 #[test]
@@ -193,5 +222,41 @@ fn a_failed_delete_that_only_a_backup_remembers_erases_no_later_work() {
         after_delete.restore(&site.catalog).await;
 
         assert_eq!(site.turn("3").await, "123");
-    });
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_former_owner_that_a_restored_catalog_believes_spares_the_container_of_the_next() {
+    simulate(async {
+        for action in ["stop", "discard", "rollback", "delete", "close"] {
+            let (site, session) = (Site::with("1").await, Session::new());
+            let former = site.start(Some(session.clone())).await;
+            let next = site.start(Some(Session::new())).await;
+            sleep(Duration::from_secs(1)).await;
+            let lease = former.acquire(scope()).await.unwrap();
+            lease.append("file", "2").await.unwrap();
+            lease.release().await.unwrap();
+            let before_takeover = Backup("second");
+            before_takeover.take(&site.catalog).await;
+
+            *lock(&session.0) = Instant::now();
+            let lease = next.acquire(scope()).await.unwrap();
+            lease.append("file", "3").await.unwrap();
+            before_takeover.restore(&site.catalog).await;
+            let is_refused = match action {
+                "stop" => former.stop(&scope()).await.is_err(),
+                "discard" => former.discard(&scope()).await.is_err(),
+                "rollback" => former.rollback(&scope(), 1).await.is_err(),
+                "delete" => former.delete(&scope()).await.is_err(),
+                _ => true,
+            };
+            drop(former.close().await);
+
+            assert!(lease.release().await.is_ok() && is_refused, "{action}");
+            assert_eq!(turn(&next, "4").await.unwrap(), "1234", "{action}");
+            next.close().await.unwrap();
+        }
+    })
+    .unwrap();
 }

@@ -9,7 +9,7 @@ use crate::model::{Error, Result};
 use crate::support::runtime::lock;
 
 /// Says whether ownership can be relied on just now.
-#[derive(Clone, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Tenure {
     /// `None` if it lasts as long as the process.
     pub until: Option<Arc<Mutex<Instant>>>,

@@ -10,6 +10,7 @@ use super::database::{On, Row, Statement, Transaction, sql};
 use super::{Catalog, Quota, from_json, from_millis, now, to_json};
 use crate::model::{Error, Result};
 use crate::support::runtime::random_id;
+use crate::support::tenure::Tenure;
 
 /// Proof of having owned a scope. It stops working when another claims the scope, or when the
 /// catalog goes back in time.
@@ -19,6 +20,8 @@ pub struct Fence {
     pub epoch: i64,
     /// The scope's latest revision that its owner knows of.
     pub revision: u64,
+    /// If this lapses, it stops working too. Most fences have one that never does.
+    pub tenure: Tenure,
 }
 
 /// What the catalog says of a scope just now.
@@ -93,6 +96,7 @@ fn fence(row: &Row) -> Result<Fence> {
         scope_id: row.text("id")?,
         epoch: row.number("epoch")?,
         revision: row.count("revision")?,
+        tenure: Tenure::default(),
     })
 }
 
@@ -142,7 +146,8 @@ impl Catalog {
             (transaction, Some(now))
                 if now.epoch == owner.epoch && now.revision >= owner.revision =>
             {
-                Ok(transaction)
+                // Under the row's lock, which keeps any later claim waiting.
+                owner.tenure.check().map(|()| transaction)
             }
             _ => Err(Error::OwnershipLost),
         }
