@@ -41,13 +41,15 @@ async fn assert_everything_opens(rig: Rig, old: Server) {
     old.kill().await;
     docker(&["stop", stopped.as_str().unwrap()]).await;
 
-    let mut started = None;
+    // A migration that ends at its last statement has changed nothing, so it can begin again.
+    run_sql(&rig, "CREATE TABLE e2b_by_deadline (in_the_way TEXT)".into()).await;
     until("the old session has run out", async || {
-        started = Holdover::start(rig.settings()).await.ok();
-        started.is_some()
+        Holdover::start(rig.settings()).await.unwrap_err().to_string().contains("e2b_by_deadline")
     })
     .await;
-    let holdover = started.unwrap();
+    run_sql(&rig, "DROP TABLE e2b_by_deadline".into()).await;
+
+    let holdover = Holdover::start(rig.settings()).await.unwrap();
     for name in ["running", "stopped"] {
         assert_eq!(turn(&holdover, name, "cat f /etc/f").await, "unsaved\nunsaved");
     }

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use holdover::{EventKind, Holdover, Lifetime, Settings};
 
-use crate::damage::run_sql;
 use crate::support::*;
 
 async fn copy_catalog(rig: &Rig) {

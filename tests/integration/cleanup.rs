@@ -200,7 +200,7 @@ async fn one_long_conversation_pushes_out_neither_the_last_hour_nor_yesterday() 
     for (number, minute) in (1..).zip([100, 200, 1500, 1600, 1660, 1661, 1700, 1701]) {
         let text =
             format!("UPDATE snapshots SET created_at = {} WHERE number = {number}", at(minute));
-        crate::damage::run_sql(&rig, text).await;
+        run_sql(&rig, text).await;
     }
     holdover.gc().await.unwrap();
     assert_eq!(numbers(&holdover, "a").await, [8, 7, 6, 5, 2]);

@@ -25,13 +25,6 @@ async fn assert_noise_is_restored(holdover: &Holdover) {
     assert_eq!(hash(lease.open("file").await.unwrap()).await, hash(noise(1, 300_000)).await);
 }
 
-pub async fn run_sql(rig: &Rig, text: String) {
-    let url = format!("sqlite://{}", rig.path("data/catalog.db").display());
-    let catalog = sqlx::SqlitePool::connect(&url).await.unwrap();
-    sqlx::raw_sql(sqlx::AssertSqlSafe(text)).execute(&catalog).await.unwrap();
-    catalog.close().await;
-}
-
 #[tokio::test]
 async fn a_snapshot_that_cannot_be_read_is_an_error_and_never_an_empty_sandbox() {
     let rig = Rig::new("sandbox.idle_timeout = 0").await;

@@ -3,7 +3,6 @@
 use holdover::{Ending, Error, Lifetime, Start};
 use serde_json::json;
 
-use crate::damage::run_sql;
 use crate::own_container::Own;
 use crate::support::*;
 

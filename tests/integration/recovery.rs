@@ -246,13 +246,7 @@ async fn data_of_a_newer_format_is_refused_untouched() {
     std::fs::write(rig.path("data/store/format"), "1\n").unwrap();
 
     let catalog = rig.path("data/catalog.db");
-    let database =
-        sqlx::SqlitePool::connect(&format!("sqlite://{}", catalog.display())).await.unwrap();
-    sqlx::query("UPDATE meta SET value = '99' WHERE key = 'format'")
-        .execute(&database)
-        .await
-        .unwrap();
-    database.close().await;
+    run_sql(&rig, "UPDATE meta SET value = '99' WHERE key = 'format'".into()).await;
     let before = std::fs::read(&catalog).unwrap();
     assert_eq!(code(Holdover::start(rig.settings()).await), "newer_format");
     assert!(std::fs::read(&catalog).unwrap() == before);

@@ -435,3 +435,17 @@ pub async fn signal(process: &tokio::process::Child, name: &str) {
         tokio::process::Command::new("sh").args(["-c", &kill]).status().await.unwrap().success()
     );
 }
+
+/// Changes the rig's catalog behind Holdover's back.
+pub async fn run_sql(rig: &Rig, text: String) {
+    let script = sqlx::raw_sql(sqlx::AssertSqlSafe(text));
+    if let Some(url) = rig.settings().catalog_url.filter(|url| url.expose().starts_with("postgres"))
+    {
+        script.execute(&sqlx::PgPool::connect(url.expose()).await.unwrap()).await.unwrap();
+        return;
+    }
+    let url = format!("sqlite://{}", rig.path("data/catalog.db").display());
+    let catalog = sqlx::SqlitePool::connect(&url).await.unwrap();
+    script.execute(&catalog).await.unwrap();
+    catalog.close().await;
+}
