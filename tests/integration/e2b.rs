@@ -286,3 +286,40 @@ async fn a_sandbox_on_a_lasting_scope_is_a_turn_and_its_ports_are_previews() {
     server.post("/v1/scopes/alice/stop", json!({})).await.expect(204);
     server.stop(&rig).await;
 }
+
+#[tokio::test]
+async fn a_snapshot_or_a_fork_that_is_cut_short_at_any_step_leaves_no_scope_for_good() {
+    let rig = Rig::new("").await;
+    let server = Server::start(&rig).await;
+    let sandbox = server.create_e2b(json!({})).await;
+    let snapshot = async |text: &str| {
+        sandbox.sh(&server, &format!("echo {text} > file")).await;
+        sandbox.tell(&server, "/snapshots", json!({"name": "golden"})).await.status
+    };
+    assert_eq!([snapshot("first").await, snapshot("second").await], [201, 201]);
+    assert_eq!(scopes(&server).await.len(), 2, "the first went when its name moved");
+
+    // The catalog refuses the steps from one on, which leaves what a crash there would.
+    let refuse = |name: &str, what: &str| {
+        let text =
+            format!("CREATE TRIGGER {name} BEFORE {what} BEGIN SELECT RAISE(FAIL, 'no'); END");
+        run_sql(&rig, text)
+    };
+    refuse("to_kill", r#"UPDATE ON e2b WHEN NEW.terms LIKE '%"killed"%'"#).await;
+    assert_eq!(snapshot("third").await, 201);
+    refuse("to_change", "UPDATE ON e2b").await;
+    assert!(snapshot("fourth").await >= 500);
+    let forks = sandbox.tell(&server, "/fork", json!({})).await.expect(201);
+    assert!(forks[0]["error"].is_object(), "{forks}");
+    assert_eq!(scopes(&server).await.len(), 5);
+    server.kill().await;
+
+    let time_passes = "DROP TRIGGER to_kill; DROP TRIGGER to_change;
+        UPDATE e2b SET due_at = 0, terms = json_set(terms, '$.ends_at', 0) WHERE due_at < 1e18";
+    run_sql(&rig, time_passes.into()).await;
+    let server = Server::start(&rig).await;
+    until("only the snapshot is left", async || scopes(&server).await.len() == 1).await;
+    let copy = server.create_e2b(json!({"templateID": "golden"})).await;
+    assert_eq!(copy.sh(&server, "cat file").await, "third");
+    server.stop(&rig).await;
+}

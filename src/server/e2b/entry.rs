@@ -46,6 +46,8 @@ pub enum State {
         source: String,
         name: Option<String>,
     },
+    /// The scope of a snapshot that is being made, or of one that has lost its name. It goes at `ends_at`.
+    Draft,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -88,7 +90,7 @@ impl Terms {
     /// When something has to be done about it.
     pub fn due_at(&self) -> i64 {
         match self.state {
-            State::Running => self.ends_at,
+            State::Running | State::Draft => self.ends_at,
             State::Paused => self.expires_at().unwrap_or(NEVER),
             State::Killed => 0,
             State::Snapshot { .. } => NEVER,

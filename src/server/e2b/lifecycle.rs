@@ -30,7 +30,7 @@ const RETRY: Duration = Duration::from_secs(2);
 /// How often a session is compared with its entry, which a restored catalog may have lost.
 const RECHECK: Duration = Duration::from_secs(60);
 
-fn raced() -> Failure {
+pub fn raced() -> Failure {
     let message = "another request changed the sandbox meanwhile; try again";
     failure(StatusCode::SERVICE_UNAVAILABLE, "conflict", message)
 }
@@ -356,7 +356,7 @@ impl Sandboxes {
         }
         match (entry.terms.state_at(now()), entry.terms.auto_pause) {
             (State::Killed, _) => return self.kill(&mut entry).await.map(|()| None),
-            (State::Snapshot { .. }, _) => return Ok(None),
+            (State::Snapshot { .. } | State::Draft, _) => return Ok(None),
             (State::Paused, Some(how)) if entry.terms.state == State::Running => {
                 self.pause(&mut entry, how).await?
             }

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::entry::{Entry, State, Terms, now};
 use super::failure::{Reply, invalid, not_found, unsupported};
 use super::gate::may_use;
+use super::lifecycle::raced;
 use super::sandboxes::{
     SCOPE_KEY, SNAPSHOT_PREFIX, change, credentials, no_content, scope_name, timeout_ms,
 };
@@ -21,6 +22,8 @@ use crate::server::sessions::{Request, Resource};
 use crate::support::runtime::random_id;
 
 const MAX_FORKS: usize = 100;
+/// Far longer than a fork takes.
+const DRAFT_LIFE_MS: i64 = 600_000;
 
 /// The sandbox's terms for a copy of it, and the snapshot that has all that it has written, if not the latest.
 async fn save(all: &web::Data<Sandboxes>, request: &Request) -> Reply<(Entry, Option<u64>)> {
@@ -112,34 +115,45 @@ pub async fn create(all: web::Data<Sandboxes>, request: Request, payload: web::P
         return Err(invalid("a snapshot outside your access has that name; choose another"));
     }
     let terms = Terms { state: State::Snapshot { source: source.id, name }, ..source.terms };
-    let (mut entry, all) =
-        (Entry { id, scope, created_at: now(), version: 0, terms }, all.into_inner());
-    let io = all.holdover.io().clone();
-    let make = async move {
-        let snapshot = snapshot.map_or(SnapshotRef::Latest, SnapshotRef::from);
-        all.holdover.fork(&source.scope, snapshot, &to).await?;
-        let described = describe(&entry);
-        // A name moves to the new snapshot, and whichever scope then has no entry goes.
-        let record = async {
-            let Some(old) = all.find(&entry.id).await? else {
-                return Ok::<_, Error>(
-                    (!all.add(entry.clone()).await?).then(|| entry.scope.clone()),
-                );
-            };
-            entry.version = old.version;
-            let (mut new, due_at) = (entry.clone(), entry.terms.due_at());
-            let replaced = all
-                .holdover
-                .with_core(async move |core| core.catalog.replace_e2b_row(&mut new, due_at).await);
-            Ok(Some(if replaced.await? { old.scope } else { entry.scope.clone() }))
-        };
-        let Some(unused) = record.await? else { return Ok(described) };
-        match all.holdover.delete(&unused).await {
-            Ok(()) | Err(Error::ScopeNotFound(_)) => Ok(described),
-            Err(error) => Err(error),
+    let entry = Entry { id, scope, created_at: now(), version: 0, terms };
+    let described = describe(&entry);
+    let (io, snapshot) =
+        (all.holdover.io().clone(), snapshot.map_or(SnapshotRef::Latest, SnapshotRef::from));
+    io.detach(make(all.into_inner(), source.scope, snapshot, entry))
+        .await
+        .map_err(Error::from)??;
+    Ok(HttpResponse::Created().json(described))
+}
+
+/// Each scope has an entry throughout, so a crash leaves none that nothing would delete.
+async fn make(all: Arc<Sandboxes>, source: Scope, of: SnapshotRef, entry: Entry) -> Reply<()> {
+    let terms = Terms { state: State::Draft, ends_at: now() + DRAFT_LIFE_MS, ..Terms::default() };
+    let draft = Entry { id: random_id(), terms, ..entry.clone() };
+    all.add(draft.clone()).await?;
+    let finish = async {
+        all.holdover.fork(&source, of, entry.scope.name()).await?;
+        let row = draft.clone();
+        let finished = all.holdover.with_core(async move |core| {
+            core.catalog.finish_e2b_row(&row, row.terms.due_at(), &entry).await
+        });
+        if !finished.await? {
+            // It may have expired before its scope was there to be deleted.
+            all.add(draft.clone()).await?;
+            return Err(raced());
+        }
+        Ok(())
+    };
+    let finished = finish.await;
+    let delete_unused = async {
+        match all.find(&draft.id).await? {
+            Some(mut unused) => all.kill(&mut unused).await,
+            None => Ok(()),
         }
     };
-    Ok(HttpResponse::Created().json(io.run_to_end(make).await?))
+    if let Err(error) = delete_unused.await {
+        tracing::warn!(%error, "an unused snapshot's scope is left to its deadline");
+    }
+    finished
 }
 
 pub async fn list(all: web::Data<Sandboxes>, request: Request) -> Reply {

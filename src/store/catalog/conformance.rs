@@ -315,3 +315,31 @@ async fn the_audit_trail_keeps_a_scopes_newest_entries_and_none_of_a_deleted_one
     catalog.record_commands(&[entry(1)]).await.unwrap();
     assert_eq!(ids(u64::MAX).await, [0; 0]);
 }
+
+#[cfg(feature = "e2b")]
+#[tokio::test]
+async fn a_finished_e2b_draft_takes_a_name_and_leaves_its_former_scope_to_expire() {
+    let (_place, catalog, _) = with_scope().await;
+    let row = |id: &str, scope: &str, terms: u8| E2bRow {
+        id: id.into(),
+        scope: Scope::new(scope),
+        created_at: 1,
+        version: 0,
+        terms,
+    };
+    let finish = async |scope| {
+        catalog.finish_e2b_row(&row("draft", scope, 0), 5, &row("name", scope, 1)).await.unwrap()
+    };
+    for scope in ["first", "second"] {
+        assert!(!finish(scope).await, "its draft has expired");
+        catalog.add_e2b_row(&row("draft", scope, 0), 5).await.unwrap();
+        assert!(finish(scope).await);
+    }
+    let named = catalog.e2b_row::<u8>("name").await.unwrap().unwrap();
+    assert_eq!((named.scope.name(), named.terms), ("second", 1));
+    assert_eq!(
+        catalog.e2b_deadlines(5).await.unwrap()[0],
+        ("draft".into(), Scope::new("first"), 5)
+    );
+    assert!(!catalog.replace_e2b_row(&mut row("name", "first", 2), 0).await.unwrap());
+}

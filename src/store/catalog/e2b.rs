@@ -4,7 +4,7 @@ use holdover_actors::Scope;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::database::{Row, sql};
+use super::database::{Row, Statement, sql};
 use super::{Catalog, from_json, to_json};
 use crate::model::Result;
 
@@ -39,14 +39,16 @@ fn whole<T: DeserializeOwned>(row: &Row) -> Result<E2bRow<T>> {
     })
 }
 
+fn insert(row: &E2bRow<impl Serialize>, due_at: i64, version: i64) -> Result<Statement> {
+    let text = "INSERT INTO e2b VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO NOTHING RETURNING 1";
+    let E2bRow { id, scope, created_at, terms, .. } = row;
+    Ok(sql!(text, id, scope.tenant(), scope.name(), *created_at, due_at, version, to_json(terms)?))
+}
+
 impl Catalog {
     /// Says whether its id was free.
     pub async fn add_e2b_row(&self, row: &E2bRow<impl Serialize>, due_at: i64) -> Result<bool> {
-        let text = "INSERT INTO e2b VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (id) DO NOTHING RETURNING 1";
-        let E2bRow { id, scope, created_at, version, terms } = row;
-        sql!(text, id, scope.tenant(), scope.name(), *created_at, due_at, *version, to_json(terms)?)
-            .any(&self.writer)
-            .await
+        insert(row, due_at, row.version)?.any(&self.writer).await
     }
 
     pub async fn copy_e2b_rows(&self, of: &Scope, to: &Self) -> Result<()> {
@@ -72,13 +74,37 @@ impl Catalog {
         row: &mut E2bRow<impl Serialize>,
         due_at: i64,
     ) -> Result<bool> {
-        let text = "UPDATE e2b SET scope = $3, due_at = $4, terms = $5, version = version + 1 WHERE id = $1 AND version = $2 RETURNING 1";
-        let replaced =
-            sql!(text, &row.id, row.version, row.scope.name(), due_at, to_json(&row.terms)?)
-                .any(&self.writer)
-                .await?;
+        let text = "UPDATE e2b SET due_at = $3, terms = $4, version = version + 1 WHERE id = $1 AND version = $2 RETURNING 1";
+        let replaced = sql!(text, &row.id, row.version, due_at, to_json(&row.terms)?)
+            .any(&self.writer)
+            .await?;
         row.version += i64::from(replaced);
         Ok(replaced)
+    }
+
+    /// Replaces `draft` with `row`, which is never due. A row that had that id becomes the draft, with its
+    /// own scope. Nothing changes, and it says so, if the draft has changed or another got there first.
+    pub async fn finish_e2b_row<T: Serialize>(
+        &self,
+        draft: &E2bRow<T>,
+        draft_due_at: i64,
+        row: &E2bRow<T>,
+    ) -> Result<bool> {
+        let mut transaction = self.writer.begin().await?;
+        let text = "DELETE FROM e2b WHERE id = $1 AND version = $2 RETURNING 1";
+        if !sql!(text, &draft.id, draft.version).any(&mut transaction).await? {
+            return Ok(false);
+        }
+        let text =
+            "UPDATE e2b SET id = $2, due_at = $3, terms = $4 WHERE id = $1 RETURNING version";
+        let replaced = sql!(text, &row.id, &draft.id, draft_due_at, to_json(&draft.terms)?)
+            .first(&mut transaction, |old| old.number("version"))
+            .await?;
+        let version = replaced.map_or(row.version, |version| version + 1);
+        if !insert(row, NEVER, version)?.any(&mut transaction).await? {
+            return Ok(false);
+        }
+        transaction.commit().await.map(|()| true)
     }
 
     /// It stays if it has been given another scope.
