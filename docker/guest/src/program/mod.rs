@@ -104,6 +104,7 @@ pub fn run() -> io::Result<()> {
         }
     }
     sys::set_umask(0o022);
+    sys::use_one_heap();
 
     let guest = Arc::new(Guest {
         setup: Mutex::default(),

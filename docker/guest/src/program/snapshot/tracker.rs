@@ -10,10 +10,7 @@ use super::scan::{Purpose, Scan};
 use super::tally::Tally;
 use super::writers::Writers;
 use crate::program::fault::{Context, Result};
-use crate::program::{Guest, coverage, files, sys, warn};
-
-/// Entries that take a few megabytes.
-const LARGE_TREE: u32 = 20_000;
+use crate::program::{Guest, coverage, files, warn};
 
 #[derive(Default)]
 enum Watching {
@@ -140,10 +137,6 @@ impl Tracker {
                 Watching::Journal(journal) if scan.can_follow_journal(filesystem) => Some(journal),
                 _ => None,
             };
-            // The tree that the last walk replaced may be in the heap of another thread, and so unused.
-            if old.is_some_and(|old| old.weight > LARGE_TREE) {
-                sys::release_free_memory();
-            }
             let mut walked =
                 [scan.walk(name, old, journal.as_ref().map(|journal| &journal.watches))?];
             if filesystem == Filesystem::System {

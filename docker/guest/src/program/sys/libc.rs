@@ -246,4 +246,6 @@ unsafe extern "C" {
     pub safe fn umask(mask: u32) -> u32;
     #[cfg(target_env = "gnu")]
     pub safe fn malloc_trim(keep: usize) -> c_int;
+    #[cfg(target_env = "gnu")]
+    pub safe fn mallopt(option: c_int, value: c_int) -> c_int;
 }

@@ -318,3 +318,12 @@ pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     libc::malloc_trim(0);
 }
+
+/// Lets each thread use the memory that another has freed, as musl does unasked.
+pub fn use_one_heap() {
+    #[cfg(target_env = "gnu")]
+    {
+        const M_ARENA_MAX: i32 = -8;
+        libc::mallopt(M_ARENA_MAX, 1);
+    }
+}
