@@ -129,7 +129,7 @@ fn unless_full<T>(core: &Core, published: Result<T>) -> Result<Option<T>> {
 
 impl Owner {
     /// Whether a collection is worth a walk of the scope's snapshots: they are small, or it would free
-    /// a good part of them.
+    /// a good part of them, or the last was cut short.
     pub(super) async fn is_collection_due(&mut self) -> Result<bool> {
         let (core, record, scope) = (self.core.clone(), self.claim.record()?, &self.claim.scope);
         let (catalog, scope_id) = (&core.catalog, &record.fence.scope_id);
@@ -145,6 +145,7 @@ impl Owner {
         });
         let is_worthwhile = files <= QUICK_WALK || freed.sum::<u64>() >= bytes / 8;
         Ok((!old.is_empty() && is_worthwhile)
+            || self.stored.is_half_collected
             || snapshot::has_many_small(&packs)
             || (self.stored.is_untidy
                 && !strays(self.claim.space()?.files().await?, &packs).is_empty()))
@@ -190,6 +191,7 @@ impl Owner {
             Some(now) if now.fence.revision == fence.revision && !survey.has_unknown_fork => {}
             _ => return Err(Error::ScopeBusy(None)),
         }
+        self.stored.is_half_collected = true;
         for (name, _) in &survey.strays {
             space.delete_file(name).await?;
         }
@@ -225,6 +227,7 @@ impl Owner {
             compacted?;
         }
         self.stored.publish_if_behind(&mut self.claim).await?;
+        self.stored.is_half_collected = false;
         if let Some(mut summary) = core.catalog.scope(&scope).await?.filter(|_| !plan.lacks_room) {
             // A fork may have gone since the survey.
             summary.pinned = HashSet::<_>::from_iter(forks.into_values()).into_iter().sum();

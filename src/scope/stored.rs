@@ -20,6 +20,8 @@ pub struct Stored {
     pub has_committed: bool,
     /// Whether a save may have been cut short, and left packs that nothing needs.
     pub is_untidy: bool,
+    /// Whether a collection has begun to delete, and not come to its end.
+    pub is_half_collected: bool,
     /// The packs of a commit that reported failure.
     doubtful: Vec<String>,
     /// The latest revision of which the store is known to have a record.
@@ -76,7 +78,8 @@ impl Stored {
 
     /// Forgets all that came from the catalog.
     pub fn forget(&mut self) {
-        *self = Self { is_untidy: self.is_untidy, ..Self::default() };
+        let Self { is_untidy, is_half_collected, .. } = *self;
+        *self = Self { is_untidy, is_half_collected, ..Self::default() };
     }
 
     /// Writes a whole record of the scope to the store.

@@ -64,6 +64,33 @@ async fn every_kind_of_write_is_saved_unasked_and_each_save_replaces_the_last() 
 }
 
 #[tokio::test]
+async fn a_collection_that_is_cut_short_in_a_lease_is_finished_without_another_save() {
+    let rig = Rig::new("").await;
+    let (holdover, store) = rig.start_with_faulty_store().await;
+    let lease = holdover.acquire(scope("a")).autosave().await.unwrap();
+    let status = async || holdover.status(&scope("a")).await.unwrap();
+    lease.write_stream("large", noise(1, 8 << 20), Default::default()).await.unwrap();
+    until("it is saved", async || status().await.stored_bytes > 8 << 20).await;
+    let next = status().await.snapshot.unwrap() + 1;
+
+    store.gate(&[Op::Put]);
+    sh(&lease, "truncate -s 1M large").await;
+    store.until_gated().await;
+    // Up to where the earlier save is dropped, and its pack is still to be compacted.
+    while numbers(&holdover, "a").await != [next] {
+        store.let_one_pass();
+        store.until_gated().await;
+    }
+    store.fail(Op::Put);
+    store.let_one_pass();
+    until("that fails", async || holdover.metrics().await.unwrap().contains(r#"stage="gc""#)).await;
+    store.heal();
+    until("the pack is compacted", async || status().await.stored_bytes < 4 << 20).await;
+    drop(lease);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
 async fn an_idle_lease_is_not_saved_again_and_saving_keeps_no_lease_from_expiring() {
     let rig = Rig::new("").await;
     let holdover = rig.start().await;
