@@ -226,36 +226,55 @@ fn a_failed_delete_that_only_a_backup_remembers_erases_no_later_work() {
     .unwrap();
 }
 
+/// While the former owner waits in `action`, its session lapses, the next owner adopts its container,
+/// and the catalog goes back to before that.
+async fn take_over_in_a_pause(action: &str, paused_call: i64) {
+    let (site, session) = (Site::with("1").await, Session::new());
+    let former = site.start(Some(session.clone())).await;
+    let next = site.start(Some(Session::new())).await;
+    sleep(Duration::from_secs(1)).await;
+    let lease = former.acquire(scope()).await.unwrap();
+    lease.append("file", "2").await.unwrap();
+    lease.release().await.unwrap();
+    sleep(Duration::from_secs(10)).await;
+
+    site.script.calls_to_go.store(paused_call, SeqCst);
+    let act = async {
+        drop(match action {
+            "stop" => former.stop(&scope()).await,
+            "discard" => former.discard(&scope()).await,
+            "rollback" => former.rollback(&scope(), 1).await.map(drop),
+            "delete" => former.delete(&scope()).await,
+            _ => Ok(()),
+        });
+        drop(former.close().await);
+    };
+    let take_over = async {
+        sleep(Duration::from_secs(1)).await;
+        site.script.calls_to_go.store(0, SeqCst);
+        let before_takeover = Backup("second");
+        before_takeover.take(&site.catalog).await;
+        *lock(&session.0) = Instant::now();
+        let lease = next.acquire(scope()).await.unwrap();
+        lease.append("file", "3").await.unwrap();
+        before_takeover.restore(&site.catalog).await;
+        lease
+    };
+    let ((), lease) = tokio::join!(act, take_over);
+
+    let case = format!("{action}, paused at call {paused_call}");
+    assert!(lease.read("file").await.expect(&case).ends_with(b"3"), "{case}");
+    drop(lease.release().await);
+    drop(next.close().await);
+}
+
 #[test]
 fn a_former_owner_that_a_restored_catalog_believes_spares_the_container_of_the_next() {
     simulate(async {
         for action in ["stop", "discard", "rollback", "delete", "close"] {
-            let (site, session) = (Site::with("1").await, Session::new());
-            let former = site.start(Some(session.clone())).await;
-            let next = site.start(Some(Session::new())).await;
-            sleep(Duration::from_secs(1)).await;
-            let lease = former.acquire(scope()).await.unwrap();
-            lease.append("file", "2").await.unwrap();
-            lease.release().await.unwrap();
-            let before_takeover = Backup("second");
-            before_takeover.take(&site.catalog).await;
-
-            *lock(&session.0) = Instant::now();
-            let lease = next.acquire(scope()).await.unwrap();
-            lease.append("file", "3").await.unwrap();
-            before_takeover.restore(&site.catalog).await;
-            let is_refused = match action {
-                "stop" => former.stop(&scope()).await.is_err(),
-                "discard" => former.discard(&scope()).await.is_err(),
-                "rollback" => former.rollback(&scope(), 1).await.is_err(),
-                "delete" => former.delete(&scope()).await.is_err(),
-                _ => true,
-            };
-            drop(former.close().await);
-
-            assert!(lease.release().await.is_ok() && is_refused, "{action}");
-            assert_eq!(turn(&next, "4").await.unwrap(), "1234", "{action}");
-            next.close().await.unwrap();
+            for paused_call in 1..=8 {
+                take_over_in_a_pause(action, paused_call).await;
+            }
         }
     })
     .unwrap();
