@@ -162,6 +162,7 @@ async fn bad_frames_and_what_is_not_built_are_refused_and_a_retried_create_makes
         (touch.repeat(2), 400),
         (frame(&json!({"process": {"cmd": 7}})), 400),
         (b"\0\0\0\0\x01{".to_vec(), 400),
+        (b"\0\0\x40\0\x01{}".to_vec(), 413),
         (b"\0\xff\xff\xff\xff{}".to_vec(), 413),
     ] {
         Answer::to(sandbox.start(&server, body)).await.expect(status);
