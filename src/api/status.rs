@@ -53,7 +53,7 @@ fn combine(
 
 /// A scope that the catalog lacks exists only while somebody is waiting for its first lease.
 fn is_about_to_exist(view: &ScopeView<Error>) -> bool {
-    (view.waiting > 0 || view.status.phase == ScopeState::Starting) && !is_hidden(&view.scope)
+    view.is_lease_pending && !is_hidden(&view.scope)
 }
 
 impl Holdover {

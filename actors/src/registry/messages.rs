@@ -203,6 +203,7 @@ impl<B: Backend> Handler<Inspect<B>> for ScopeRegistry<B> {
                 scope: scope.clone(),
                 status: entry.map(|entry| entry.status.clone()).unwrap_or_default(),
                 waiting: entry.map_or(0, |entry| entry.queue.len()),
+                is_lease_pending: entry.is_some_and(Entry::is_lease_pending),
                 left,
             })
         };

@@ -57,6 +57,8 @@ pub struct ScopeView<E> {
     pub status: Status,
     /// How many callers are in its queue.
     pub waiting: usize,
+    /// Whether somebody has asked for a lease, and does not have it yet.
+    pub is_lease_pending: bool,
     /// Why its container was left, if it was.
     pub left: Option<Left<E>>,
 }
@@ -106,6 +108,11 @@ impl<B: Backend> Entry<B> {
         let (who, since) = self.latest.clone().filter(|_| self.current.is_some())?;
         let (state, holds) = (self.status.phase, self.status.holds.clone());
         Some(Box::new(Holder { who, since: Some(since), state, holds }))
+    }
+
+    fn is_lease_pending(&self) -> bool {
+        (self.current == Some(Turn::Lease) && self.status.phase == ScopeState::Starting)
+            || self.queue.values().any(|waiter| waiter.work.turn() == Turn::Lease)
     }
 
     fn tell_of_queue(&mut self) {

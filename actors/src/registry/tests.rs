@@ -122,6 +122,28 @@ fn a_dropped_waiter_leaves_its_queue_and_its_claim() {
 }
 
 #[test]
+fn a_job_that_waits_or_claims_is_not_taken_for_a_lease() {
+    with_room_for(4, async |rig| {
+        let pending = async || {
+            let views = rig.registry.inspect(None).await.unwrap();
+            Vec::from_iter(views.iter().map(|view| (view.waiting, view.is_lease_pending)))
+        };
+        rig.gate("claim a", true).await;
+        rig.gate("claim b", true).await;
+        for _ in 0..2 {
+            let registry = rig.registry.clone();
+            spawn_local(async move {
+                registry.maintain(Scope::new("a"), Needs::Nothing, (), WAIT).await
+            });
+        }
+        let _claiming = rig.queue("b").await;
+        assert_eq!(pending().await, [(1, false), (0, true)]);
+        let _queued = rig.queue("a").await;
+        assert_eq!(pending().await, [(2, true), (0, true)]);
+    });
+}
+
+#[test]
 fn the_longest_idle_sandbox_makes_room() {
     with_room_for(2, async |rig| {
         for scope in ["a", "b", "a"] {
