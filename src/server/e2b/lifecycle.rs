@@ -345,6 +345,12 @@ impl Sandboxes {
         saved
     }
 
+    /// The same for a snapshot or a draft, whose lock the caller does not have.
+    pub(super) async fn kill_snapshot(self: &Arc<Self>, mut entry: Entry) -> Reply<()> {
+        let this = self.clone();
+        self.under_lock(&entry.id.clone(), async move { this.kill(&mut entry).await }).await
+    }
+
     /// Does what is due, and gives the sandbox if it is still alive.
     async fn settle(&self, id: &str) -> Reply<Option<Entry>> {
         let Some(mut entry) = self.find(id).await? else {

@@ -146,7 +146,7 @@ async fn make(all: Arc<Sandboxes>, source: Scope, of: SnapshotRef, entry: Entry)
     let finished = finish.await;
     let delete_unused = async {
         match all.find(&draft.id).await? {
-            Some(mut unused) => all.kill(&mut unused).await,
+            Some(unused) => all.kill_snapshot(unused).await,
             None => Ok(()),
         }
     };
@@ -174,7 +174,7 @@ pub async fn list(all: web::Data<Sandboxes>, request: Request) -> Reply {
 }
 
 pub async fn delete(all: web::Data<Sandboxes>, request: Request, id: web::Path<String>) -> Reply {
-    let Some(mut entry) = named(&all, &request, &id).await? else {
+    let Some(entry) = named(&all, &request, &id).await? else {
         let is_template = all.holdover.current_settings().template(&id).is_ok()
             && request.check_template(&id).is_ok();
         return Err(if is_template {
@@ -183,5 +183,5 @@ pub async fn delete(all: web::Data<Sandboxes>, request: Request, id: web::Path<S
             not_found("the snapshot")
         });
     };
-    all.kill(&mut entry).await.map(no_content)
+    all.into_inner().kill_snapshot(entry).await.map(no_content)
 }
