@@ -108,7 +108,9 @@ impl Owner {
             };
             // The claim may have been made in an outdated catalog, and must then be made again.
             if reconciled.has_changed
-                || standing.is_some_and(|now| now.head != head || !self.has_container_of(&now))
+                || standing.map_or(reconciled.published > 0, |now| {
+                    now.head != head || !self.has_container_of(&now)
+                })
             {
                 return Err(Error::OwnershipLost);
             }

@@ -78,6 +78,9 @@ pub async fn reconcile(core: &Core, scope: &Scope) -> Result<Reconciled> {
             if core.catalog.is_hidden(&scope_id).await? {
                 // Its name must not be used again before the store knows of the delete.
                 records::publish(&core.catalog, &core.store.space(&scope_id)).await?;
+            } else if found.has_head {
+                // Whoever brought it back meanwhile, the catalog was behind, and may go back again.
+                return Ok(Reconciled { has_changed: true, ..found });
             }
             Ok(if found.has_changed { found } else { reconciled })
         }

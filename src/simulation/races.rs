@@ -15,7 +15,8 @@ use super::stage::{folder, simulate};
 use crate::api::Holdover;
 use crate::engine::simulated::{Machine, SimulatedEngine};
 use crate::instance::life::{Launch, Life};
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, Start};
+use crate::scope::reconcile::reconcile_all;
 use crate::settings::Settings;
 use crate::store::catalog::{Catalog, Owned, Ownership};
 use crate::support::faults::{Boundary, Faults, Outcome};
@@ -222,6 +223,52 @@ fn a_failed_delete_that_only_a_backup_remembers_erases_no_later_work() {
         after_delete.restore(&site.catalog).await;
 
         assert_eq!(site.turn("3").await, "123");
+    })
+    .unwrap();
+}
+
+/// An acquire waits at two of its calls. In the first wait the catalog catches up with a scope that it
+/// had forgotten, and in the second it forgets it again.
+async fn acquire_while_the_catalog_goes_back_twice(store_failures: i64, paused_calls: [i64; 2]) {
+    let (site, forgotten) = (Site::with("1").await, Scope::new("b"));
+    site.run(async |holdover| holdover.fork(&scope(), 1, "b").await.unwrap()).await;
+    let holdover = site.start(Some(Session::new())).await;
+    sleep(Duration::from_secs(10)).await;
+    FIRST.restore(&site.catalog).await;
+
+    site.script.calls_to_go.store(paused_calls[0], SeqCst);
+    site.script.store_failures_to_go.store(store_failures, SeqCst);
+    let meddle = async {
+        sleep(Duration::from_secs(1)).await;
+        site.script.store_failures_to_go.store(0, SeqCst);
+        reconcile_all(&holdover.instance.core).await.unwrap();
+        sleep(Duration::from_millis(1900)).await;
+        site.script.calls_to_go.store(paused_calls[1], SeqCst);
+        sleep(Duration::from_secs(1)).await;
+        FIRST.restore(&site.catalog).await;
+    };
+    let (raced, ()) = tokio::join!(holdover.acquire(forgotten.clone()).into_future(), meddle);
+    let lease = match raced {
+        Err(Error::OwnershipLost) => holdover.acquire(forgotten).await,
+        raced => raced,
+    };
+    let case = format!("{store_failures} failures, pauses at calls {paused_calls:?}");
+    assert_eq!(lease.expect(&case).start(), Start::Restored, "{case}");
+    drop(holdover.close().await);
+}
+
+#[test]
+fn a_scope_that_the_catalog_forgets_twice_during_a_claim_is_not_taken_for_a_new_one() {
+    simulate(async {
+        // After a failure of the store, the claim is compared with it when the lease starts.
+        for (store_failures, firsts) in [(0, 1..=4), (1, 4..=7)] {
+            for first in firsts {
+                for second in 1..=7 {
+                    acquire_while_the_catalog_goes_back_twice(store_failures, [first, second])
+                        .await;
+                }
+            }
+        }
     })
     .unwrap();
 }
