@@ -8,7 +8,7 @@ use holdover_actors::{Left, Scope, ScopeState, ScopeView};
 use crate::api::Holdover;
 use crate::model::{Error, Health, Result, ScopeStatus};
 use crate::scope::Core;
-use crate::store::catalog::{ScopeSummary, is_hidden};
+use crate::store::catalog::ScopeSummary;
 
 fn combine(
     core: &Core,
@@ -51,11 +51,6 @@ fn combine(
     }
 }
 
-/// A scope that the catalog lacks exists only while somebody is waiting for its first lease.
-fn is_about_to_exist(view: &ScopeView<Error>) -> bool {
-    view.is_lease_pending && !is_hidden(&view.scope)
-}
-
 impl Holdover {
     /// One scope's status. This answers even while the engine does not.
     pub async fn status(&self, scope: &Scope) -> Result<ScopeStatus> {
@@ -64,7 +59,8 @@ impl Holdover {
         let wanted = scope.clone();
         let stored = self.with_core(async move |core| core.catalog.scope(&wanted).await).await?;
         match stored {
-            None if !view.as_ref().is_some_and(is_about_to_exist) => {
+            // One that the catalog lacks exists only while somebody waits for its first lease.
+            None if !view.as_ref().is_some_and(|view| view.is_lease_pending) => {
                 Err(Error::ScopeNotFound(scope.to_string()))
             }
             stored => Ok(combine(&self.instance.core, scope.clone(), view, stored)),
@@ -89,7 +85,7 @@ impl Holdover {
             .into_iter()
             .filter(|view| view.scope.tenant() == tenant && view.scope.name() > after)
         {
-            if all.contains_key(&view.scope) || is_about_to_exist(&view) {
+            if all.contains_key(&view.scope) || view.is_lease_pending {
                 let scope = view.scope.clone();
                 all.entry(scope).or_default().0 = Some(view);
             }
