@@ -55,6 +55,8 @@ pub struct Reconciled {
     pub has_changed: bool,
     /// Whether the scope has been erased, so that its id must never be used again.
     pub is_erased: bool,
+    /// Whether the catalog had the scope when it was asked.
+    is_in_catalog: bool,
     /// Whether the catalog now has the scope, with a snapshot.
     has_head: bool,
     /// Whether the catalog has changes that the store lacks.
@@ -78,7 +80,7 @@ pub async fn reconcile(core: &Core, scope: &Scope) -> Result<Reconciled> {
             if core.catalog.is_hidden(&scope_id).await? {
                 // Its name must not be used again before the store knows of the delete.
                 records::publish(&core.catalog, &core.store.space(&scope_id)).await?;
-            } else if found.has_head {
+            } else if found.is_in_catalog {
                 // Whoever brought it back meanwhile, the catalog was behind, and may go back again.
                 return Ok(Reconciled { has_changed: true, ..found });
             }
@@ -101,6 +103,7 @@ pub async fn reconcile_id(core: &Core, scope_id: &str) -> Result<Reconciled> {
     let has_history = head > 0 || revision > 0;
     let as_it_is = Reconciled {
         published,
+        is_in_catalog: standing.is_some(),
         has_head: head > 0,
         is_unpublished: has_history && published < revision.max(1),
         ..Reconciled::default()

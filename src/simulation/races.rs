@@ -229,9 +229,25 @@ fn a_failed_delete_that_only_a_backup_remembers_erases_no_later_work() {
 
 /// An acquire waits at two of its calls. In the first wait the catalog catches up with a scope that it
 /// had forgotten, and in the second it forgets it again.
-async fn acquire_while_the_catalog_goes_back_twice(store_failures: i64, paused_calls: [i64; 2]) {
+async fn acquire_while_the_catalog_goes_back_twice(
+    has_head: bool,
+    store_failures: i64,
+    paused_calls: [i64; 2],
+) {
     let (site, forgotten) = (Site::with("1").await, Scope::new("b"));
-    site.run(async |holdover| holdover.fork(&scope(), 1, "b").await.unwrap()).await;
+    site.run(async |holdover| {
+        if has_head {
+            return drop(holdover.fork(&scope(), 1, "b").await.unwrap());
+        }
+        // What is rescued from its first turn is its only snapshot.
+        let lease = holdover.acquire(forgotten.clone()).await.unwrap();
+        for name in 0..8 {
+            lease.append(name.to_string(), "1").await.unwrap();
+        }
+        site.machine.cut_power("races", &mut fastrand::Rng::with_seed(1));
+        lease.release().await.unwrap_err();
+    })
+    .await;
     let holdover = site.start(Some(Session::new())).await;
     sleep(Duration::from_secs(10)).await;
     FIRST.restore(&site.catalog).await;
@@ -249,11 +265,14 @@ async fn acquire_while_the_catalog_goes_back_twice(store_failures: i64, paused_c
     };
     let (raced, ()) = tokio::join!(holdover.acquire(forgotten.clone()).into_future(), meddle);
     let lease = match raced {
-        Err(Error::OwnershipLost) => holdover.acquire(forgotten).await,
+        Err(Error::OwnershipLost) => holdover.acquire(forgotten.clone()).await,
         raced => raced,
     };
-    let case = format!("{store_failures} failures, pauses at calls {paused_calls:?}");
-    assert_eq!(lease.expect(&case).start(), Start::Restored, "{case}");
+    let case = format!("head: {has_head}, {store_failures} failures, pauses at {paused_calls:?}");
+    let lease = lease.expect(&case);
+    assert_eq!(lease.start() == Start::Restored, has_head, "{case}");
+    lease.append("file", "2").await.expect(&case);
+    assert_eq!(lease.release().await.expect(&case).snapshot, 2, "{case}");
     drop(holdover.close().await);
 }
 
@@ -264,8 +283,11 @@ fn a_scope_that_the_catalog_forgets_twice_during_a_claim_is_not_taken_for_a_new_
         for (store_failures, firsts) in [(0, 1..=4), (1, 4..=7)] {
             for first in firsts {
                 for second in 1..=7 {
-                    acquire_while_the_catalog_goes_back_twice(store_failures, [first, second])
-                        .await;
+                    for has_head in [true, false] {
+                        let pauses = [first, second];
+                        acquire_while_the_catalog_goes_back_twice(has_head, store_failures, pauses)
+                            .await;
+                    }
                 }
             }
         }
