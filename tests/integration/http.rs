@@ -395,8 +395,7 @@ async fn a_gibibyte_goes_in_is_saved_is_restored_and_comes_out_in_flat_memory() 
         &std::fs::read_to_string(format!("/proc/{}/status", server.process.id().unwrap())).unwrap(),
         "VmHWM",
     );
-    // A quarter of the file. What glibc keeps of freed memory varies by 50 MiB with the machine's load.
-    assert!(peak < 256 << 10, "the peak was {peak} KiB");
+    assert!(peak < 150 << 10, "the peak was {peak} KiB");
     server.stop(&rig).await;
 }
 

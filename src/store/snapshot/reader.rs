@@ -140,7 +140,8 @@ impl<'a> Reader<'a> {
         let size = self.access.segment();
         let bytes = match cached.and_then(|position| self.segments.remove(position)) {
             Some((_, bytes)) => bytes,
-            None => self.get(pack, number * size..(number + 1) * size)?,
+            // Any thread may have read it, and the allocator would keep a whole cache's room for each.
+            None => Bytes::copy_from_slice(&self.get(pack, number * size..(number + 1) * size)?),
         };
         self.segments.truncate(CACHED_SEGMENTS - 1);
         self.segments.push_front(((pack, number), bytes.clone()));
