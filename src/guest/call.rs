@@ -173,6 +173,11 @@ impl CallInput {
         self.connection.tell(&ToGuest::Input { call: self.id, input: Input::End });
     }
 
+    /// Whether the call has ended, or is a connection whose process was gone at a stop.
+    pub fn is_abandoned(&self) -> bool {
+        self.connection.is_abandoned(self.id)
+    }
+
     pub fn signal(&self, signal: i32) {
         self.connection.tell(&ToGuest::Signal { call: self.id, signal });
     }

@@ -66,6 +66,7 @@ struct Slot {
     unread: i64,
     spent: watch::Sender<i64>,
     room: Option<Room>,
+    is_abandoned: bool,
 }
 
 fn too_large(_: frame::TooLarge) -> Error {
@@ -118,7 +119,7 @@ impl Connection {
         self.write(frame::encode(&ToGuest::Open { call: id, request }).map_err(too_large)?);
         let (incoming, receiver) = mpsc::unbounded_channel();
         let (spent, window) = watch::channel(0);
-        table.calls.insert(id, Slot { incoming, unread: 0, spent, room });
+        table.calls.insert(id, Slot { incoming, unread: 0, spent, room, is_abandoned: false });
         Ok(Call::new(self.clone(), id, window, receiver))
     }
 
@@ -153,6 +154,16 @@ impl Connection {
         if let Some(slot) = lock(&self.table).calls.get(&call) {
             slot.spent.send_modify(|spent| *spent = (*spent - i64::from(bytes)).max(0));
         }
+    }
+
+    pub fn note_abandoned(&self, call: u32) {
+        if let Some(slot) = lock(&self.table).calls.get_mut(&call) {
+            slot.is_abandoned = true;
+        }
+    }
+
+    pub fn is_abandoned(&self, call: u32) -> bool {
+        lock(&self.table).calls.get(&call).is_none_or(|slot| slot.is_abandoned)
     }
 
     /// Hands what the guest said to its call. A caller that has gone has cancelled the call.

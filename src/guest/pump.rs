@@ -160,6 +160,7 @@ async fn read(
                     connection.deliver(call, Incoming::Reply(reply), cost)?
                 }
                 ToHost::Credit { call, bytes } => connection.credited(call, bytes),
+                ToHost::Abandoned { call } => connection.note_abandoned(call),
                 ToHost::DiskFilled { used } => notify(News::Event(EventKind::DiskFilled { used })),
                 ToHost::Missed { count, paths } => {
                     let paths = paths.iter().take(MISSED_PATHS).map(|path| brief(path)).collect();

@@ -22,7 +22,7 @@ use tracing::Instrument;
 use super::rules::{Origin, Permission};
 use super::upstream::Upstream;
 use super::{Failure, Narrowing, Rules, SharedAuthority, Tunnel};
-use crate::guest::{Connection, Share};
+use crate::guest::{CallInput, Connection, Share};
 use crate::model::allowlist::{self, Allowed, Host};
 use crate::model::{EventKind, Result, root_cause};
 
@@ -58,6 +58,12 @@ pub struct Proxy {
     pub publish: Box<dyn Fn(EventKind) + Send + Sync>,
 }
 
+/// One of the sandbox's connections to the proxy.
+pub(super) struct Client {
+    pub proxy: Arc<Proxy>,
+    call: CallInput,
+}
+
 async fn accept(connection: &Arc<Connection>) -> Result<Tunnel> {
     let room = connection.room(Share::Egress).await?;
     Tunnel::over(connection.open(GuestRequest::Accept, Some(room))?).await
@@ -72,7 +78,10 @@ impl Proxy {
         let mut serving = JoinSet::new();
         while connection.is_open() {
             match accept(&connection).await {
-                Ok(tunnel) => drop(serving.spawn(self.clone().serve(tunnel).in_current_span())),
+                Ok(tunnel) => {
+                    let client = Client { proxy: self.clone(), call: tunnel.input() };
+                    serving.spawn(async move { client.serve(tunnel).await }.in_current_span());
+                }
                 // The sandbox may have no thread to spare just now.
                 Err(error) => {
                     tracing::debug!(%error, "the proxy could not take a connection");
@@ -82,13 +91,15 @@ impl Proxy {
             while serving.try_join_next().is_some() {}
         }
     }
+}
 
-    async fn serve(self: Arc<Self>, tunnel: Tunnel) {
+impl Client {
+    async fn serve(&self, tunnel: Tunnel) {
         let (upgrade, mut upgrades) = mpsc::channel(1);
         let answer = hyper::service::service_fn(|request| {
-            let (proxy, upgrade) = (self.clone(), upgrade.clone());
+            let upgrade = upgrade.clone();
             async move {
-                let answer = proxy.answer(request, upgrade).await;
+                let answer = self.answer(request, upgrade).await;
                 Ok::<_, Infallible>(answer.unwrap_or_else(Refusal::into_answer))
             }
         });
@@ -105,9 +116,7 @@ impl Proxy {
                     Ok(permission.guard(relay).await.unwrap_or(Ok(()))?)
                 }
                 #[cfg(feature = "credentials")]
-                Outside::Intercepted(interception) => {
-                    interception.serve(&self, inside.await?).await
-                }
+                Outside::Intercepted(interception) => interception.serve(self, inside.await?).await,
             }
         };
         // The command sees its connection close, which is the only way to tell it.
@@ -142,7 +151,6 @@ impl Proxy {
             return Ok(Response::new(Either::Right(Full::default())));
         }
         let (socket, permission) = self.dial(name, &origin).await?;
-        let permission = Permission { credentials: self.rules.credentials(&origin), ..permission };
         let authority = target.authority().and_then(|it| it.as_str().rsplit('@').next());
         let forward = async {
             Upstream::over(socket, permission)
@@ -158,17 +166,17 @@ impl Proxy {
 
     async fn open(&self, name: &str, origin: Origin) -> Result<Outside, Refusal> {
         #[cfg(feature = "credentials")]
-        if !self.rules.credentials(&origin).is_empty() {
+        if !self.proxy.rules.credentials(&origin).is_empty() {
             return Ok(Outside::Intercepted(self.intercept(name, origin).await?.into()));
         }
         let (socket, permission) = self.dial(name, &origin).await?;
-        Ok(Outside::Tunnel(socket, permission.into()))
+        Ok(Outside::Tunnel(socket, Permission { credentials: Vec::new(), ..permission }.into()))
     }
 
     fn refuse(&self, name: &str, port: u16, why: &str) -> Refusal {
         let host = format!("{name:.253}");
         let message = format!("{host}:{port} {why}");
-        (self.publish)(EventKind::EgressRefused { host, port, reason: message.clone() });
+        (self.proxy.publish)(EventKind::EgressRefused { host, port, reason: message.clone() });
         Refusal(StatusCode::FORBIDDEN, message)
     }
 
@@ -178,7 +186,7 @@ impl Proxy {
         name: &str,
         origin: &Origin,
     ) -> Result<(TcpStream, Permission), Refusal> {
-        let (mut rules, host, port) = (self.rules.clone(), &origin.host, origin.port);
+        let (mut rules, host, port) = (self.proxy.rules.clone(), &origin.host, origin.port);
         let refuse = |why: &str| self.refuse(name, port, why);
         let failed = |error: std::io::Error| {
             Refusal(StatusCode::BAD_GATEWAY, format!("cannot reach {name}:{port}: {error}"))
@@ -188,6 +196,11 @@ impl Proxy {
         }
         let known = rules.narrowing.wait_for(|now| *now != Narrowing::Unknown).await;
         let lease = known.map_or(Narrowing::Unknown, |known| known.clone());
+        let credentials = rules.credentials(origin);
+        // Asked last, since the guest says so before the rules that follow a lease apply.
+        if self.call.is_abandoned() {
+            return Err(refuse("was asked for by a process that has since been stopped"));
+        }
         let narrowed = || refuse("is not in the `allow` of the lease that has this sandbox now");
         let mut addresses: Vec<SocketAddr> = match host {
             _ if !lease.keeps_host(host, port) => return Err(narrowed()),
@@ -208,7 +221,7 @@ impl Proxy {
             match timed(TcpStream::connect(address)).await {
                 Ok(socket) => {
                     socket.set_nodelay(true).map_err(failed)?;
-                    let (origin, credentials) = (origin.clone(), Vec::new());
+                    let origin = origin.clone();
                     return Ok((socket, Permission { rules, origin, address, credentials }));
                 }
                 Err(error) => failure = Some(error),

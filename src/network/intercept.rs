@@ -9,8 +9,8 @@ use hyper::{Method, Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use tokio::sync::Mutex;
 
-use super::egress::{Answer, DIAL_TIMEOUT, Proxy, Refusal};
-use super::rules::{Origin, Permission};
+use super::egress::{Answer, Client, DIAL_TIMEOUT, Refusal};
+use super::rules::Origin;
 use super::upstream::Upstream;
 use super::{Authority, Failure};
 use crate::model::allowlist::Host;
@@ -22,9 +22,9 @@ pub(super) struct Interception {
     upstream: Mutex<Upstream>,
 }
 
-impl Proxy {
+impl Client {
     fn authority(&self) -> Result<&Authority, Failure> {
-        Ok(self.authority.get().ok_or("the proxy has no certificate authority")?)
+        Ok(self.proxy.authority.get().ok_or("the proxy has no certificate authority")?)
     }
 
     /// Verifies the real server before the sandbox is answered.
@@ -39,7 +39,6 @@ impl Proxy {
 
     async fn dial_securely(&self, name: &str, origin: &Origin) -> Result<Upstream, Refusal> {
         let (socket, permission) = self.dial(name, origin).await?;
-        let permission = Permission { credentials: self.rules.credentials(origin), ..permission };
         let secure = async {
             let handshake = self.authority()?.connect(&origin.host, socket);
             Upstream::over(tokio::time::timeout(DIAL_TIMEOUT, handshake).await??, permission).await
@@ -51,13 +50,13 @@ impl Proxy {
 }
 
 impl Interception {
-    pub async fn serve(self, proxy: &Proxy, inside: Upgraded) -> Result<(), Failure> {
-        let handshake = proxy.authority()?.accept(&self.origin.host, TokioIo::new(inside));
+    pub async fn serve(self, client: &Client, inside: Upgraded) -> Result<(), Failure> {
+        let handshake = client.authority()?.accept(&self.origin.host, TokioIo::new(inside));
         let inside = tokio::time::timeout(DIAL_TIMEOUT, handshake).await??;
         let this = &self;
         let answer = hyper::service::service_fn(|request| async move {
             Ok::<_, Infallible>(
-                this.answer(proxy, request).await.unwrap_or_else(Refusal::into_answer),
+                this.answer(client, request).await.unwrap_or_else(Refusal::into_answer),
             )
         });
         let connection = hyper::server::conn::http1::Builder::new()
@@ -65,7 +64,7 @@ impl Interception {
         Ok(connection.with_upgrades().await?)
     }
 
-    async fn answer(&self, proxy: &Proxy, request: Request<Incoming>) -> Result<Answer, Refusal> {
+    async fn answer(&self, client: &Client, request: Request<Incoming>) -> Result<Answer, Refusal> {
         let Self { name, origin, upstream } = self;
         let is_dialled = |authority: &[u8]| {
             hyper::http::uri::Authority::try_from(authority).is_ok_and(|named| {
@@ -80,8 +79,10 @@ impl Interception {
             return Err(Refusal(StatusCode::MISDIRECTED_REQUEST, why));
         }
         let mut upstream = upstream.lock().await;
-        if upstream.credentials != proxy.rules.credentials(origin) || !upstream.is_ready().await {
-            *upstream = proxy.dial_securely(name, origin).await?;
+        if upstream.credentials != client.proxy.rules.credentials(origin)
+            || !upstream.is_ready().await
+        {
+            *upstream = client.dial_securely(name, origin).await?;
         }
         let authority =
             if origin.port == 443 { name.clone() } else { format!("{name}:{}", origin.port) };

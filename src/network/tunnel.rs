@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use holdover_guest::protocol::{CHUNK, Input, Output, Reply};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::guest::{Call, Incoming};
+use crate::guest::{Call, CallInput, Incoming};
 use crate::model::{Error, Result};
 
 /// A connection to a port in a sandbox. Its I/O errors wrap an [`Error`]. What was written before
@@ -36,6 +36,10 @@ impl Tunnel {
             room: None,
             on_traffic: Box::new(|| {}),
         })
+    }
+
+    pub(super) fn input(&self) -> CallInput {
+        self.call.input()
     }
 
     /// The tunnel keeps `listener`, and whatever that owns, for as long as it lives.

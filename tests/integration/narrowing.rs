@@ -1,6 +1,7 @@
 //! A lease's own allowlist. Every server here is a test's own, on loopback.
 
-use holdover::{Lifetime, Sandbox};
+use holdover::{EventKind, Lifetime, Sandbox};
+use holdover_guest::protocol::PROXY_PORT;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -9,7 +10,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::support::*;
 
-/// Answers `ok`. A request for `/endless` gets no more than a head, and its connection is handed over.
+/// Answers `ok`. The connection of a request for `/endless` is then handed over, and that of one
+/// for `/endless?silent` is handed over unanswered.
 struct Site {
     address: String,
     endless: mpsc::Receiver<BufReader<TcpStream>>,
@@ -25,7 +27,9 @@ impl Site {
             while let Ok((socket, _)) = listener.accept().await {
                 let (mut socket, mut head) = (BufReader::new(socket), String::new());
                 while socket.read_line(&mut head).await.unwrap() > 2 {}
-                socket.write_all(b"HTTP/1.0 200 OK\r\n\r\nok").await.unwrap();
+                if !head.contains("?silent") {
+                    socket.write_all(b"HTTP/1.0 200 OK\r\n\r\nok").await.unwrap();
+                }
                 if head.contains("/endless") {
                     hand_over.send(socket).await.unwrap();
                 }
@@ -47,6 +51,24 @@ async fn rig_allowing(sites: [&Site; 2]) -> Rig {
     let allow = sites.map(|site| &site.address);
     let open = "templates.open.network = 'open'\ntemplates.open.allow = []";
     Rig::on(DEBIAN, &format!("sandbox.network = 'allowlist'\nsandbox.allow = {allow:?}\nsandbox.service_grace = 0\n{open}")).await
+}
+
+/// Bash text that opens a connection to the proxy, and keeps it in `$proxy`.
+fn dial_proxy() -> String {
+    format!("exec {{proxy}}<>/dev/tcp/127.0.0.1/{PROXY_PORT}")
+}
+
+/// Bash text that sends the proxy a request for each of `sites`, in one piece. Until it comes to the
+/// last one, the proxy cannot see that the sender has hung up.
+fn pipeline(sites: &[&Site]) -> String {
+    let request =
+        |site: &&Site| format!(r"GET http://{}/endless?silent HTTP/1.1\r\n\r\n", site.address);
+    let requests: String = sites.iter().map(request).collect();
+    format!(r#"{}; printf "{requests}" >/tmp/$$; cat /tmp/$$ >&$proxy"#, dial_proxy())
+}
+
+fn in_bash(text: &str) -> String {
+    format!("bash -ec '{text}'")
 }
 
 const NARROWED: &str = "not in the `allow` of the lease";
@@ -123,6 +145,57 @@ async fn it_narrows_and_never_widens_and_binds_services_while_it_lasts() {
 }
 
 #[tokio::test]
+async fn a_request_that_waits_behind_another_is_not_made_once_its_process_has_been_stopped() {
+    let (mut kept, mut cut) = (Site::start().await, Site::start().await);
+    let rig = rig_allowing([&kept, &cut]).await;
+    let holdover = rig.start().await;
+    let mut events = holdover.events();
+    let client = in_bash(&format!("{}; sleep 600", pipeline(&[&kept, &cut, &cut])));
+    for (lifetime, lives_on) in [(Lifetime::Lease, false), (Lifetime::Workspace, true)] {
+        let lease = holdover.acquire(scope("a")).allow([&kept.address]).await.unwrap();
+        lease.start_process("client", client.clone(), lifetime).await.unwrap();
+        let mut first = kept.endless.recv().await.unwrap();
+        lease.release().await.unwrap();
+        first.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
+        let is_refusal = |kind| matches!(kind, EventKind::EgressRefused { .. }).then_some(());
+        let is_made = tokio::select! {
+            () = next_event(&mut events, is_refusal) => false,
+            _ = cut.endless.recv() => true,
+        };
+        assert_eq!(is_made, lives_on);
+    }
+    holdover.stop(&scope("a")).await.unwrap();
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn of_the_connections_that_wait_for_a_full_proxy_only_a_services_outlast_the_lease() {
+    let (mut kept, cut) = (Site::start().await, Site::start().await);
+    let rig = rig_allowing([&kept, &cut]).await;
+    let holdover = rig.start().await;
+    let lease = holdover.acquire(scope("a")).allow([&kept.address]).await.unwrap();
+    let start_service = async |name: &str, text: &str| {
+        let text = in_bash(&format!("{text}; touch /tmp/{name}; sleep 600"));
+        lease.start_process(name, text, Lifetime::Workspace).await.unwrap();
+        until_exists(&lease, &format!("/tmp/{name}")).await;
+    };
+    start_service("hog", &format!("for _ in {{1..128}}; do {}; done", dial_proxy())).await;
+    sh(&lease, &in_bash(&pipeline(&[&cut, &cut]))).await;
+    start_service("client", &pipeline(&[&kept])).await;
+    lease.release().await.unwrap();
+    assert!(kept.endless.is_empty(), "the proxy is full");
+
+    let lease = acquire(&holdover, "a").await;
+    lease.process("hog").stop().await.unwrap();
+    tokio::time::timeout(PATIENCE, kept.endless.recv()).await.unwrap();
+    assert_eq!(cut.answer(&lease).await, "ok");
+    assert!(cut.endless.is_empty(), "the narrowed lease's request got out");
+    drop(lease);
+    holdover.stop(&scope("a")).await.unwrap();
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
 async fn it_works_over_http_and_the_command_line_and_a_crash_does_not_lift_it() {
     let (kept, mut cut) = (Site::start().await, Site::start().await);
     let rig = rig_allowing([&kept, &cut]).await;
@@ -139,16 +212,15 @@ async fn it_works_over_http_and_the_command_line_and_a_crash_does_not_lift_it() 
 
     let lease = server.post("/v1/leases", json!({"scope": "a", "allow": []})).await.expect(201);
     let lease = format!("/v1/leases/{}", lease["id"].as_str().unwrap());
-    server
-        .sh(
-            &lease,
-            &format!(
-                "for n in 1 2 3; do while :; do curl -s http://{}/endless; done >/dev/null & done",
-                cut.address
-            ),
-        )
-        .await;
+    let (request, retry) =
+        (pipeline(&[&cut, &cut]), format!("curl -s http://{}/endless", cut.address));
+    let client = format!(
+        "until [ -e go ]; do sleep 0.05; done; {request}; rm go; while :; do {retry} || :; done"
+    );
+    server.sh(&lease, &format!("{} >/dev/null 2>&1 &", in_bash(&client))).await;
     server.kill().await;
+    let wake = "cd /workspace; touch go; while [ -e go ]; do sleep 0.05; done";
+    docker(&["exec", &rig.containers().await[0], "sh", "-c", wake]).await;
     let server = Server::start(&rig).await;
     assert_eq!(server.sh("/v1/scopes/a", &cut.fetch()).await, "ok");
     assert!(

@@ -152,6 +152,11 @@ impl Call {
         self.connection.write(&frames).ok_or_else(cancelled)
     }
 
+    /// Overtakes the output that waits for the window.
+    pub fn report_abandoned(&self) {
+        self.connection.tell(&ToHost::Abandoned { call: self.id });
+    }
+
     pub fn try_receive(&self) -> Option<Input> {
         let mut state = lock(&self.state);
         let (input, cost) = state.inputs.pop_front()?;

@@ -65,7 +65,7 @@ impl Dispatcher {
             ToGuest::Configure { setup } => {
                 guest.is_parked.store(false, SeqCst);
                 // Opened here, ahead of any command. If that fails, `Accept` says why.
-                drop(setup.proxy.then(tunnel::proxy));
+                drop(setup.proxy.then(|| guest.proxy.listen()));
                 *lock(&guest.setup) = Arc::new(setup);
                 match identity::identify(guest) {
                     Ok(identity) => {
@@ -149,7 +149,7 @@ pub fn serve(guest: &Arc<Guest>, call: &Arc<Call>, request: Request) {
         }
         Request::Process { request } => process::serve(guest, call, request),
         Request::Connect { port } => tunnel::connect(call, port),
-        Request::Accept => tunnel::accept(call),
+        Request::Accept => guest.proxy.accept(call),
         Request::AwaitChange => snapshot::await_change(guest, call).map(|()| Reply::Done),
         Request::Measure => snapshot::disk_usage(guest)
             .map(|disk| Reply::Used { used: Used { disk, ..cgroup::used() } }),

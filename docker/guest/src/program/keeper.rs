@@ -145,5 +145,6 @@ fn stop(guest: &Guest, service_grace: Option<Duration>) -> Result<()> {
     guest.background.forget_leased();
     guest.children.forget();
     guest.identity.renew_marks(guest);
+    guest.proxy.sweep();
     Ok(())
 }

@@ -20,6 +20,7 @@ mod init;
 mod keeper;
 mod pod;
 mod process;
+mod proxy;
 mod quota;
 mod reserve;
 mod snapshot;
@@ -59,6 +60,7 @@ struct Guest {
     commands: keeper::Activity,
     file_calls: keeper::Activity,
     uploads: files::Uploads,
+    proxy: proxy::Proxy,
     spawner: process::Spawner,
     tenure: tenure::Tenure,
     /// Shared by calls while they change files or start processes; exclusive during a capture.
@@ -122,6 +124,7 @@ pub fn run() -> io::Result<()> {
         commands: keeper::Activity::default(),
         file_calls: keeper::Activity::default(),
         uploads: files::Uploads::default(),
+        proxy: proxy::Proxy::default(),
         spawner: process::Spawner::new()?,
         tenure: tenure::Tenure::new(),
         stillness: RwLock::default(),

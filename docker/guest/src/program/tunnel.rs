@@ -1,31 +1,19 @@
 //! Carries TCP connections between the sandbox's loopback and the host.
 
 use std::io::{self, ErrorKind, Read};
-use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use super::call::Call;
 use super::fault::{Context, Result};
 use super::process::feeder::{Feeder, is_hang_up};
 use super::sys::{self, Interest};
-use crate::protocol::{CHUNK, Fault, FaultKind, Output, PROXY_PORT, Reply};
+use crate::protocol::{CHUNK, Fault, FaultKind, Output, Reply};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a peer may go without reading what the host wrote before it hung up.
 const LINGER: Duration = Duration::from_secs(120);
-
-/// The proxy's socket. Connections wait in its backlog while no host is attached.
-pub fn proxy() -> io::Result<&'static TcpListener> {
-    static LISTENER: OnceLock<TcpListener> = OnceLock::new();
-    if let Some(listener) = LISTENER.get() {
-        return Ok(listener);
-    }
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT))?;
-    listener.set_nonblocking(true)?;
-    Ok(LISTENER.get_or_init(|| listener))
-}
 
 pub fn connect(call: &Call, port: u16) -> Result<Reply> {
     let dial = |address: SocketAddr| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT);
@@ -40,29 +28,18 @@ pub fn connect(call: &Call, port: u16) -> Result<Reply> {
     }
 }
 
-pub fn accept(call: &Call) -> Result<Reply> {
-    let listener = proxy().context("opening the proxy's port")?;
-    loop {
-        call.check()?;
-        match unless_blocked(listener.accept()).context("accepting a connection")? {
-            Some((socket, _)) => return relay(call, &socket),
-            None => call.wait([Some(Interest::Read(listener.as_fd())), None, None, None], None)?,
-        };
-    }
-}
-
 fn broke(error: io::Error) -> Fault {
     Fault::new(FaultKind::ConnectionBroke, error.to_string())
 }
 
-fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         other => other.map(Some),
     }
 }
 
-fn relay(call: &Call, socket: &TcpStream) -> Result<Reply> {
+pub fn relay(call: &Call, socket: &TcpStream) -> Result<Reply> {
     // On a failure, reset the connection, so that the peer does not take cut-off data as complete.
     carry(call, socket).or_else(|fault| {
         sys::reset_on_close(socket).context("resetting a connection").and(Err(fault))

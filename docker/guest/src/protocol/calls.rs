@@ -61,6 +61,8 @@ wire_enum! {
         10 => Terminating,
         /// A walk has found changes that the journal had missed. The next capture has them.
         11 => Missed { count: u64, paths: Vec<String> },
+        /// No process has this connection to the proxy any more. A `Stop` says so before it replies.
+        12 => Abandoned { call: u32 },
     }
 }
 
