@@ -244,6 +244,27 @@ async fn a_paused_sandbox_keeps_its_processes_until_its_room_is_needed_and_its_f
 }
 
 #[tokio::test]
+async fn a_pause_fails_for_as_long_as_the_files_cannot_be_saved() {
+    let rig = Rig::new("sandbox.max_snapshot_entries = 300").await;
+    let server = Server::start(&rig).await;
+    let sandbox = server.create_e2b(json!({})).await;
+    sandbox.sh(&server, "mkdir many; cd many; touch $(seq 400)").await;
+    let pause = async || sandbox.tell(&server, "/pause", json!({"memory": false})).await;
+    // The first ends the lease, so the second has none to save.
+    for _ in 0..2 {
+        let refusal = pause().await.body;
+        assert!(
+            refusal["message"].as_str().is_some_and(|it| it.contains("too large")),
+            "{refusal}"
+        );
+        assert_eq!(sandbox.info(&server).await.expect(200)["state"], "running");
+    }
+    sandbox.sh(&server, "rm -r many").await;
+    pause().await.expect(204);
+    server.stop(&rig).await;
+}
+
+#[tokio::test]
 async fn a_sandbox_on_a_lasting_scope_is_a_turn_and_its_ports_are_previews() {
     let rig = Rig::on(DEBIAN, "").await;
     let server = Server::start(&rig).await;
