@@ -197,7 +197,7 @@ async fn of_the_connections_that_wait_for_a_full_proxy_only_a_services_outlast_t
 
 #[tokio::test]
 async fn it_works_over_http_and_the_command_line_and_a_crash_does_not_lift_it() {
-    let (kept, mut cut) = (Site::start().await, Site::start().await);
+    let (mut kept, mut cut) = (Site::start().await, Site::start().await);
     let rig = rig_allowing([&kept, &cut]).await;
     let server = Server::start(&rig).await;
     let both = format!("{}; {}", kept.fetch(), cut.fetch());
@@ -210,17 +210,20 @@ async fn it_works_over_http_and_the_command_line_and_a_crash_does_not_lift_it() 
         assert!(output.starts_with("ok") && output.contains(NARROWED), "{output}");
     }
 
-    let lease = server.post("/v1/leases", json!({"scope": "a", "allow": []})).await.expect(201);
+    let lease = json!({"scope": "a", "allow": [kept.address]});
+    let lease = server.post("/v1/leases", lease).await.expect(201);
     let lease = format!("/v1/leases/{}", lease["id"].as_str().unwrap());
-    let (request, retry) =
-        (pipeline(&[&cut, &cut]), format!("curl -s http://{}/endless", cut.address));
+    let download = |site: &Site| format!("curl -s http://{}/endless || :", site.address);
+    // The first download ends with the server.
     let client = format!(
-        "until [ -e go ]; do sleep 0.05; done; {request}; rm go; while :; do {retry} || :; done"
+        "{}; {}; while :; do {}; done",
+        download(&kept),
+        pipeline(&[&cut, &cut]),
+        download(&cut)
     );
     server.sh(&lease, &format!("{} >/dev/null 2>&1 &", in_bash(&client))).await;
+    let _download = kept.endless.recv().await;
     server.kill().await;
-    let wake = "cd /workspace; touch go; while [ -e go ]; do sleep 0.05; done";
-    docker(&["exec", &rig.containers().await[0], "sh", "-c", wake]).await;
     let server = Server::start(&rig).await;
     assert_eq!(server.sh("/v1/scopes/a", &cut.fetch()).await, "ok");
     assert!(
