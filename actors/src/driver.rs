@@ -22,6 +22,9 @@ pub trait Driver<B: Backend> {
     fn start(&self, request: &B::Request, unsaved: bool)
     -> Pending<(Started, Option<B::Ready>), B>;
 
+    /// The lease that [`Self::start`] has readied begins. A [`Self::seal`] follows.
+    fn grant(&self) {}
+
     /// Refuses the lease's further calls. Nothing may be acknowledged after this that the next
     /// [`Self::stop`] does not wait for.
     fn seal(&self);

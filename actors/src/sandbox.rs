@@ -189,6 +189,7 @@ impl<B: Backend> SandboxActor<B> {
         let outlook = self.machine.outlook().unwrap_or_default();
         let (sender, news) = watch::channel(LeaseNews { status: LeaseStatus::Active, outlook });
         self.lease = Some((id, sender));
+        self.driver.grant();
         // If the caller has gone, the guard is dropped here, which releases the lease.
         let guard = LeaseGuard { link: LeaseRef::new(context.address(), id, news), unsaved };
         if let (Some(Work::Lease(_, reply)), Some(ready)) = (self.work.take(), self.ready.take()) {

@@ -59,12 +59,13 @@ pub struct Ready {
 /// What a lease has of its sandbox. Dropping it takes the lease's credentials back.
 struct Lent {
     link: Arc<Link>,
-    credentials: watch::Sender<Arc<[Injection]>>,
+    credentials: Arc<[Injection]>,
+    to_proxy: watch::Sender<Arc<[Injection]>>,
 }
 
 impl Drop for Lent {
     fn drop(&mut self) {
-        self.credentials.send_if_modified(|now| !std::mem::take(now).is_empty());
+        self.to_proxy.send_if_modified(|now| !std::mem::take(now).is_empty());
     }
 }
 
@@ -168,16 +169,22 @@ impl Driver<Sandboxes> for ScopeDriver {
             let Some(mut ready) = owner.start(&request, unsaved).await? else {
                 return Ok((Started::Outdated, None));
             };
-            let credentials = owner.slot.get()?.lent.clone();
-            *lock(&leased) =
-                Some(Lent { link: ready.client.link().clone(), credentials: credentials.clone() });
-            if !request.credentials.is_empty() {
-                credentials.send_replace(request.credentials.clone());
-            }
+            *lock(&leased) = Some(Lent {
+                link: ready.client.link().clone(),
+                credentials: request.credentials.clone(),
+                to_proxy: owner.slot.get()?.lent.clone(),
+            });
             request.log.iter().for_each(|log| log.note_leased(ready.start));
             request.adjust(&mut ready.template);
             Ok((Started::Ready(ready.template.timers()), Some(ready)))
         })
+    }
+
+    fn grant(&self) {
+        // Only now, since no seal follows a start that has ended too late.
+        if let Some(lent) = lock(&self.leased).as_ref().filter(|it| !it.credentials.is_empty()) {
+            lent.to_proxy.send_replace(lent.credentials.clone());
+        }
     }
 
     fn seal(&self) {
