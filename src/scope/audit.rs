@@ -106,12 +106,13 @@ impl Owner {
                 Some(scope_id) => core.catalog.standing(&scope_id).await?,
                 None => None,
             };
-            let is_claimed = standing.as_ref().is_some_and(|now| {
-                self.claim.scope_id().is_ok_and(|ours| ours == now.fence.scope_id)
-            });
+            let claimed = standing
+                .as_ref()
+                .map(|now| &now.fence)
+                .filter(|now| self.claim.scope_id().is_ok_and(|ours| ours == now.scope_id));
             // The claim may have been made in an outdated catalog, and must then be made again.
             if reconciled.has_changed
-                || (reconciled.published > 0 && !is_claimed)
+                || claimed.map_or(0, |now| now.revision) < reconciled.published
                 || standing.is_some_and(|now| now.head != head || !self.has_container_of(&now))
             {
                 return Err(Error::OwnershipLost);
