@@ -13,6 +13,8 @@ pub enum Narrowing {
     /// An earlier owner's lease may have been narrowed, and its processes may still run. Connections
     /// wait until they have been stopped.
     Unknown,
+    /// An earlier lease's processes could not be stopped.
+    Barred,
 }
 
 impl Narrowing {
@@ -28,7 +30,7 @@ impl Narrowing {
         match self {
             Self::None => true,
             Self::To(list) => test(list),
-            Self::Unknown => false,
+            Self::Unknown | Self::Barred => false,
         }
     }
 }

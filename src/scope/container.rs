@@ -13,7 +13,7 @@ use super::image_cache::{self, Cached};
 use super::{Core, Seeded, isolation, reconcile};
 use crate::engine::{Blueprint, Engine, Stop};
 use crate::guest::{Incoming, Link, NotConnected};
-use crate::model::{Allowed, Error, Image, Result};
+use crate::model::{Error, Image, Result};
 use crate::network::Narrowing;
 use crate::settings::{Coverage, Injection, Network, Template};
 use crate::store::catalog::{Boot, ContainerFacts, ContainerRecord, ContainerState};
@@ -296,15 +296,16 @@ impl Container {
     }
 
     /// Gives what applies if the lease does not begin after all.
-    pub async fn narrow_for_lease(&self, allow: Option<Arc<[Allowed]>>) -> Narrowing {
-        let is_narrowed = *self.narrowing.borrow() != Narrowing::None;
-        // An earlier lease's stop has failed, and its processes must not get this lease's network.
-        if is_narrowed && let Err(error) = self.stop_processes(None).await {
+    pub async fn narrow_for_lease(&self, lease: &super::Request, unsaved: bool) -> Narrowing {
+        // An earlier lease's stop may have failed, and its processes must not get this lease's rights.
+        let would_gain = *self.narrowing.borrow() != Narrowing::None
+            || (unsaved && !lease.credentials.is_empty());
+        if would_gain && let Err(error) = self.stop_processes(None).await {
             tracing::warn!(%error, "an earlier lease's processes may still run, so the sandbox can reach nothing");
-            self.narrow(Narrowing::To(Arc::default()));
-            return Narrowing::To(Arc::default());
+            self.narrow(Narrowing::Barred);
+            return Narrowing::Barred;
         }
-        self.narrow(allow.map_or(Narrowing::None, Narrowing::To));
+        self.narrow(lease.allow.clone().map_or(Narrowing::None, Narrowing::To));
         Narrowing::None
     }
 

@@ -67,7 +67,14 @@ impl Owner {
 
     /// Replaces what the lease leaves of its template's allowlist.
     pub fn narrow(&self, allow: Option<Arc<[Allowed]>>) -> Result<()> {
-        self.slot.get().map(|it| it.narrow(allow.map_or(Narrowing::None, Narrowing::To)))
+        let container = self.slot.get()?;
+        if *container.narrowing.borrow() == Narrowing::Barred {
+            return Err(Error::ContainerUnusable(
+                "an earlier lease's processes could not be stopped, so it can reach nothing until the next lease".into(),
+            ));
+        }
+        container.narrow(allow.map_or(Narrowing::None, Narrowing::To));
+        Ok(())
     }
 
     async fn save_in_lease(&mut self, pass: Pass, origin: Origin) -> Result<Receipt> {

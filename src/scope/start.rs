@@ -73,7 +73,7 @@ impl Owner {
         }
         let snapshot = self.stored.head(&self.claim).await?.map(|head| head.number);
         let container = self.slot.get()?;
-        let before = container.narrow_for_lease(request.allow.clone()).await;
+        let before = container.narrow_for_lease(request, unsaved).await;
         let started = self.services.start(&self.claim, link.clone()).await;
         started.inspect_err(|_| container.narrow(before))?;
         core.ports.open(&self.claim.scope, &link, &self.claim.notices);
