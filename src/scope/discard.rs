@@ -1,5 +1,7 @@
 //! Throws a lease's changes away, and nothing else.
 
+use std::time::Duration;
+
 use super::Owner;
 use crate::model::Result;
 
@@ -8,7 +10,9 @@ impl Owner {
     pub(super) async fn discard_lease(&mut self, unsaved: bool) -> Result<()> {
         let discard = async {
             // First, since the rest may fail or take long. They go with the container in any case.
-            if let Err(error) = async { self.slot.get()?.stop_processes(None).await }.await {
+            // Services go too, or they would outlast the lease's `allow`.
+            let stop = async { self.slot.get()?.stop_processes(Some(Duration::ZERO)).await };
+            if let Err(error) = stop.await {
                 tracing::debug!(%error, "could not stop the processes of a discarded lease");
             }
             self.services.revert(&self.claim).await?;

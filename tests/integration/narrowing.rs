@@ -38,6 +38,10 @@ impl Site {
         Self { address, endless, _serving: AbortOnDropHandle::new(tokio::spawn(serve)) }
     }
 
+    async fn next_request(&mut self) -> BufReader<TcpStream> {
+        tokio::time::timeout(PATIENCE, self.endless.recv()).await.unwrap().unwrap()
+    }
+
     fn fetch(&self) -> String {
         format!("curl -s http://{}/", self.address)
     }
@@ -87,8 +91,8 @@ async fn it_narrows_and_never_widens_and_binds_services_while_it_lasts() {
     lease.start_process("downloads", downloads, Lifetime::Workspace).await.unwrap();
     let asker = format!("while read -r line; do {}; echo; done", cut.fetch());
     lease.start_process("asker", asker, Lifetime::Workspace).await.unwrap();
-    let open = [cut.endless.recv().await.unwrap(), cut.endless.recv().await.unwrap()];
-    let still_open = kept.endless.recv().await.unwrap();
+    let open = [cut.next_request().await, cut.next_request().await];
+    let still_open = kept.next_request().await;
     lease.release().await.unwrap();
     let service_is_told = async |sandbox: &Sandbox, text| {
         let asker = sandbox.process("asker");
@@ -130,7 +134,7 @@ async fn it_narrows_and_never_widens_and_binds_services_while_it_lasts() {
     lease.start_process("retry", retry, Lifetime::Workspace).await.unwrap();
     assert!(cut.endless.is_empty());
     drop(lease);
-    tokio::time::timeout(PATIENCE, cut.endless.recv()).await.unwrap();
+    cut.next_request().await;
 
     assert_eq!(
         code(holdover.acquire(scope("a")).allow(["https://a.test"]).await),
@@ -149,12 +153,12 @@ async fn a_request_that_waits_behind_another_is_not_made_once_its_process_has_be
     let (mut kept, mut cut) = (Site::start().await, Site::start().await);
     let rig = rig_allowing([&kept, &cut]).await;
     let holdover = rig.start().await;
-    let mut events = holdover.events();
     let client = in_bash(&format!("{}; sleep 600", pipeline(&[&kept, &cut, &cut])));
     for (lifetime, lives_on) in [(Lifetime::Lease, false), (Lifetime::Workspace, true)] {
         let lease = holdover.acquire(scope("a")).allow([&kept.address]).await.unwrap();
         lease.start_process("client", client.clone(), lifetime).await.unwrap();
-        let mut first = kept.endless.recv().await.unwrap();
+        let mut events = holdover.events();
+        let mut first = kept.next_request().await;
         lease.release().await.unwrap();
         first.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.unwrap();
         let is_refusal = |kind| matches!(kind, EventKind::EgressRefused { .. }).then_some(());
@@ -187,11 +191,32 @@ async fn of_the_connections_that_wait_for_a_full_proxy_only_a_services_outlast_t
 
     let lease = acquire(&holdover, "a").await;
     lease.process("hog").stop().await.unwrap();
-    tokio::time::timeout(PATIENCE, kept.endless.recv()).await.unwrap();
+    kept.next_request().await;
     assert_eq!(cut.answer(&lease).await, "ok");
     assert!(cut.endless.is_empty(), "the narrowed lease's request got out");
     drop(lease);
     holdover.stop(&scope("a")).await.unwrap();
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn a_discarded_leases_service_never_outlasts_its_narrowing() {
+    let (mut kept, cut) = (Site::start().await, Site::start().await);
+    let rig = rig_allowing([&kept, &cut]).await;
+    let (holdover, store) = rig.start_with_faulty_store().await;
+    turn(&holdover, "a", "touch file").await;
+    let lease = holdover.acquire(scope("a")).allow([&kept.address]).await.unwrap();
+    let download = format!("curl -s http://{}/endless", kept.address);
+    lease.start_process("download", download, Lifetime::Workspace).await.unwrap();
+    let mut connection = kept.next_request().await;
+    // The discard asks the store once it has stopped the lease, and before the container goes.
+    store.gate(&[Op::List]);
+    let discarded = lease.discard();
+    store.until_gated().await;
+    let ended = tokio::time::timeout(PATIENCE, connection.read(&mut [0])).await;
+    assert!(matches!(ended, Ok(Ok(0) | Err(_))), "the service still runs");
+    store.heal();
+    discarded.await.unwrap();
     rig.close(holdover).await;
 }
 
@@ -222,7 +247,7 @@ async fn it_works_over_http_and_the_command_line_and_a_crash_does_not_lift_it() 
         download(&cut)
     );
     server.sh(&lease, &format!("{} >/dev/null 2>&1 &", in_bash(&client))).await;
-    let _download = kept.endless.recv().await;
+    let _download = kept.next_request().await;
     server.kill().await;
     let server = Server::start(&rig).await;
     assert_eq!(server.sh("/v1/scopes/a", &cut.fetch()).await, "ok");
