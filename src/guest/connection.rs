@@ -163,7 +163,8 @@ impl Connection {
     }
 
     pub fn is_abandoned(&self, call: u32) -> bool {
-        lock(&self.table).calls.get(&call).is_none_or(|slot| slot.is_abandoned)
+        let table = lock(&self.table);
+        table.broken || table.calls.get(&call).is_none_or(|slot| slot.is_abandoned)
     }
 
     /// Hands what the guest said to its call. A caller that has gone has cancelled the call.

@@ -61,7 +61,7 @@ pub struct Proxy {
 /// One of the sandbox's connections to the proxy.
 pub(super) struct Client {
     pub proxy: Arc<Proxy>,
-    call: CallInput,
+    pub call: CallInput,
 }
 
 async fn accept(connection: &Arc<Connection>) -> Result<Tunnel> {

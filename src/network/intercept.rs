@@ -79,7 +79,8 @@ impl Interception {
             return Err(Refusal(StatusCode::MISDIRECTED_REQUEST, why));
         }
         let mut upstream = upstream.lock().await;
-        if upstream.credentials != client.proxy.rules.credentials(origin)
+        if client.call.is_abandoned()
+            || upstream.credentials != client.proxy.rules.credentials(origin)
             || !upstream.is_ready().await
         {
             *upstream = client.dial_securely(name, origin).await?;

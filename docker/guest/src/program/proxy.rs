@@ -5,7 +5,7 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -15,6 +15,8 @@ use super::sys::Interest;
 use super::tunnel::{relay, unless_blocked};
 use super::{lock, warn};
 use crate::protocol::{PROXY_PORT, Reply};
+
+const ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), PROXY_PORT);
 
 /// More than the kernel queues for the listener.
 const MAX_WAITING: usize = 1024;
@@ -30,8 +32,8 @@ pub struct Proxy {
 struct Clients {
     /// What a stop has taken out of the backlog, and kept.
     waiting: VecDeque<(TcpStream, SocketAddr)>,
-    /// The open `Accept` calls, each with its client's port once it has one.
-    calls: Vec<(Arc<Call>, Option<u16>)>,
+    /// The open `Accept` calls, each with its client's address once it has one.
+    calls: Vec<(Arc<Call>, Option<SocketAddr>)>,
 }
 
 impl Proxy {
@@ -39,13 +41,17 @@ impl Proxy {
         if let Some(listener) = self.listener.get() {
             return Ok(listener);
         }
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT))?;
+        let listener = TcpListener::bind(ADDRESS)?;
         listener.set_nonblocking(true)?;
         Ok(self.listener.get_or_init(|| listener))
     }
 
     pub fn accept(&self, call: &Arc<Call>) -> Result<Reply> {
         let relayed = self.next_client(call).and_then(|socket| relay(call, &socket));
+        if relayed.is_err() {
+            // A stop could otherwise miss the call, and reply before it does.
+            call.report_abandoned();
+        }
         lock(&self.clients).forget(call);
         relayed
     }
@@ -58,7 +64,7 @@ impl Proxy {
             let next = clients.waiting.pop_front().map_or_else(|| listener.accept(), Ok);
             let next = unless_blocked(next).context("accepting a connection")?;
             clients.forget(call);
-            clients.calls.push((call.clone(), next.as_ref().map(|(_, client)| client.port())));
+            clients.calls.push((call.clone(), next.as_ref().map(|(_, client)| *client)));
             drop(clients);
             match next {
                 Some((socket, _)) => return Ok(socket),
@@ -80,16 +86,16 @@ impl Proxy {
         }
         // A stop that failed would keep the files from being saved.
         failure.inspect(|error| warn(format_args!("accepting a connection: {error}")));
-        if waiting.is_empty() && calls.iter().all(|(_, port)| port.is_none()) {
+        if waiting.is_empty() && calls.iter().all(|(_, client)| client.is_none()) {
             return;
         }
-        let owned = owned_ports();
-        waiting.retain(|(_, client)| owned.contains(&client.port()));
+        let owned = owned_addresses();
+        waiting.retain(|(_, client)| owned.contains(client));
         waiting.truncate(MAX_WAITING);
-        for (call, port) in calls {
-            match port {
+        for (call, client) in calls {
+            match client {
                 None => call.ring(),
-                Some(port) if !owned.contains(port) => call.report_abandoned(),
+                Some(client) if !owned.contains(client) => call.report_abandoned(),
                 Some(_) => {}
             }
         }
@@ -102,8 +108,8 @@ impl Clients {
     }
 }
 
-/// The ports from which a process is connected to the proxy. If that is unknown, none is.
-fn owned_ports() -> HashSet<u16> {
+/// The addresses from which a process is connected to the proxy. If that is unknown, none is.
+fn owned_addresses() -> HashSet<SocketAddr> {
     let read = |path| match std::fs::read_to_string(path) {
         Ok(table) => table,
         // There is no IPv6.
@@ -113,13 +119,38 @@ fn owned_ports() -> HashSet<u16> {
             String::new()
         }
     };
-    ["/proc/net/tcp", "/proc/net/tcp6"].map(read).concat().lines().filter_map(owned_port).collect()
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(read);
+    tables.iter().flat_map(|table| table.lines()).filter_map(owned_address).collect()
 }
 
 /// A socket that every process has closed stays in the kernel's table, with inode 0.
-fn owned_port(row: &str) -> Option<u16> {
+fn owned_address(row: &str) -> Option<SocketAddr> {
     let mut columns = row.split_whitespace();
     let (local, remote, inode) = (columns.nth(1)?, columns.next()?, columns.nth(6)?);
-    let port = |address: &str| u16::from_str_radix(address.rsplit_once(':')?.1, 16).ok();
-    port(local).filter(|_| port(remote) == Some(PROXY_PORT) && inode != "0")
+    parse_address(local).filter(|_| parse_address(remote) == Some(ADDRESS) && inode != "0")
+}
+
+/// An IPv6 socket that speaks IPv4 has that address in its last word.
+fn parse_address(text: &str) -> Option<SocketAddr> {
+    let (ip, port) = text.split_once(':')?;
+    let word = u128::from_str_radix(ip, 16).ok()? as u32;
+    Some((word.to_ne_bytes(), u16::from_str_radix(port, 16).ok()?).into())
+}
+
+#[test]
+fn a_client_is_known_by_its_whole_address_while_a_process_has_it() {
+    let owned = |local: &str, remote: &str, inode: u32| {
+        let row =
+            format!("0: {local} {remote} 01 00000000:00000000 00:00000000 00000000 0 0 {inode} 1");
+        owned_address(&row).map(|address| address.to_string())
+    };
+    let (proxy, mapped) = ("0100007F:EEC8", "0000000000000000FFFF00000100007F");
+    assert_eq!(owned("0200007F:1F40", proxy, 7).unwrap(), "127.0.0.2:8000");
+    assert_eq!(
+        owned(&format!("{mapped}:1F40"), &format!("{mapped}:EEC8"), 7).unwrap(),
+        "127.0.0.1:8000"
+    );
+    assert_eq!(owned("0200007F:1F40", proxy, 0), None);
+    // The guest's own end of a connection from the proxy's port on another address.
+    assert_eq!(owned(proxy, "0200007F:EEC8", 7), None);
 }
