@@ -179,8 +179,7 @@ async fn closing_leaves_no_thread_descriptor_or_signal_handler() {
     assert_eq!(handlers(), before.2);
     lease.release();
     holdover.close().await.unwrap();
-    assert_eq!(count("/proc/self/fd"), before.1);
-    // A joined thread stays listed for a moment.
-    until("every thread is gone", async || census() == before).await;
+    // SQLite's thread ends just after its last answer, whose waker keeps a runtime's descriptors.
+    until("every thread and descriptor is gone", async || census() == before).await;
     rig.assert_nothing_left().await;
 }
