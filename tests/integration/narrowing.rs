@@ -201,20 +201,18 @@ async fn of_the_connections_that_wait_for_a_full_proxy_only_a_services_outlast_t
 
 #[tokio::test]
 async fn a_discarded_leases_service_never_outlasts_its_narrowing() {
-    let (mut kept, cut) = (Site::start().await, Site::start().await);
+    let (kept, cut) = (Site::start().await, Site::start().await);
     let rig = rig_allowing([&kept, &cut]).await;
     let (holdover, store) = rig.start_with_faulty_store().await;
     turn(&holdover, "a", "touch file").await;
     let lease = holdover.acquire(scope("a")).allow([&kept.address]).await.unwrap();
-    let download = format!("curl -s http://{}/endless", kept.address);
-    lease.start_process("download", download, Lifetime::Workspace).await.unwrap();
-    let mut connection = kept.next_request().await;
+    lease.start_process("service", "sleep 600", Lifetime::Workspace).await.unwrap();
     // The discard asks the store once it has stopped the lease, and before the container goes.
     store.gate(&[Op::List]);
     let discarded = lease.discard();
     store.until_gated().await;
-    let ended = tokio::time::timeout(PATIENCE, connection.read(&mut [0])).await;
-    assert!(matches!(ended, Ok(Ok(0) | Err(_))), "the service still runs");
+    let running = holdover.processes(&scope("a")).await.unwrap();
+    assert!(running.is_empty(), "{running:?}");
     store.heal();
     discarded.await.unwrap();
     rig.close(holdover).await;
