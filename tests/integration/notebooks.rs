@@ -81,7 +81,7 @@ async fn a_cell_that_times_out_or_is_given_up_is_interrupted_and_its_kernel_kept
     let rig = Rig::on(PYTHON, "").await;
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
-    lease.run_code("x = 1").await.unwrap();
+    lease.run_code("import time; x = 1").await.unwrap();
     for (code, millis) in [(FOR_EVER, 300), (FOR_EVER, 1), ("while True: x = 1", 50)] {
         let output =
             lease.run_code(Cell::new(code).timeout(Duration::from_millis(millis))).await.unwrap();
@@ -117,7 +117,7 @@ async fn a_cell_that_times_out_or_is_given_up_is_interrupted_and_its_kernel_kept
     assert!(lease.run_code("import time").await.unwrap().status.new_kernel);
 
     let deaf = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\ntime.sleep(600)";
-    let output = lease.run_code(Cell::new(deaf).timeout(Duration::from_secs(1))).await.unwrap();
+    let output = lease.run_code(Cell::new(deaf).timeout(Duration::from_secs(4))).await.unwrap();
     assert!(output.status.timed_out && error_name(&output) == "KernelDied", "{output:?}");
     assert!(lease.run_code("1").await.unwrap().status.new_kernel);
     drop(lease);
@@ -159,6 +159,11 @@ async fn output_is_bounded_and_says_when_it_was_cut() {
     let holdover = rig.start().await;
     let lease = acquire(&holdover, "a").await;
     let run = async |code: &str| lease.run_code(code).await.unwrap();
+    // The kernel forwards a program's output on a thread that its cell outruns.
+    let slowly = "import os, sys, time\nwrite = sys.stdout.write
+sys.stdout.write = lambda text: time.sleep(0.1) or write(text)\nos.write(1, b'o' * 3000)";
+    assert_eq!(run(slowly).await.stdout, "o".repeat(3000));
+    run("sys.stdout.write = write").await;
     let whole = run("print('x' * 99_999)").await;
     assert_eq!((whole.stdout.len(), whole.status.truncated), (100_000, false));
     let cut = run("print('é' * 20_000_000); 7").await;
@@ -169,7 +174,7 @@ async fn output_is_bounded_and_says_when_it_was_cut() {
     let error = run("raise ValueError('\\0' * 9_000_000)").await.status.error.unwrap();
     assert!(error.name == "ValueError" && error.value.len() < 100_000);
 
-    let flood = Cell::new("while True: print('x' * 100)").timeout(Duration::from_secs(1));
+    let flood = Cell::new("while True: print('x' * 100)").timeout(Duration::from_secs(4));
     let flood = lease.run_code(flood).await.unwrap();
     assert!(flood.status.truncated && error_name(&flood) == "TimeoutError", "{:?}", flood.status);
     assert_eq!(value(&lease, format!("len('{}')", "é".repeat(1 << 20))).await, "1048576");

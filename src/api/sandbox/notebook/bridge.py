@@ -27,6 +27,37 @@ GRACE_SECONDS = 5
 PIECE = 65_536
 COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 INSTALL = "install it with `pip install ipykernel` or `apt-get install python3-ipykernel`"
+MARK = "\0holdover: end of cell\0"
+# Runs in ipykernel, whose threads forward what programs write to its descriptors. A cell's end does not wait for
+# them, so this sends a mark down each pipe and waits for that to come out.
+AWAIT_NATIVE_OUTPUT = """
+import fcntl, os, sys, termios, threading, time
+
+def await_output(stream, pipe):
+    # In an empty pipe, the mark is read in one piece.
+    deadline = time.monotonic() + 2
+    while any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.001)
+    write, arrived = stream.write, threading.Event()
+
+    def notice(text):
+        written = len(text) if text == MARK else write(text)
+        if MARK in text:
+            arrived.set()
+        return written
+
+    stream.write = notice
+    try:
+        os.write(pipe, MARK.encode())
+        arrived.wait(2)
+    finally:
+        stream.write = write
+
+pipes = [(it, os.dup(fd)) for fd, it in [(1, sys.stdout), (2, sys.stderr)] if hasattr(it, "watch_fd_thread")]
+shell.events.register("post_run_cell", lambda result: [await_output(*each) for each in pipes])
+"""
 
 try:
     import zmq
@@ -106,7 +137,7 @@ class Kernel:
             os.read(self.endings, PIECE)
         if self.process.stderr.fileno() in ready:
             more = os.read(self.process.stderr.fileno(), PIECE)
-            self.said = (self.said + more)[-2000:]
+            self.said = (self.said + more).replace(MARK.encode(), b"")[-2000:]
             if not more:
                 self.poller.unregister(self.process.stderr.fileno())
         if has_ended and self.published not in ready:
@@ -184,7 +215,7 @@ class Cell:
                 self.print("stdout", COLOUR.sub("", page.get("data", {}).get("text/plain", "")))
 
     def print(self, stream: str, text: str) -> None:
-        text = text[: self.room[stream]]
+        text = text.replace(MARK, "")[: self.room[stream]]
         self.room[stream] -= len(text)
         for start in range(0, len(text), PIECE):
             tell(self.id, stream, text[start : start + PIECE])
@@ -236,6 +267,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: kernel.end("the kernel was stopped"))
     kernel.wait_until_ready()
     if kernel.is_ipykernel:
+        kernel.execute(f"exec({AWAIT_NATIVE_OUTPUT!r}, dict(MARK={MARK!r}, shell=get_ipython()))", silent=True)
         kernel.execute(f"__import__('os').chdir({os.getcwd()!r})", silent=True)
     kernel.poller.register(0, zmq.POLLIN)
     cell: Cell | None = None
