@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sqlx::PgConnection;
 use sqlx::postgres::PgListener;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
@@ -77,9 +77,11 @@ impl Cluster {
     }
 
     async fn keep_alive(self: Arc<Self>) {
-        let mut connection = None;
+        let (mut connection, mut last) = (None, Instant::now());
         loop {
-            sleep(self.ttl / BEATS).await;
+            // From the last one's start, so that one that timed out is made up for while trust lasts.
+            sleep_until(last + self.ttl / BEATS).await;
+            last = Instant::now();
             if let Err(error) = self.beat(&mut connection).await {
                 tracing::warn!(%error, "a heartbeat failed");
                 connection = None;
