@@ -62,9 +62,11 @@ impl Held {
             Some(processes) => processes.kill().await,
             None => Ok(()),
         };
+        // Read first, since the turn's span may end as soon as the permit has.
+        let ended = std::time::SystemTime::now();
         let finished = self.permit.finish().await;
         self.is_done.store(true, SeqCst);
-        self.trace.end(std::time::SystemTime::now());
+        self.trace.end(ended);
         self.finished.cancel();
         finished.map_err(Error::from).and(killed)
     }
