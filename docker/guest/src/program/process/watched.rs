@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::kill::terminate;
 use super::launch::{Family, Launched};
 use super::spawn::Streams;
+use super::table;
 use super::tail::{KEPT, Tail};
 use crate::program::call::Call;
 use crate::program::fault::{Context, Result};
@@ -20,6 +21,8 @@ use crate::protocol::{
 
 /// How often to look whether an attached reader has caught up.
 const LAG_POLL: Duration = Duration::from_millis(5);
+/// How long a wait may outlast its timeout for a process that has already ended.
+const LAST_REPORT: Duration = Duration::from_secs(5);
 /// More reads than it takes to empty a pipe or a terminal. What follows is from other processes.
 const LAST_READS: u32 = 64;
 
@@ -284,11 +287,24 @@ impl Process {
         while is_same_run(&lock(&self.state)) {
             call.check()?;
             match timeout.map(|timeout| timeout.saturating_sub(started.elapsed())) {
+                // It is over, and a supervisor that is short of processor time has yet to say so.
+                Some(Duration::ZERO)
+                    if timeout != Some(Duration::ZERO)
+                        && started.elapsed() < LAST_REPORT
+                        && self.has_no_members()? =>
+                {
+                    call.wait([None; 4], Some(LAG_POLL))?
+                }
                 Some(Duration::ZERO) => break,
                 left => call.wait([None; 4], left)?,
             };
         }
         Ok(self)
+    }
+
+    fn has_no_members(&self) -> Result<bool> {
+        let all = table::processes()?;
+        Ok(self.family().is_none_or(|family| family.members(&all).is_empty()))
     }
 
     /// An interactive shell ignores SIGTERM, and ends when its terminal goes.
