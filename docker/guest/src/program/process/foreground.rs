@@ -95,7 +95,8 @@ impl Relay<'_> {
         loop {
             // First, since the stop that follows a cancellation kills the command.
             self.call.check()?;
-            if let Some(exit) = launched.exit {
+            // What a timeout has killed counts against the limit on processes until it is reaped.
+            if let Some(exit) = launched.exit.filter(|_| !timed_out || launched.is_over()) {
                 return Ok(Exit { timed_out, ..exit });
             }
             for signal in self.call.take_signals() {
