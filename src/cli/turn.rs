@@ -103,10 +103,14 @@ impl Client {
 
 /// Tells the user if the scope is still in use after two seconds. It never returns.
 async fn mention_waiting<T>(scope: &Client) -> T {
-    tokio::time::sleep(Duration::from_secs(2)).await;
-    if let Ok(ScopeStatus { scope, state, container, waiting, .. }) = scope.get("").answer().await
-        && (waiting > 0 || (state == ScopeState::Starting && container.is_some()))
-    {
+    let look = async || {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let ScopeStatus { scope, state, container, waiting, .. } =
+            scope.get("").answer().await.ok()?;
+        (waiting > 0 || (state == ScopeState::Starting && container.is_some())).then_some(scope)
+    };
+    // Twice, since the last moment of its own start looks the same.
+    if let (Some(_), Some(scope)) = (look().await, look().await) {
         say!("waiting for {scope}, which is in use");
     }
     std::future::pending().await
