@@ -38,7 +38,9 @@ async fn chat(lease: LazyLease, message: String) -> Result<HttpResponse, holdove
     lease.spawn("transcript", async move |hold| mirror(hold, said, answer).await).await?;
     // A task of your own works too. It runs on this worker, which `close_on_signal` keeps alive.
     let (hold, said) = (lease.hold("memory-flush").await?, message.clone());
+    let (answering, answered) = oneshot::channel::<()>();
     actix_web::rt::spawn(async move {
+        drop(answered.await);
         if let Err(error) = remember(&hold, said).await {
             tracing::error!(hold = hold.label(), %error, "the memory was not flushed");
         }
@@ -46,6 +48,7 @@ async fn chat(lease: LazyLease, message: String) -> Result<HttpResponse, holdove
 
     let agent = lease.stream(Command::shell(AGENT).stdin(message)).await?;
     let body = agent.try_filter_map(move |event| {
+        let _until_the_response_ends = &answering;
         let text = if let ExecEvent::Stdout(text) = event { Some(text) } else { None };
         text.iter().for_each(|text| recorder.record(text));
         std::future::ready(Ok(text))
