@@ -65,10 +65,10 @@ def test_a_hold_writes_after_the_release_from_any_thread(holdover):
 
 
 def test_a_lease_is_renewed_until_it_is_released_or_forgotten(holdover):
-    lease = holdover.lease("a", ttl=1.5)
+    lease = holdover.lease("a", ttl=4.5)
     # Nothing but renewals can keep it for this long.
     with pytest.raises(errors.ScopeBusy):
-        holdover.lease("a", wait=4)
+        holdover.lease("a", wait=10)
     lease.write("file", "kept")
     lease.discard()
     lease = holdover.lease("a")

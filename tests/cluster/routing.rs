@@ -31,7 +31,7 @@ async fn embedded_replicas_hand_a_scope_over_behind_its_lease_holds_and_save() {
     until_exists(&lease, "starts").await;
     let hold = lease.hold("flush").await.unwrap();
     let waiting = tokio::spawn(second.acquire(scope("a")).into_future());
-    until_state(&second, "a", holdover::ScopeState::Starting).await;
+    until("the owner knows of its rival", async || hold.is_wanted()).await;
     let release = lease.release();
     assert_eq!(
         code(second.acquire(scope("a")).wait(std::time::Duration::from_millis(300)).await),

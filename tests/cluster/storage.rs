@@ -17,6 +17,13 @@ async fn a_turn_and_a_restore_make_few_requests_and_the_cache_stays_bounded() {
     let (cluster, wire) = (Cluster::new().await, Wire::to_s3().await);
     let (one, two) = (cluster.replica("").await, cluster.replica("cache_size = '80MiB'").await);
     let (writer, reader) = (serve_through(&one, &wire).await, serve_through(&two, &wire).await);
+    // Each compares the catalog with the store once, soon after its start.
+    let mut listings = 0;
+    until("both have listed the store", async || {
+        listings += wire.take_requests().iter().filter(|it| it.contains("delimiter=")).count();
+        listings == 2
+    })
+    .await;
     let fill =
         "for i in $(seq 400); do head -c 100000 /dev/urandom > $i; done; cat [0-9]* | md5sum";
     let sum = writer.sh("/v1/scopes/a", fill).await;
@@ -89,7 +96,10 @@ async fn a_wrong_setting_is_named_without_its_password() {
     server.sh(&server.acquire("a").await, "echo unsaved > f").await;
     server.kill().await;
 
-    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    // It stays bound, so that no other test gets the port.
+    let unheard = tokio::net::TcpSocket::new_v4().unwrap();
+    unheard.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let closed = unheard.local_addr().unwrap();
     let s3 = object_store::aws::AmazonS3Builder::from_env()
         .with_bucket_name("holdover")
         .with_allow_http(true)

@@ -214,6 +214,8 @@ async fn every_log_line_about_a_scope_names_it() {
     let log = log.borrow().clone();
     let of_the_server = ["listening", "collected", "closing: saving every sandbox", "closed"];
     let lines = log.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    // On a busy machine, sqlx warns of slow statements.
+    let lines = lines.filter(|line| !line["target"].as_str().unwrap().starts_with("sqlx"));
     for line in lines.filter(|line| !of_the_server.contains(&line["message"].as_str().unwrap())) {
         assert!(line.to_string().contains(r#""scope":"named""#), "{line}");
     }

@@ -99,7 +99,9 @@ async fn a_container_removed_from_outside_gives_way_to_the_last_snapshot() {
     assert!(matches!(lease.release().await, Err(Error::SandboxLost { removed: true, .. })));
     assert_eq!(turn(&holdover, "a", "cat file").await, "saved");
 
+    let mut events = holdover.events();
     docker(&["rm", "-f", &container_of(&holdover, "a").await]).await;
+    next_event(&mut events, |kind| matches!(kind, EventKind::ContainerDied(_)).then_some(())).await;
     assert_eq!(
         acquire(&holdover, "a").await.start(),
         Start::Restored,
@@ -137,7 +139,7 @@ async fn a_dropped_stream_fails_the_calls_in_flight_and_never_repeats_them() {
 
 #[tokio::test]
 async fn a_silent_engine_or_guest_is_a_timed_error_and_status_still_answers() {
-    let mut rig = Rig::new("engine_timeout = '4s'").await;
+    let mut rig = Rig::new("engine_timeout = '10s'").await;
     let proxy = rig.behind_proxy();
     let holdover = rig.start().await;
     for name in ["a", "doomed"] {

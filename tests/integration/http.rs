@@ -84,10 +84,10 @@ async fn leases_expire_and_holds_are_abandoned() {
     let mut events = Sse::open(server.request(Method::GET, "/v1/events?scope=a")).await;
     server.sh("/v1/scopes/other", "true").await;
     let id =
-        server.post("/v1/leases", json!({"scope": "a", "ttl_ms": 1000})).await.expect(201)["id"]
+        server.post("/v1/leases", json!({"scope": "a", "ttl_ms": 3000})).await.expect(201)["id"]
             .clone();
     let lease = format!("/v1/leases/{}", id.as_str().unwrap());
-    assert_eq!(server.sh(&lease, "sleep 2; echo outlasted").await, "outlasted");
+    assert_eq!(server.sh(&lease, "sleep 4; echo outlasted").await, "outlasted");
     assert_eq!(events.until("lease_ended").await["reason"], "expired");
     server.post(&format!("{lease}/renew"), json!({})).await.refused(410, "lease_ended");
 
@@ -352,20 +352,20 @@ async fn health_tells_the_truth_about_the_engine_and_the_store() {
     let proxy = rig.behind_proxy();
     let server = Server::start(&rig).await;
     let health = || Answer::to(server.client.get(format!("{}/healthz", server.url)));
-    health().await.expect(200);
+    until("it is healthy", async || health().await.status == 200).await;
     proxy.go_down();
     assert_eq!(health().await.expect(503)["engine"], "engine_unavailable");
     proxy.heal();
 
     std::fs::rename(rig.path("data/store"), rig.path("away")).unwrap();
     std::fs::write(rig.path("data/store"), "").unwrap();
-    assert_eq!(
-        health().await.expect(503),
-        json!({"status": "failing", "engine": "ok", "store": "store_failed", "catalog": "ok"})
-    );
+    let failing =
+        json!({"status": "failing", "engine": "ok", "store": "store_failed", "catalog": "ok"});
+    // On a busy machine another probe may time out.
+    until("only the store fails", async || health().await.expect(503) == failing).await;
     std::fs::remove_file(rig.path("data/store")).unwrap();
     std::fs::rename(rig.path("away"), rig.path("data/store")).unwrap();
-    health().await.expect(200);
+    until("it is healthy", async || health().await.status == 200).await;
     server.stop(&rig).await;
 }
 

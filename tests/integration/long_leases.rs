@@ -160,6 +160,7 @@ async fn a_paused_lease_is_frozen_and_gives_way_to_its_scopes_next_caller_or_to_
     lease.start_process("service", sleep(), Lifetime::Workspace).await.unwrap();
     let mut command = lease.stream(sleep()).await.unwrap();
     let pid = command.pid().await.unwrap();
+    until("both sleep", async || states().await == "SS").await;
     assert_eq!(sh(&lease, &format!("printf text > file; cat /proc/{pid}/comm")).await, "sleep");
 
     let receipt = lease.pause().await.unwrap();

@@ -324,7 +324,8 @@ async fn open_sandboxes_cannot_reach_each_other() {
     let address =
         docker(&["inspect", "--format", format, &container_of(&holdover, "a").await]).await;
     let call = format!("sleep 1 | nc -w 1 {address} 7000 || true");
-    assert_eq!((sh(&a, &call).await.as_str(), sh(&b, &call).await.as_str()), ("hello", ""));
+    until("it reaches itself", async || sh(&a, &call).await == "hello").await;
+    assert_eq!(sh(&b, &call).await, "");
     drop((a, b));
     rig.close(holdover).await;
 }

@@ -178,11 +178,9 @@ async fn on_an_open_network_sandboxes_cannot_reach_each_other() {
     let holdover = rig.start().await;
     let (server, client) = (acquire(&holdover, "server").await, acquire(&holdover, "client").await);
     let address = sh(&server, "echo hello > index.html; httpd -p 8000; ip -4 -o address show eth0 | awk '{print $4}' | cut -d/ -f1").await;
-    let fetch = format!("timeout 1 wget -qO- http://{address}:8000/ || echo unreachable");
-    assert_eq!(
-        (sh(&server, &fetch).await.as_str(), sh(&client, &fetch).await.as_str()),
-        ("hello", "unreachable")
-    );
+    let fetch = format!("wget -qO- http://{address}:8000/");
+    assert_eq!(sh(&server, &fetch).await, "hello");
+    assert_eq!(sh(&client, &format!("timeout 1 {fetch} || echo unreachable")).await, "unreachable");
     drop((server, client));
     rig.close(holdover).await;
 }

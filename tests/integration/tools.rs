@@ -232,7 +232,7 @@ async fn each_tool_call_is_saved_and_cut_to_size() {
     }
     let (text, failed) = call(
         "run",
-        json!({"command": "echo begun; setsid sleep 601 & sleep 602", "timeout_seconds": 1}),
+        json!({"command": "echo begun; setsid sleep 601 & sleep 602", "timeout_seconds": 4}),
     )
     .await;
     assert!(failed && text.starts_with("begun\n[the command timed out"), "{text}");

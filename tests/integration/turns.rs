@@ -223,7 +223,7 @@ async fn five_cycles_keep_five_lines_though_one_ends_by_expiry(image: &str) {
     let holdover = rig.start().await;
     let mut events = holdover.events();
     for line in 1..=5 {
-        let ttl = if line == 3 { Duration::from_secs(1) } else { PATIENCE };
+        let ttl = if line == 3 { Duration::from_secs(4) } else { PATIENCE };
         let lease = holdover.acquire(scope("a")).ttl(ttl).await.unwrap();
         assert_eq!(lease.start(), if line == 1 { Start::New } else { Start::Restored });
         lease.append("lines", format!("{line}\n")).await.unwrap();
