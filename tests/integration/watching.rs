@@ -70,17 +70,28 @@ async fn a_watch_follows_folders_as_they_come_move_and_go() {
     .await;
 }
 
+/// Shell text that makes more changes in `folder` than can wait for a listener.
+fn flood(folder: &str) -> String {
+    let files = format!("a, b = (open('{folder}/' + name * 200, 'wb', 0) for name in 'ab')");
+    format!("python3 -c \"{files}\nfor _ in range(30000): a.write(b'a'); b.write(b'b')\"")
+}
+
 #[tokio::test]
-async fn a_listener_that_falls_behind_is_told_so_and_goes_on() {
+async fn a_listener_that_falls_behind_is_told_so_and_follows_the_folders_as_they_are_then() {
     let rig = Rig::on(DEBIAN, "").await;
     let holdover = rig.start().await;
-    let lease = acquire(&holdover, "a").await;
-    let mut changes = lease.watch("").await.unwrap();
-    let flood = "a, b = (open(name * 200, 'wb', 0) for name in 'ab')\nfor _ in range(30000): a.write(b'a'); b.write(b'b')";
-    sh(&lease, &format!("python3 -c \"{flood}\"; mkdir late")).await;
+    let (lease, in_top) = (acquire(&holdover, "a").await, flood("top"));
+    sh(&lease, "mkdir -p top/early").await;
+    let mut changes = lease.watch("top").await.unwrap();
+    sh(&lease, &format!("{in_top}; mv top/early outside; mkdir top/late; {in_top}")).await;
     until_change(&mut changes, Overflow, "").await;
-    sh(&lease, "touch late/file").await;
-    until_change(&mut changes, Created, "late/file").await;
+    sh(&lease, "touch outside/file top/late/file").await;
+    let seen = until_change(&mut changes, Created, "late/file").await;
+    assert!(seen.iter().all(|(_, path)| path != "early/file"), "it has left the folder");
+
+    sh(&lease, &format!("{in_top}; mv top elsewhere; {}", flood("elsewhere"))).await;
+    until_change(&mut changes, Removed, "").await;
+    assert!(changes.next().await.is_none());
     drop(lease);
     rig.close(holdover).await;
 }

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use super::temporary_prefix;
@@ -18,6 +19,11 @@ use crate::protocol::{Change, ChangeKind, Fault, FaultKind, Output, Setup};
 /// How many changes one message has at most.
 const BATCH: usize = 32;
 
+/// How many bytes of events may wait. Linux has a limit of about this, and gVisor has none.
+const MAX_BACKLOG: usize = 4 << 20;
+/// How often they are counted, which takes longer the more there are.
+const BACKLOG_POLL: Duration = Duration::from_millis(100);
+
 struct Watch<'a> {
     call: &'a Call,
     inotify: Inotify,
@@ -30,6 +36,8 @@ struct Watch<'a> {
     /// Whether the file that is created next has its content already, as when an upload has left its
     /// temporary name.
     is_next_filled: bool,
+    has_lost_events: bool,
+    backlog_counted: Instant,
 }
 
 fn exhausted(error: io::Error) -> Fault {
@@ -52,6 +60,8 @@ pub fn serve(call: &Call, setup: &Setup, user: &User, path: &Path, recursive: bo
         temporary_prefix,
         pending,
         is_next_filled: false,
+        has_lost_events: false,
+        backlog_counted: Instant::now(),
     };
     let own = watch.add_one(Path::new(""))?;
     watch.add(PathBuf::new(), false)?;
@@ -59,6 +69,15 @@ pub fn serve(call: &Call, setup: &Setup, user: &User, path: &Path, recursive: bo
     let mut is_asked = false;
     loop {
         call.check()?;
+        if std::mem::take(&mut watch.has_lost_events) {
+            // Before the report, so that a listener who then looks for itself misses nothing.
+            if !watch.start_over(own)? {
+                return watch.end();
+            }
+            watch.report(PathBuf::new(), ChangeKind::Overflow, true)?;
+            watch.flush()?;
+            continue;
+        }
         is_asked |= call.try_receive().is_some();
         let Some(all) = watch.inotify.read().at(path)? else {
             if std::mem::take(&mut is_asked) {
@@ -69,8 +88,7 @@ pub fn serve(call: &Call, setup: &Setup, user: &User, path: &Path, recursive: bo
         };
         for event in all {
             if event.watch == own && event.is(events::IGNORED | events::MOVE_SELF) {
-                watch.report(PathBuf::new(), ChangeKind::Removed, true)?;
-                return watch.flush();
+                return watch.end();
             }
             watch.note(&event)?;
         }
@@ -80,7 +98,6 @@ pub fn serve(call: &Call, setup: &Setup, user: &User, path: &Path, recursive: bo
 
 fn kind_of(event: &Event) -> Option<ChangeKind> {
     let kinds = [
-        (events::OVERFLOW, ChangeKind::Overflow),
         (events::CREATE | events::MOVED_TO, ChangeKind::Created),
         (events::MODIFY, ChangeKind::Modified),
         (events::ATTRIB, ChangeKind::Attributes),
@@ -127,7 +144,26 @@ impl Watch<'_> {
         Ok(())
     }
 
+    /// Watches the folders that are there now, and no others. Says whether the top is still `own`.
+    fn start_over(&mut self, own: i32) -> Result<bool> {
+        let former = std::mem::take(&mut self.folders);
+        match self.add_one(Path::new("")) {
+            Ok(top) if top == own => self.add(PathBuf::new(), false)?,
+            Ok(_) | Err(Fault { kind: FaultKind::NotFound, .. }) => return Ok(false),
+            Err(fault) => return Err(fault),
+        }
+        let gone = former.into_keys().filter(|watch| !self.folders.contains_key(watch));
+        gone.for_each(|watch| self.inotify.unwatch(watch));
+        Ok(true)
+    }
+
+    fn end(mut self) -> Result<()> {
+        self.report(PathBuf::new(), ChangeKind::Removed, true)?;
+        self.flush()
+    }
+
     fn note(&mut self, event: &Event) -> Result<()> {
+        self.has_lost_events |= event.is(events::OVERFLOW);
         if event.is(events::IGNORED) {
             self.folders.remove(&event.watch);
         }
@@ -135,11 +171,6 @@ impl Watch<'_> {
             return Ok(());
         };
         let (watch, is_directory) = (event.watch, event.is(events::IS_DIRECTORY));
-        if kind == ChangeKind::Overflow {
-            // Before the report, so that a listener who then looks for itself misses nothing.
-            self.add(PathBuf::new(), false)?;
-            return self.report(PathBuf::new(), kind, true);
-        }
         // A folder's own changes are reported by its parent too.
         let Some(folder) = self.folders.get(&watch).filter(|_| !name.is_empty()) else {
             return Ok(());
@@ -172,7 +203,21 @@ impl Watch<'_> {
         if self.pending.len() >= BATCH { self.flush() } else { Ok(()) }
     }
 
+    fn bound_backlog(&mut self) -> Result<()> {
+        if self.backlog_counted.elapsed() >= BACKLOG_POLL {
+            self.has_lost_events |= self.inotify.discard_over(MAX_BACKLOG).at(&self.top)?;
+            self.backlog_counted = Instant::now();
+        }
+        Ok(())
+    }
+
     fn flush(&mut self) -> Result<()> {
+        self.bound_backlog()?;
+        while !self.call.can_send() {
+            self.call.check()?;
+            self.call.wait([None; 4], Some(BACKLOG_POLL))?;
+            self.bound_backlog()?;
+        }
         let changes = std::mem::take(&mut self.pending);
         if changes.is_empty() { Ok(()) } else { self.call.send(Output::Changes { changes }) }
     }

@@ -31,6 +31,8 @@ const IN_ONESHOT: u32 = 0x8000_0000;
 /// The size of an event before its name.
 const HEADER: usize = 16;
 
+const READ_SIZE: usize = 16 * 1024;
+
 unsafe extern "C" {
     safe fn inotify_init1(flags: c_int) -> c_int;
     fn inotify_add_watch(fd: c_int, path: *const c_char, mask: u32) -> c_int;
@@ -90,9 +92,21 @@ impl Inotify {
         inotify_rm_watch(self.0.as_raw_fd(), watch);
     }
 
+    /// Drops the events that wait, if they have more than `limit` bytes. Says whether it did.
+    pub fn discard_over(&self, limit: usize) -> io::Result<bool> {
+        let waiting = super::bytes_waiting(&self.0)?;
+        if waiting > limit {
+            let (mut buffer, mut dropped) = ([0; READ_SIZE], 0);
+            while dropped < waiting {
+                dropped += (&self.0).read(&mut buffer)?;
+            }
+        }
+        Ok(waiting > limit)
+    }
+
     /// Some of the events that wait, if there are any.
     pub fn read(&self) -> io::Result<Option<Vec<Event>>> {
-        let (mut buffer, mut events) = ([0; 16 * 1024], Vec::new());
+        let (mut buffer, mut events) = ([0; READ_SIZE], Vec::new());
         let mut rest = match (&self.0).read(&mut buffer) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
             read => &buffer[..read?],
