@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sqlx::PgConnection;
 use sqlx::postgres::PgListener;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::Cluster;
@@ -17,6 +17,17 @@ use crate::support::tenure::Tenure;
 
 /// How many heartbeats there are in one `ownership_ttl`.
 const BEATS: u32 = 6;
+
+/// Each is timed from the last one's start, so that one that timed out is made up for while trust lasts.
+fn beats(ttl: Duration) -> Interval {
+    let mut beats = interval_at(Instant::now() + ttl / BEATS, ttl / BEATS);
+    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    beats
+}
+
+fn beat_timeout(ttl: Duration) -> Duration {
+    ttl / 3
+}
 
 pub struct Session {
     pub id: String,
@@ -77,11 +88,9 @@ impl Cluster {
     }
 
     async fn keep_alive(self: Arc<Self>) {
-        let (mut connection, mut last) = (None, Instant::now());
+        let (mut connection, mut beats) = (None, beats(self.ttl));
         loop {
-            // From the last one's start, so that one that timed out is made up for while trust lasts.
-            sleep_until(last + self.ttl / BEATS).await;
-            last = Instant::now();
+            beats.tick().await;
             if let Err(error) = self.beat(&mut connection).await {
                 tracing::warn!(%error, "a heartbeat failed");
                 connection = None;
@@ -106,7 +115,7 @@ impl Cluster {
                 .fetch_all(connection)
                 .await
         };
-        if let Some(wanted) = self.server.ask_within(self.ttl / 3, beat).await?.pop() {
+        if let Some(wanted) = self.server.ask_within(beat_timeout(self.ttl), beat).await?.pop() {
             session.renew(sent, self.ttl);
             wanted.iter().for_each(|key| self.note_wanted(key));
             return Ok(());
@@ -154,5 +163,21 @@ impl Cluster {
     /// Forgets sessions that have long been dead.
     pub async fn forget_old(&self) -> Result<()> {
         sql!("DELETE FROM sessions WHERE expires_at < now_ms() - 3600000").run(&self.pool).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_heartbeat_that_times_out_is_made_up_for_while_the_session_is_trusted() {
+        let (session, ttl) = (Session::new(), Duration::from_secs(30));
+        let mut beats = beats(ttl);
+        session.renew(Instant::now(), ttl);
+        beats.tick().await;
+        sleep(beat_timeout(ttl)).await;
+        beats.tick().await;
+        assert_eq!(session.tenure().remaining(), Some(ttl / BEATS));
     }
 }
