@@ -83,6 +83,27 @@ async fn a_background_process_can_be_read_fed_signalled_and_awaited() {
 }
 
 #[tokio::test]
+async fn a_process_that_has_ended_is_not_called_running_while_its_supervisor_is_held_up() {
+    let rig = Rig::new("").await;
+    let holdover = rig.start().await;
+    let lease = acquire(&holdover, "a").await;
+    let text = "read go; echo $PPID >supervisor; echo $$ >own; kill -STOP $PPID; exit 3";
+    lease.start_process("brief", text, Lifetime::Lease).await.unwrap();
+    let process = lease.process("brief");
+    process.write_stdin("go\n").await.unwrap();
+    sh(&lease, "until grep -qs '^State:.Z' /proc/$(cat own)/status; do sleep 0.01; done").await;
+    let go_on = async {
+        // A later timeout than the wait's, so that one has passed.
+        lease.exec(Command::shell("sleep 600").timeout(Duration::from_millis(100))).await.unwrap();
+        sh(&lease, "kill -CONT $(cat supervisor)").await
+    };
+    let (ended, _) = tokio::join!(process.wait(Duration::from_millis(1)), go_on);
+    assert_eq!(ended.unwrap().status.and_then(|status| status.code), Some(3));
+    drop(lease);
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
 async fn a_service_outlives_leases_is_saved_meanwhile_and_returns_after_a_restore() {
     let rig = Rig::new("sandbox.idle_timeout = 0\nsandbox.service_save_interval = '100ms'").await;
     let holdover = rig.start().await;
