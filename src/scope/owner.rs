@@ -40,6 +40,11 @@ impl Owner {
         }
     }
 
+    #[cfg(test)]
+    pub fn container(&self) -> Result<&super::Container> {
+        self.slot.get()
+    }
+
     fn forget_everything(&mut self) {
         *self = Self::new(self.core.clone(), self.claim.scope.clone(), self.claim.notices.clone());
     }

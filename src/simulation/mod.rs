@@ -12,6 +12,8 @@ mod model;
 mod plan;
 mod process;
 mod races;
+mod rights;
+mod site;
 mod stage;
 mod world;
 

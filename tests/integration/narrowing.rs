@@ -1,6 +1,6 @@
 //! A lease's own allowlist. Every server here is a test's own, on loopback.
 
-use holdover::{EventKind, Lifetime, Sandbox};
+use holdover::{Credential, EventKind, Lifetime, Sandbox};
 use holdover_guest::protocol::PROXY_PORT;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -215,6 +215,42 @@ async fn a_discarded_leases_service_never_outlasts_its_narrowing() {
     assert!(running.is_empty(), "{running:?}");
     store.heal();
     discarded.await.unwrap();
+    rig.close(holdover).await;
+}
+
+#[tokio::test]
+async fn processes_that_a_failed_stop_left_get_neither_the_next_leases_network_nor_its_credentials()
+{
+    let (kept, cut) = (Site::start().await, Site::start().await);
+    let mut rig = rig_allowing([&kept, &cut]).await;
+    let (proxy, holdover) = (rig.behind_proxy(), rig.start().await);
+    let (plain, key) = (|| holdover.acquire(scope("a")), "Bearer key");
+    let narrowed = || plain().allow([&kept.address]);
+    let lent = || {
+        plain().credential(Credential::new(
+            format!("http://{}", kept.address),
+            "Authorization",
+            key,
+        ))
+    };
+    let pairs: [[&dyn Fn() -> holdover::Acquire; 2]; 2] = [[&narrowed, &plain], [&plain, &lent]];
+    for [earlier, later] in pairs {
+        // The save's own retry may come first, and would stop them.
+        let lease = loop {
+            let lease = earlier().await.unwrap();
+            sh(&lease, "sleep 600 >/dev/null 2>&1 & echo $! >left").await;
+            proxy.go_down();
+            lease.release().await.unwrap_err();
+            proxy.heal();
+            match later().await.unwrap() {
+                lease if lease.unsaved() => break lease,
+                lease => lease.release().await.unwrap(),
+            };
+        };
+        sh(&lease, "test ! -e /proc/$(cat left)").await;
+        assert_eq!(cut.answer(&lease).await, "ok");
+        lease.release().await.unwrap();
+    }
     rig.close(holdover).await;
 }
 
