@@ -32,19 +32,27 @@ pub struct Call {
 pub struct CallInput {
     connection: Arc<Connection>,
     id: u32,
-    /// How much of the window is in use. Its sender is dropped when the call ends.
-    spent: watch::Receiver<i64>,
+    /// Its sender is dropped when the call ends.
+    intake: watch::Receiver<Intake>,
+}
+
+#[derive(Default)]
+pub(super) struct Intake {
+    /// How much of the window is in use.
+    pub spent: i64,
+    /// For a sender, since the receiver hears of it only after all the output.
+    pub failure: Option<Error>,
 }
 
 impl Call {
     pub(super) fn new(
         connection: Arc<Connection>,
         id: u32,
-        spent: watch::Receiver<i64>,
+        intake: watch::Receiver<Intake>,
         incoming: mpsc::UnboundedReceiver<Result<(Incoming, i64)>>,
     ) -> Self {
         Self {
-            input: CallInput { connection, id, spent },
+            input: CallInput { connection, id, intake },
             incoming,
             consumed: Consumed::default(),
             ended: false,
@@ -139,8 +147,13 @@ impl CallInput {
     }
 
     pub fn room(&self) -> impl Future<Output = bool> + use<> {
-        let mut spent = self.spent.clone();
-        async move { spent.wait_for(|spent| *spent < WINDOW).await.is_ok() }
+        let mut intake = self.intake.clone();
+        async move { intake.wait_for(|intake| intake.spent < WINDOW).await.is_ok() }
+    }
+
+    /// Why the call has ended, if it failed.
+    pub fn failure(&self) -> Option<Error> {
+        self.intake.borrow().failure.clone()
     }
 
     /// For a caller that has waited for room.

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use holdover_guest::protocol::{Identity, Input, Request, ToGuest, WINDOW, cost, frame};
+use holdover_guest::protocol::{Identity, Input, Reply, Request, ToGuest, WINDOW, cost, frame};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use super::call::{Call, Incoming};
+use super::call::{Call, Incoming, Intake};
 use super::tenure::Assurance;
 use crate::model::{Error, Result};
 use crate::support::runtime::lock;
@@ -64,7 +64,7 @@ struct Slot {
     incoming: mpsc::UnboundedSender<Result<(Incoming, i64)>>,
     /// What the guest has sent and has not been credited for.
     unread: i64,
-    spent: watch::Sender<i64>,
+    intake: watch::Sender<Intake>,
     room: Option<Room>,
     is_abandoned: bool,
 }
@@ -118,8 +118,8 @@ impl Connection {
         table.last_id = id;
         self.write(frame::encode(&ToGuest::Open { call: id, request }).map_err(too_large)?);
         let (incoming, receiver) = mpsc::unbounded_channel();
-        let (spent, window) = watch::channel(0);
-        table.calls.insert(id, Slot { incoming, unread: 0, spent, room, is_abandoned: false });
+        let (intake, window) = watch::channel(Intake::default());
+        table.calls.insert(id, Slot { incoming, unread: 0, intake, room, is_abandoned: false });
         Ok(Call::new(self.clone(), id, window, receiver))
     }
 
@@ -138,7 +138,7 @@ impl Connection {
         let frame = frame::encode(&ToGuest::Input { call, input }).map_err(too_large)?;
         let table = lock(&self.table);
         let Some(slot) = table.calls.get(&call) else { return Ok(false) };
-        slot.spent.send_modify(|spent| *spent += cost(frame.len()));
+        slot.intake.send_modify(|intake| intake.spent += cost(frame.len()));
         self.write(frame);
         Ok(true)
     }
@@ -152,7 +152,7 @@ impl Connection {
 
     pub fn credited(&self, call: u32, bytes: u32) {
         if let Some(slot) = lock(&self.table).calls.get(&call) {
-            slot.spent.send_modify(|spent| *spent = (*spent - i64::from(bytes)).max(0));
+            slot.intake.send_modify(|it| it.spent = (it.spent - i64::from(bytes)).max(0));
         }
     }
 
@@ -179,6 +179,9 @@ impl Connection {
             return Err(Error::ConnectionLost("the guest overran its window".into()));
         }
         slot.unread += cost;
+        if let Incoming::Reply(Reply::Failed { fault }) = &incoming {
+            slot.intake.send_modify(|intake| intake.failure = Some(fault.clone().into()));
+        }
         drop(slot.incoming.send(Ok((incoming, cost))));
         if is_reply {
             table.calls.remove(&call);
@@ -205,6 +208,7 @@ impl Connection {
         self.mark_broken();
         self.room.iter().for_each(|room| room.close());
         for (_, slot) in lock(&self.table).calls.drain() {
+            slot.intake.send_modify(|intake| intake.failure = Some(error.clone()));
             drop(slot.incoming.send(Err(error.clone())));
         }
     }

@@ -100,7 +100,9 @@ impl AsyncWrite for Tunnel {
             || !is_open
             || !input.send_now(Input::Data { bytes: bytes.to_vec() }).map_err(io::Error::other)?
         {
-            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+            let closed = || Error::PortFailed("it has been closed for writing".into());
+            let why = input.failure().unwrap_or_else(closed);
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::BrokenPipe, why)));
         }
         (tunnel.on_traffic)();
         Poll::Ready(Ok(bytes.len()))

@@ -75,7 +75,8 @@ async fn a_port_is_a_byte_stream_with_or_without_a_lease() {
     let (mut leased, visiting) =
         (lease.connect(7000).await.unwrap(), holdover.connect(&scope("a"), 7000).await.unwrap());
     assert!(!lease.release().await.unwrap().forced, "a connection is no hold");
-    assert!(leased.read(&mut [0]).await.is_err(), "a cut connection is no clean end");
+    let cut = leased.read(&mut [0]).await.expect_err("a cut connection is no clean end");
+    assert_eq!(leased.write(b"late").await.unwrap_err().to_string(), cut.to_string());
     assert_eq!(exchange(visiting, b"still ").await, b"still bye\n");
 
     holdover.stop(&scope("a")).await.unwrap();
