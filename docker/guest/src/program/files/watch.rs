@@ -146,6 +146,7 @@ impl Watch<'_> {
 
     /// Watches the folders that are there now, and no others. Says whether the top is still `own`.
     fn start_over(&mut self, own: i32) -> Result<bool> {
+        self.inotify.discard_over(0).at(&self.top)?;
         let former = std::mem::take(&mut self.folders);
         match self.add_one(Path::new("")) {
             Ok(top) if top == own => self.add(PathBuf::new(), false)?,
