@@ -7,13 +7,16 @@ use std::time::Duration;
 
 use actix_web::dev::{HttpServiceFactory, Payload, RequestHead};
 use actix_web::http::header::{self, HeaderValue};
+use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, HttpResponse, guard, web};
 use holdover_actors::Scope;
 use tokio_util::sync::CancellationToken;
 
 #[cfg(feature = "postgres")]
 use super::sessions::forward;
-use super::sessions::{Answer, Resource, Sessions, cut_off, keep_until_sent, relay, until};
+use super::sessions::{
+    Answer, Resource, Sessions, cut_off, drain_unread, keep_until_sent, relay, until,
+};
 use crate::api::Holdover;
 use crate::model::{Error, Preview, Result, root_cause};
 use crate::network::Tunnel;
@@ -83,7 +86,11 @@ pub fn name_in(holdover: &Holdover, head: &RequestHead) -> Option<String> {
 pub fn service(sessions: web::Data<Sessions>) -> impl HttpServiceFactory {
     let holdover = sessions.holdover.clone();
     let is_preview = guard::fn_guard(move |request| name_in(&holdover, request.head()).is_some());
-    web::scope("").guard(is_preview).app_data(sessions).default_service(web::to(serve))
+    web::scope("")
+        .guard(is_preview)
+        .app_data(sessions)
+        .default_service(web::to(serve))
+        .wrap(from_fn(drain_unread))
 }
 
 async fn target(holdover: &Holdover, name: &str) -> Result<(Scope, u16)> {

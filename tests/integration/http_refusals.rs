@@ -1,7 +1,12 @@
 //! What the HTTP API refuses, and what it keeps tenants from.
 
+use std::time::Duration;
+
 use reqwest::Method;
 use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use crate::support::*;
 
@@ -262,5 +267,40 @@ async fn stalled_transfers_use_up_only_their_own_tenants_slots() {
         acme(Method::GET, "/v1/scopes/big/snapshots/1/tar").send().await.unwrap().status() == 200
     })
     .await;
+    server.stop(&rig).await;
+}
+
+#[tokio::test]
+async fn a_chunked_upload_that_is_refused_while_it_is_held_back_can_be_sent_to_its_end() {
+    let rig = Rig::new("").await;
+    let server = Server::start(&rig).await;
+    let lease = server.acquire("a").await;
+    let deaf = json!({"command": "exec sleep 600", "stdin_open": true});
+    let mut run =
+        Sse::open(server.request(Method::POST, &format!("{lease}/exec")).json(&deaf)).await;
+    let command = format!("/v1/commands/{}", run.until("started").await["id"].as_str().unwrap());
+
+    let (address, token) = (server.url.trim_start_matches("http://"), &server.token);
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    let mut body = tokio::io::repeat(0).take(64 << 20);
+    let head = format!(
+        "POST {command}/stdin HTTP/1.1\r\nHost: {address}\r\nAuthorization: Bearer {token}\r\nTransfer-Encoding: chunked\r\n\r\n{:x}\r\n",
+        body.limit()
+    );
+    socket.write_all(head.as_bytes()).await.unwrap();
+    // Until every buffer on the way is full.
+    while let Ok(sent) = timeout(Duration::from_millis(300), socket.write(&[0; 1 << 16])).await {
+        body.set_limit(body.limit() - sent.unwrap() as u64);
+    }
+    server.post(&format!("{command}/signal"), json!({"signal": 9})).await.expect(204);
+
+    // Most clients read nothing before they have sent it all.
+    let rest = timeout(PATIENCE, tokio::io::copy(&mut body, &mut socket)).await;
+    rest.expect("the server has stopped reading").unwrap();
+    socket.write_all(b"\r\n0\r\n\r\n").await.unwrap();
+    let mut status = [0; 10];
+    socket.read_exact(&mut status).await.unwrap();
+    assert_eq!(&status, b"HTTP/1.1 4");
+    server.release(&lease).await;
     server.stop(&rig).await;
 }

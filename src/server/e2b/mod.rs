@@ -30,7 +30,7 @@ use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, guard, web};
 
 use super::previews;
-use super::sessions::Sessions;
+use super::sessions::{Sessions, drain_unread};
 use crate::api::Holdover;
 use failure::{Reply, unsupported};
 pub use lifecycle::Sandboxes;
@@ -120,7 +120,8 @@ pub fn service(
         .route("/snapshots", web::get().to(snapshots::list))
         .route("/templates/{id}", web::delete().to(snapshots::delete))
         .default_service(web::to(not_built))
-        .wrap(from_fn(gate::control));
+        .wrap(from_fn(gate::control))
+        .wrap(from_fn(drain_unread));
     let inside = plane(Plane::Inside)
         .route("/files", web::get().to(files::read))
         .route("/files", web::post().to(files::write))
@@ -136,6 +137,8 @@ pub fn service(
         .route("/contexts/{id}", web::delete().to(interpreter::remove))
         .route("/contexts/{id}/restart", web::post().to(interpreter::restart))
         .default_service(web::to(not_built))
-        .wrap(from_fn(gate::inside));
-    (control, inside, plane(Plane::Traffic).default_service(web::to(traffic::serve)))
+        .wrap(from_fn(gate::inside))
+        .wrap(from_fn(drain_unread));
+    let traffic = plane(Plane::Traffic).default_service(web::to(traffic::serve));
+    (control, inside, traffic.wrap(from_fn(drain_unread)))
 }

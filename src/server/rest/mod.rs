@@ -34,7 +34,7 @@ use actix_web::guard::GuardContext;
 use actix_web::middleware::from_fn;
 use actix_web::{HttpRequest, web};
 
-use super::sessions::{Resource, Sessions, transfers};
+use super::sessions::{Resource, Sessions, drain_unread, transfers};
 use crate::api::Holdover;
 
 pub use super::sessions::{Access, Tokens};
@@ -139,6 +139,7 @@ impl Api {
             .service(routes::open())
             .service(super::ui::service())
             .service(guarded.wrap(counted).wrap(from_fn(guard::guard)))
+            .wrap(from_fn(drain_unread))
     }
 
     /// The OpenAPI document.

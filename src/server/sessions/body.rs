@@ -5,10 +5,12 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use actix_web::HttpResponse;
 use actix_web::body::{BodySize, BoxBody, MessageBody};
-use actix_web::dev::Payload;
+use actix_web::dev::{Payload, ServiceRequest, ServiceResponse};
 use actix_web::error::PayloadError;
+use actix_web::http::header;
+use actix_web::middleware::Next;
+use actix_web::{HttpMessage, HttpResponse};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use tokio_util::sync::CancellationToken;
@@ -16,6 +18,32 @@ use tokio_util::task::AbortOnDropHandle;
 
 /// A body of fewer bytes is not worth a task to watch it.
 const SENT_AT_ONCE: u64 = 4096;
+
+/// Middleware for every route that takes a body. actix-web reads the rest of a chunked one that a
+/// handler has dropped, but is not woken for that if the handler was holding it back. Its client
+/// would then wait for ever.
+pub async fn drain_unread(
+    mut request: ServiceRequest,
+    next: Next<impl MessageBody>,
+) -> actix_web::Result<ServiceResponse<impl MessageBody>> {
+    if request.headers().contains_key(header::TRANSFER_ENCODING) {
+        let waker = std::future::poll_fn(|context| Poll::Ready(context.waker().clone())).await;
+        let connection = WakeOnDrop(waker);
+        let payload = request.take_payload().inspect(move |_| {
+            let _goes_with_the_body = &connection;
+        });
+        request.set_payload(Payload::Stream { payload: Box::pin(payload) });
+    }
+    next.call(request).await
+}
+
+struct WakeOnDrop(Waker);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.wake_by_ref();
+    }
+}
 
 /// Drops `kept` when all of the response has been sent, or its client has gone.
 pub fn keep_until_sent(response: HttpResponse, kept: impl Unpin + 'static) -> HttpResponse {

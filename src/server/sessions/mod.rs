@@ -30,7 +30,7 @@ use crate::model::Error;
 use crate::support::in_use::InUse;
 pub use access::Access;
 pub use auth::{Revocation, Tokens};
-pub use body::{cut_off, keep_until_sent, until};
+pub use body::{cut_off, drain_unread, keep_until_sent, until};
 #[cfg(feature = "mcp")]
 pub use request::MAX_JSON;
 pub use request::{Request, parse_json};
